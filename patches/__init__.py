@@ -1,0 +1,75 @@
+"""The catalogue of patches. It is read before torch is imported, so it imports none of them.
+
+The patch "family.name" is the module of that name, with two functions: `install(edit)` says
+what to wrap, and `demo(device)` gives a small program that shows the fault.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import NamedTuple
+
+# A patch is applied when its stage, a module, has been imported. Eager users never import the
+# second, which takes seconds.
+TORCH = "torch"
+COMPILER = "torch._inductor.compile_fx"
+
+OLDEST = (2, 11)
+NEWEST = (2, 16)
+
+
+class Patch(NamedTuple):
+    stage: str = COMPILER
+    requires: tuple[str, ...] = ()
+    broken_from: tuple[int, int] = OLDEST  # the first torch on which the demo fails
+    fixed_in: tuple[int, int] | None = None  # from this torch on, the patch is not applied
+    opt_in: bool = False  # applied only when asked for by its own name
+
+
+# Machinery that patches depend on; users do not select it.
+SUPPORT = {
+    "shared.cache": Patch(),
+    "shared.traced": Patch(),
+    "shared.order": Patch(),
+    "shared.restride": Patch(requires=("shared.traced",)),
+}
+
+_PINS = ("shared.traced", "shared.order")
+_VIEWS = ("view.freeze", "view.as_strided", "view.dtype", "view.control_flow", "view.outputs")
+_RESTRIDE = ("shared.restride", "aten.results")
+
+PATCHES = {
+    "conv.lowering": Patch(requires=("shared.order",)),
+    "conv.followers": Patch(TORCH, ("shared.order",)),
+    "conv.format": Patch(TORCH, ("conv.lowering", "conv.followers", "view.outputs")),
+    "view.freeze": Patch(),
+    "view.reshape": Patch(),
+    "view.unfold": Patch(),
+    "view.as_strided": Patch(requires=_PINS),
+    "view.dtype": Patch(requires=_PINS),
+    "view.control_flow": Patch(requires=_PINS),
+    "view.outputs": Patch(requires=_PINS),
+    "ops.offsets": Patch(),
+    "ops.mutation": Patch(requires=("view.as_strided",)),
+    "ops.effects": Patch(requires=("shared.traced",)),
+    "ops.fallbacks": Patch(requires=("shared.traced", "aten.results")),
+    "ops.wrong_fake": Patch(),
+    "padding.threshold": Patch(requires=_VIEWS),
+    "padding.backward": Patch(requires=_PINS),
+    "padding.dynamic_batch": Patch(requires=_VIEWS),
+    "padding.intermediates": Patch(requires=("padding.dynamic_batch",), opt_in=True),
+    "aten.results": Patch(),
+    "aten.rules": Patch(TORCH, _RESTRIDE),
+    "aten.inplace": Patch(TORCH, _RESTRIDE),
+    "aten.unfold_write": Patch(TORCH, ("view.as_strided",)),
+}
+
+FAMILIES = tuple(dict.fromkeys(name.partition(".")[0] for name in PATCHES))
+
+# The names of what is applied now. The registry writes it, and the cache key reads it.
+APPLIED: set[str] = set()
+
+
+def torch_version() -> tuple[int, int]:
+    major, minor = sys.modules["torch"].__version__.split(".")[:2]
+    return int(major), int(minor)

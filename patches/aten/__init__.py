@@ -1,0 +1,1 @@
+"""Built-in ops whose traced strides are not those of eager."""

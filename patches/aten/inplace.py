@@ -1,0 +1,50 @@
+"""After an in-place update, a tensor has other strides in the trace than in eager.
+
+The trace replaces `x.op_()` by `op(x)`, whose result has no gaps, and for many ops is contiguous.
+In eager an update never moves a tensor, so here the result is given the strides that it had.
+
+https://github.com/pytorch/pytorch/issues/133512
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+
+from ..shared.demo import Demo, ops, rand
+from ..shared.edit import Edit, Function
+from ..shared.marks import relaid
+from ..shared.strides import example, is_strided, same_layout
+from .updates import updated_by
+
+
+def _value(tensor: FunctionalTensor) -> torch.Tensor:
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor.elem)
+
+
+def _dispatch(
+    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    targets = [(t, _value(t)) for t in updated_by(func, args, kwargs) if is_strided(t)]
+    result = original(self, func, types, args, kwargs)
+    for target, before in targets:
+        after = _value(target)
+        resized = example(before.shape) != example(after.shape)
+        if not resized and not same_layout(before, after):
+            torch._functionalize_replace(target.elem, relaid(after, like=before))
+            torch._functionalize_commit_update(target.elem)
+            torch._sync(target)
+    return result
+
+
+def install(edit: Edit) -> None:
+    edit.need(torch, "_functionalize_replace", "_functionalize_commit_update", "_sync")
+    edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+
+
+def demo(device: str) -> Demo:
+    sense = ops().sense
+    return Demo(lambda x: sense(x.mul_(2)), [(rand(device, 6, 12)[:, ::2],)])

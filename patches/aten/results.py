@@ -1,0 +1,30 @@
+"""An ATen op that Inductor calls as it is fails the stride assertion on its result.
+
+The op's meta and its kernel disagree for this layout, dtype or device. aten.rules corrects the
+metas that are known to; this makes every other one harmless, by a copy where they disagree.
+
+https://github.com/pytorch/pytorch/issues/145094
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._library.utils import is_builtin
+
+from ..shared.conform import conform_results
+from ..shared.demo import Demo, rand
+from ..shared.edit import Edit
+
+
+def install(edit: Edit) -> None:
+    convolutions = ("aten::convolution", "aten::convolution_backward")  # conv.lowering has these
+    conform_results(edit, lambda op: is_builtin(op) and op.name() not in convolutions)
+
+
+def demo(device: str) -> Demo:
+    def fn(grad: Any, x: Any) -> Any:
+        return torch.ops.aten.replication_pad2d_backward(grad, x, [1, 1, 1, 1]).sum((0, 2, 3))
+
+    return Demo(fn, [(rand(device, 2, 4, 5, 7), rand(device, 2, 4, 3, 5, last=True))])

@@ -1,0 +1,122 @@
+"""After some built-in ops a valid `.view` fails to trace, and a custom op gets another layout.
+
+The op's fake rule, or the decomposition that Inductor traces in its place, gives other strides
+than its kernel. Here a fake follows the op's rule in `table`, and a decomposition follows the fake.
+
+https://github.com/pytorch/pytorch/issues/145094
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental import proxy_tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..shared.demo import Demo, ops, rand
+from ..shared.edit import Edit, Function
+from ..shared.marks import reordered
+from ..shared.strides import dense, example, has_unbacked, is_strided, lies_in, order_of
+from .table import ANY_DEVICE, CPU_ONLY
+
+Relay = Callable[[Tensor, Sequence[int]], Tensor]
+_RULES = {f"aten::{name}": rule for name, rule in {**ANY_DEVICE, **CPU_ONLY}.items()}
+_UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _has_order(value: Any) -> bool:
+    return is_strided(value) and value.dim() > 1
+
+
+def _by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
+    rule, inputs = _RULES[op._name], _tensors((args, kwargs))
+    on_cpu = all(tensor.device.type == "cpu" for tensor in inputs)
+    if not all(map(is_strided, inputs)) or not (on_cpu or op._name[6:] in ANY_DEVICE):
+        return results
+
+    def mend(result: Any) -> Any:
+        order = rule(inputs, result) if _has_order(result) else None
+        return result if order is None or lies_in(result, order) else relay(result, order)
+
+    return tree_map(mend, results)
+
+
+def _fake(original: Function, self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    results = original(self, func, types, args, kwargs)
+    if getattr(func, "_name", None) not in _RULES:
+        return results
+
+    def relay(result: Tensor, order: Sequence[int]) -> Tensor:
+        with self:
+            return result.new_empty_strided(result.shape, dense(result.shape, order))
+
+    return _by_rule(func, args, kwargs, results, relay)
+
+
+def _early_decomposition(op: Any, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """One that the Python dispatcher runs in place of the op, before any mode sees the op."""
+    return _by_rule(op, args, kwargs, original(*args, **kwargs), reordered)
+
+
+def _decomposition(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    results = original(proxy_mode, op, args, kwargs)
+    if results is NotImplemented or not isinstance(op, torch._ops.OpOverload):
+        return results
+    if any(argument.alias_info for argument in op._schema.arguments):
+        return results
+    tensors = _tensors((args, kwargs, results))
+    if op._name in _RULES:
+        with proxy_mode:
+            return _by_rule(op, args, kwargs, results, reordered)
+    if (
+        proxy_mode.decomp_layers
+        or not all(is_strided(t) and hasattr(t, "fake_mode") for t in tensors)
+        or all(lies_in(t, range(t.dim())) for t in tensors)
+        or _UNREPEATABLE.intersection(op.tags)
+        or (any(map(has_unbacked, tensors)) and torch.Tag.pointwise not in op.tags)
+    ):
+        return results
+    with proxy_tensor.disable_proxy_modes_tracing():
+        fakes = iter(tree_leaves(op(*args, **kwargs)))
+
+    def mend(result: Any) -> Any:
+        fake = next(fakes, None)
+        if not (_has_order(result) and _has_order(fake)):
+            return result
+        if example(fake.shape) != example(result.shape) or not lies_in(fake, order_of(fake)):
+            return result
+        return reordered(result, order_of(fake))
+
+    with proxy_mode:
+        return tree_map(mend, results)
+
+
+def install(edit: Edit) -> None:
+    edit.need(torch._prims_common, "are_strides_like_channels_last_or_false")
+    edit.wrap(FakeTensorMode, "_dispatch_impl", _fake)
+    edit.wrap(proxy_tensor, "maybe_handle_decomp", _decomposition)
+    keys = torch._C.DispatchKey
+    for name in (*ANY_DEVICE, *CPU_ONLY):
+        packet, _, overload = name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        for key in op.py_kernels.keys() & {keys.Autograd, keys.CompositeImplicitAutograd}:
+            edit.wrap(op.py_kernels, key, functools.partial(_early_decomposition, op))
+            edit.refresh(op._dispatch_cache.clear)
+
+
+def demo(device: str) -> Demo:
+    sense = ops().sense
+
+    def fn(x: Any, y: Any) -> Any:
+        return sense(torch.xlogy(x, y.abs() + 1))
+
+    return Demo(fn, [(rand(device, 6, 10), rand(device, 10, 6).t())])

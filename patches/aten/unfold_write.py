@@ -1,0 +1,61 @@
+"""A write through `unfold` zeroes the elements that no window covers.
+
+The trace carries the write back to the base with the gradient formula of `unfold`, which knows
+nothing of what was there. Here the write goes through the equivalent `as_strided` view instead.
+
+https://github.com/pytorch/pytorch/issues/198102
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..shared.demo import Demo, rand
+from ..shared.edit import Edit, Function
+from .updates import updated_by
+
+_BASE = "_strideguard_unfolded_from"
+
+
+def _dispatch(
+    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    unfolded = [t for t in updated_by(func, args, kwargs) if hasattr(t, _BASE)]
+    if unfolded:
+        with self:
+            windows = {
+                id(t): getattr(t, _BASE).as_strided(t.shape, t.stride(), t.storage_offset())
+                for t in unfolded
+            }
+            args, kwargs = tree_map_only(
+                FunctionalTensor, lambda t: windows.get(id(t), t), (args, kwargs or {})
+            )
+            result = func(*args, **kwargs)
+        back = {id(windows[id(t)]): t for t in unfolded}
+        return tree_map_only(FunctionalTensor, lambda t: back.get(id(t), t), result)
+    result = original(self, func, types, args, kwargs)
+    if getattr(func, "is_view", False) and isinstance(args[0], FunctionalTensor):
+        source = args[0]
+        if func is torch.ops.aten.unfold.default or hasattr(source, _BASE):
+            base = getattr(source, _BASE, source if source._base is None else source._base)
+            for view in tree_leaves(result):
+                if isinstance(view, FunctionalTensor) and view.dtype == base.dtype:
+                    setattr(view, _BASE, base)
+    return result
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any) -> Any:
+        y = x + 1
+        y.unfold(1, 2, 4).neg_()
+        return y
+
+    return Demo(fn, [(rand(device, 3, 10),)])

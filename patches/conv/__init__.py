@@ -1,0 +1,1 @@
+"""Convolutions: the memory format that is promised, and the one that the kernel returns."""

@@ -1,0 +1,38 @@
+"""With dynamic sizes, a custom op that mutates a slice writes to the wrong elements.
+
+The slice is rebuilt from its base with `aten.sym_storage_offset`. That has no lowering, so it is
+measured at run time on a copy of the slice, where it is 0. The traced value is eager's.
+
+https://github.com/pytorch/pytorch/issues/198068
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._inductor import lowering
+from torch._inductor.virtualized import V
+
+from ..shared.demo import Demo, ops, rand
+from ..shared.edit import Edit
+from ..shared.force import expr
+
+
+def _storage_offset(x: Any) -> Any:
+    return expr(V.graph.current_node.meta["val"])
+
+
+def install(edit: Edit) -> None:
+    edit.replace(lowering.lowerings, torch.ops.aten.sym_storage_offset.default, _storage_offset)
+
+
+def demo(device: str) -> Demo:
+    sense_ = ops().sense_
+
+    def fn(x: Any) -> Any:
+        y = x + 1
+        sense_(y[2:, 1:])
+        return y * 2
+
+    return Demo(fn, [(rand(device, 6, 10),), (rand(device, 7, 13),)], dynamic=True)

@@ -1,0 +1,49 @@
+"""A custom op or Triton kernel gets eager's strides, but not eager's storage offset.
+
+Inductor computes just the slice that the op reads, at the start of a new buffer. It also takes
+`n` and `Max(1, n)` for different strides, and copies a tensor that is right already.
+
+https://github.com/pytorch/pytorch/issues/148356
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+
+from ..shared.demo import Demo, ops, rand
+from ..shared.edit import Edit, Function
+from ..shared.force import expr, has_strides, need_forcing, placed
+from ..shared.strides import is_strided
+
+
+def _offset(x: Any) -> Any:
+    """The storage offset that `x` will have at run time, or None if that is the caller's."""
+    storage, layout = ir.as_storage_and_layout(x)
+    buffer = storage.data
+    own = isinstance(buffer, (ir.ComputedBuffer, ir.ExternKernelOut, ir.ConcatKernel))
+    return layout.offset if own else None
+
+
+def _constrain(original: Function, arg: Any, fake_arg: Any) -> Any:
+    if not (isinstance(arg, ir.TensorBox) and is_strided(fake_arg)):
+        return original(arg, fake_arg)
+    result = arg if has_strides(arg, fake_arg.stride()) else original(arg, fake_arg)
+    wanted, sizevars = expr(fake_arg.storage_offset()), V.graph.sizevars
+    have = _offset(result) if ir.is_storage_and_layout(result) else 0
+    if have is None or sizevars.statically_known_equals(have, wanted) or 0 in arg.get_size():
+        return result
+    return placed(arg, fake_arg.stride(), wanted)
+
+
+def install(edit: Edit) -> None:
+    need_forcing(edit)
+    edit.need(ir, "ComputedBuffer", "ExternKernelOut", "ConcatKernel")
+    edit.wrap(lowering, "constrain_to_fake_tensor", _constrain)
+
+
+def demo(device: str) -> Demo:
+    sense = ops().sense
+    return Demo(lambda x: sense((x * 2)[1:, 2:]), [(rand(device, 4, 6),)])

@@ -1,0 +1,24 @@
+"""A custom op whose `register_fake` gives wrong strides crashes, or corrupts what reads it.
+
+The code after the op is generated for the fake's strides. Here a result with other strides is
+copied into those, with one warning for the op. A right fake costs a comparison and no copy.
+
+https://github.com/NVIDIA/cuEquivariance/issues/223
+"""
+
+from __future__ import annotations
+
+from torch._library.utils import is_builtin
+
+from ..shared.conform import conform_results
+from ..shared.demo import Demo, ops, rand
+from ..shared.edit import Edit
+
+
+def install(edit: Edit) -> None:
+    conform_results(edit, lambda op: not is_builtin(op), warn=True)
+
+
+def demo(device: str) -> Demo:
+    op = ops().wrong_fake
+    return Demo(lambda x: op(x.t()).sum(0), [(rand(device, 6, 10),)])

@@ -1,0 +1,1 @@
+"""Stride padding, which Inductor does by default on a GPU."""

@@ -1,0 +1,27 @@
+"""Intermediates with a dynamic batch are not padded, though static ones are.
+
+The cause and the cure are those of padding.dynamic_batch. Whether padding pays depends on the
+program and the device, so this is applied only when it is asked for by name.
+
+https://github.com/pytorch/pytorch/issues/159404
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..shared.demo import PADDING, WIDE, Demo, any_batch, rand
+from ..shared.edit import Edit
+from .dynamic_batch import pad_dynamic_batches
+
+
+def install(edit: Edit) -> None:
+    pad_dynamic_batches(edit, lambda: True)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any, weight: Any) -> Any:
+        return x.sin() @ weight
+
+    calls = [(any_batch(rand(device, n, WIDE)), rand(device, WIDE, 4)) for n in (3, 5)]
+    return Demo(fn, calls, config=PADDING, code=lambda text: "1026), (1056, 1)" in text)

@@ -1,0 +1,1 @@
+"""The mechanisms that the patches share."""

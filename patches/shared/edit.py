@@ -1,0 +1,169 @@
+"""Every write to torch goes through here, so that it is checked first and can be undone."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+Function = Callable[..., Any]
+_MISSING = object()
+
+
+class SeamError(Exception):
+    """What a patch wants to wrap is missing from this torch, or has changed."""
+
+
+class _Slot:
+    """An attribute of a module or class, or an entry of a table."""
+
+    def __init__(self, owner: Any, key: Any) -> None:
+        self.owner, self.key = owner, key
+        self.is_table = isinstance(owner, MutableMapping)
+        self.identity = (id(owner), key)
+
+    def __str__(self) -> str:
+        if self.is_table:
+            return f"the table entry for {self.key}"
+        return f"{getattr(self.owner, '__name__', type(self.owner).__name__)}.{self.key}"
+
+    def own(self) -> Any:
+        return (self.owner if self.is_table else vars(self.owner)).get(self.key, _MISSING)
+
+    def visible(self) -> Any:
+        found = self.own()
+        if found is _MISSING and not self.is_table:
+            return inspect.getattr_static(self.owner, self.key, _MISSING)
+        return found
+
+    def put(self, value: Any) -> None:
+        if self.is_table and value is _MISSING:
+            del self.owner[self.key]
+        elif self.is_table:
+            self.owner[self.key] = value
+        elif value is _MISSING:
+            delattr(self.owner, self.key)
+        else:
+            setattr(self.owner, self.key, value)
+
+
+def _function(value: Any) -> Any:
+    return value.__func__ if isinstance(value, (classmethod, staticmethod)) else value
+
+
+class _Chain:
+    """The one function that stands in a slot for all our wrappers, which come and go inside it."""
+
+    def __init__(self, slot: _Slot) -> None:
+        self.slot, self.displaced = slot, slot.own()
+        self.wrappers: list[Function] = []
+        found = slot.visible()
+        self.original = self.call = None if found is _MISSING else _function(found)
+
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            return self.call(*args, **kwargs)  # type: ignore[misc]
+
+        if self.original is not None:
+            functools.update_wrapper(entry, self.original)
+        bound = isinstance(found, (classmethod, staticmethod))
+        self.entry = type(found)(entry) if bound else entry
+
+    def link(self) -> None:
+        call = self.original
+        for wrapper in self.wrappers:
+            call = functools.partial(wrapper, call)
+        self.call = call
+
+
+_chains: dict[tuple[int, Any], _Chain] = {}
+
+
+def _push(slot: _Slot, wrapper: Function) -> None:
+    if slot.identity not in _chains:
+        _chains[slot.identity] = _Chain(slot)
+        slot.put(_chains[slot.identity].entry)
+    chain = _chains[slot.identity]
+    chain.wrappers.append(wrapper)
+    chain.link()
+
+
+def _pop(slot: _Slot, wrapper: Function) -> None:
+    chain = _chains[slot.identity]
+    chain.wrappers.remove(wrapper)
+    chain.link()
+    if not chain.wrappers:
+        del _chains[slot.identity]
+        # If another library has wrapped our entry, it stays, and from now on only passes calls on.
+        if slot.own() is chain.entry:
+            slot.put(chain.displaced)
+
+
+def _check_signature(slot: _Slot, original: Function, wrapper: Function) -> None:
+    try:
+        signature = inspect.signature(original)
+    except ValueError:  # a builtin
+        return
+    theirs = list(signature.parameters.values())
+    if theirs and theirs[0].kind is inspect.Parameter.VAR_POSITIONAL:
+        return  # another library's wrapper, which hides the signature
+    ours = list(inspect.signature(wrapper).parameters.values())[1:]
+    named = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD]
+    open_ended = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in ours)
+    names = [p.name for p in theirs if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    passes_on = any(p.kind is p.VAR_POSITIONAL for p in theirs)
+    if passes_on and named[: len(names)] == names:
+        return
+    if (names[: len(named)] if open_ended else names) != named:
+        raise SeamError(f"{slot} takes ({', '.join(names)}), not ({', '.join(named)})")
+
+
+class Edit:
+    """A set of changes that are applied together or not at all."""
+
+    def __init__(self) -> None:
+        self._wraps: list[tuple[_Slot, Function]] = []
+        self._refreshers: list[Callable[[], object]] = []
+
+    def need(self, owner: Any, *keys: Any) -> None:
+        """Declare attributes, or table entries, that the patch uses without wrapping them."""
+        for key in keys:
+            if _Slot(owner, key).visible() is _MISSING:
+                raise SeamError(f"{_Slot(owner, key)} is missing")
+
+    def wrap(self, owner: Any, key: Any, wrapper: Function) -> None:
+        """Route calls through `wrapper(original, ...)`, whose parameters have torch's names."""
+        self.need(owner, key)
+        slot = _Slot(owner, key)
+        original = _function(slot.visible())
+        if not callable(original):
+            raise SeamError(f"{slot} is not a function")
+        _check_signature(slot, original, wrapper)
+        self._wraps.append((slot, wrapper))
+
+    def replace(self, owner: Any, key: Any, function: Function) -> None:
+        """Put `function` in the slot, whether or not there is one in it."""
+        self._wraps.append((_Slot(owner, key), lambda _, /, *a, **k: function(*a, **k)))
+
+    def refresh(self, refresher: Callable[[], object]) -> None:
+        """Call `refresher` after applying and after undoing: for caches that hold the original."""
+        self._refreshers.append(refresher)
+
+    def apply(self) -> None:
+        for slot, wrapper in self._wraps:
+            _push(slot, wrapper)
+        for refresher in self._refreshers:
+            refresher()
+
+    def undo(self) -> None:
+        for slot, wrapper in reversed(self._wraps):
+            _pop(slot, wrapper)
+        for refresher in self._refreshers:
+            refresher()
+
+    def __enter__(self) -> Edit:
+        self.apply()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()

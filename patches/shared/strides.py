@@ -1,0 +1,83 @@
+"""Arithmetic on strides that may be symbolic. Nothing here adds a guard."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from . import compat
+
+# Stands in for an unbacked size where only the order of strides matters.
+LARGE = 8192
+
+
+def is_unbacked(values: Iterable[Any]) -> bool:
+    """Whether any of these ints depends on the data."""
+    return any(isinstance(v, torch.SymInt) and v.node.hint is None for v in values)
+
+
+def has_unbacked(tensor: torch.Tensor) -> bool:
+    return is_unbacked((*tensor.shape, *tensor.stride()))
+
+
+def evaluate(expr: Any, shape_env: Any, guess: int = LARGE) -> int:
+    """A sympy expression at the example's sizes, with `guess` for each unbacked symbol."""
+    if isinstance(expr, int):
+        return expr
+    known = compat.backed_hints(shape_env)
+    expr = shape_env.replace(expr)
+    return int(expr.subs({symbol: known.get(symbol, guess) for symbol in expr.free_symbols}))
+
+
+def example(values: Iterable[Any], guess: int = LARGE) -> list[int]:
+    """Ints and SymInts as plain ints: see `evaluate`."""
+
+    def one(value: Any) -> int:
+        if not isinstance(value, torch.SymInt):
+            return value
+        node = value.node
+        return evaluate(node.expr, node.shape_env, guess) if node.hint is None else node.hint
+
+    return [one(value) for value in values]
+
+
+def dense(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
+    """The strides without gaps whose dimensions lie in `order`, outermost first."""
+    strides: list[Any] = [0] * len(sizes)
+    step = 1
+    for dim in reversed(order):
+        strides[dim] = step
+        step = step * sizes[dim]
+    return strides
+
+
+def order_of(tensor: torch.Tensor) -> list[int]:
+    """The dimensions, outermost in memory first."""
+    sizes, strides = example(tensor.shape), example(tensor.stride())
+    return sorted(range(len(sizes)), key=lambda d: (-strides[d], sizes[d] == 1))
+
+
+def channels_last_order(rank: int) -> list[int]:
+    return [0, *range(2, rank), 1]
+
+
+def agree(sizes: Sequence[int], a: Sequence[int], b: Sequence[int]) -> bool:
+    """Whether two sets of strides put every element in the same place."""
+    return 0 in sizes or all(n == 1 or s == t for n, s, t in zip(sizes, a, b, strict=True))
+
+
+def lies_in(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether the tensor is dense, with its dimensions in `order`."""
+    sizes = example(tensor.shape)
+    return agree(sizes, example(tensor.stride()), dense(sizes, order))
+
+
+def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
+    sizes = example(a.shape)
+    return sizes == example(b.shape) and agree(sizes, example(a.stride()), example(b.stride()))
+
+
+def is_strided(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested

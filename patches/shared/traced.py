@@ -1,0 +1,101 @@
+"""Remembers each node's layout as it was traced, which is eager's.
+
+`node.meta["val"]` does not keep it: Inductor computes that again after it has rewritten the
+graph, padded matmuls, frozen weights and re-laid the activations that backward receives.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch._inductor import compile_fx
+from torch.fx import Node
+
+from .edit import Edit, Function
+from .strides import example, is_strided
+
+_KEY = "strideguard_traced"
+
+
+class _Record(NamedTuple):
+    value: Any
+    is_alias: bool
+
+
+def value(node: Node) -> Any:
+    """The node's fake value with eager's strides."""
+    current = node.meta.get("val")
+    traced = node.meta[_KEY].value if _KEY in node.meta else None
+    if is_strided(traced) and is_strided(current) and traced.dtype == current.dtype:
+        return traced if example(traced.shape) == example(current.shape) else current
+    return current
+
+
+def was_traced_as_view(node: Node) -> bool:
+    """False for a view that one of Inductor's passes has put in."""
+    return _KEY in node.meta and node.meta[_KEY].is_alias
+
+
+def _aliased(node: Node) -> Node | None:
+    first = node.args[0] if node.op == "call_function" and node.args else None
+    if not isinstance(first, Node):
+        return None
+    if node.target is operator.getitem:  # one piece of a split or an unbind
+        return first if isinstance(first.meta.get("val"), (list, tuple)) and _aliased(first) else None
+    if node.target is torch.ops.aten._unsafe_view.default:
+        return first
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return None
+    schema = node.target._schema
+    if not schema.returns or not schema.returns[0].alias_info or not schema.arguments[0].alias_info:
+        return None
+    before, after = first.meta.get("val"), node.meta.get("val")
+    if is_strided(before) and is_strided(after) and before.itemsize != after.itemsize:
+        return None  # strides count other units from here on
+    return first
+
+
+def source(node: Node) -> Node | None:
+    """The node whose memory this one shares in eager, if it is a view or an in-place result."""
+    return None if _KEY in node.meta and not node.meta[_KEY].is_alias else _aliased(node)
+
+
+def base(node: Node) -> Node:
+    """The start of the node's chain of views."""
+    while (parent := source(node)) is not None:
+        node = parent
+    return node
+
+
+def readers(node: Node) -> Iterator[tuple[Node, Node]]:
+    """Each (view, user) pair, for the node itself and every view of it."""
+    views = [node]
+    while views:
+        view = views.pop()
+        for user in view.users:
+            yield view, user
+            if source(user) is view:
+                views.append(user)
+
+
+def _record(original: Function, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+    for module in gm.modules():
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            if "val" in node.meta:
+                node.meta[_KEY] = _Record(node.meta["val"], _aliased(node) is not None)
+    return original(gm, *args, **kwargs)
+
+
+def _hand_on(original: Function, self: Node, replace_with: Any, *args: Any, **kwargs: Any) -> Any:
+    users = original(self, replace_with, *args, **kwargs)
+    if _KEY in self.meta and isinstance(replace_with, Node):
+        replace_with.meta.setdefault(_KEY, self.meta[_KEY])
+    return users
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(compile_fx, "_recursive_joint_graph_passes", _record)
+    edit.wrap(Node, "replace_all_uses_with", _hand_on)

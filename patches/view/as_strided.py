@@ -1,0 +1,109 @@
+"""`as_strided` on a view reads other elements than in eager.
+
+Its strides and offset count in the memory of the base of the view chain. Inductor holds only the
+direct input to eager's strides, and may compute just that slice into a buffer of its own. Here
+the base gets eager's strides, and the window is cut from the base.
+
+https://github.com/pytorch/pytorch/issues/197431
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._inductor import ir, lowering
+from torch._inductor.fx_passes import post_grad
+from torch._inductor.graph import GraphLowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..shared import traced
+from ..shared.demo import Demo, rand
+from ..shared.edit import Edit, Function
+from ..shared.force import expr, force, view_of, write
+from ..shared.pin import lower_pinned, need_pinning
+from ..shared.strides import is_strided
+
+aten = torch.ops.aten
+_READ, _COPY = aten.as_strided.default, aten.as_strided_copy.default
+_SCATTER = aten.as_strided_scatter.default
+_WINDOWS = (_READ, _COPY, _SCATTER, aten.resize.default, aten.resize_as.default)
+
+
+def _windows_on(base: Node) -> list[Node]:
+    if traced.source(base) is not None:
+        return []
+    pairs = traced.readers(base)
+    return [user for view, user in pairs if user.target in _WINDOWS and user.args[0] is view]
+
+
+def _seen_by(window: Node, node: Node) -> Any:
+    """The layout of `node` that the window's numbers were written for."""
+    added_by_a_pass = window.target is _READ and not traced.was_traced_as_view(window)
+    return node.meta["val"] if added_by_a_pass else traced.value(node)
+
+
+def _bases(graph: Any) -> dict[Node, Any]:
+    """Lowered bases, kept here because the interpreter forgets a value after its last user."""
+    return vars(graph).setdefault("strideguard_bases", {})
+
+
+def _run_node(original: Function, self: Any, n: Node) -> Any:
+    windows = _windows_on(n)
+    if not windows:
+        return original(self, n)
+    _bases(self)[n] = lower_pinned(original, self, n, _seen_by(windows[0], n))
+    return _bases(self)[n]
+
+
+def _lower(
+    original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any
+) -> Any:
+    node = V.graph.current_node
+    base = traced.base(node.args[0]) if node.target in _WINDOWS else None
+    if kwargs or base not in _bases(V.graph):
+        extra = {} if storage_offset is None else {"storage_offset": storage_offset}
+        return original(*args, **extra, **kwargs)
+    x, (size, stride, *rest) = args[0], args[2 if node.target is _SCATTER else 1 :]
+    whole, part = _seen_by(node, base), _seen_by(node, node.args[0])
+    offset = rest[0] if rest else storage_offset
+    offset = expr(part.storage_offset() if offset is None else offset)
+    start = expr(whole.storage_offset())
+    memory = force(_bases(V.graph)[base], whole.stride())
+    if node.target is not _SCATTER:
+        window = view_of(memory, size, stride, offset - start, x.get_dtype())
+        return lowering.clone(window) if node.target is _COPY else window
+    memory = force(ir.ExternKernel.copy_input(memory), whole.stride())
+    write(args[1], view_of(memory, size, stride, offset - start, x.get_dtype()))
+    if base is node.args[0]:
+        return memory
+    inset = expr(part.storage_offset()) - start
+    return view_of(memory, part.shape, part.stride(), inset, x.get_dtype())
+
+
+def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
+    """A copy of a slice is no no-op for a window on it, which counts from the copy's start."""
+    if not original(node1, node2):
+        return False
+    copy, source = node1.meta["val"], node2.meta["val"]
+    moved = is_strided(copy) and not statically_known_true(
+        copy.storage_offset() == source.storage_offset()
+    )
+    return not (moved and _windows_on(node1))
+
+
+def install(edit: Edit) -> None:
+    need_pinning(edit)
+    edit.wrap(GraphLowering, "run_node", _run_node)
+    edit.wrap(post_grad, "same_meta", _same_meta)
+    for op in (_READ, _COPY, _SCATTER):
+        edit.wrap(lowering.lowerings, op, _lower)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any) -> Any:
+        return (x + 1)[:, 2:].as_strided((2, 2), (6, 1)) * 2
+
+    return Demo(fn, [(rand(device, 4, 6),)])

@@ -1,0 +1,38 @@
+"""A reshape of a shared, non-contiguous buffer reads the wrong elements.
+
+The view is worked out from the buffer's strides while these are still open, and the buffer is
+later padded or put in another order. Strides that a view has relied on are now final.
+
+https://github.com/pytorch/pytorch/issues/194281
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._inductor import ir
+
+from ..shared.demo import PADDING, Demo, rand
+from ..shared.edit import Edit, Function
+
+
+def _create(original: Function, cls: type, x: Any, new_size: Any) -> Any:
+    view = original(cls, x, new_size)
+    if view is not x and isinstance(view, ir.ReinterpretView):
+        layout = view.data.get_layout()
+        if isinstance(layout, ir.FlexibleLayout):
+            ir.as_storage_and_layout(view.data, exact_strides=layout.stride)
+    return view
+
+
+def install(edit: Edit) -> None:
+    edit.need(ir, "ReinterpretView", "FlexibleLayout", "as_storage_and_layout")
+    edit.wrap(ir.View, "create", _create)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any) -> Any:
+        y = x.sigmoid()
+        return y.sum(1), y.view(1, 2, 4, 33, 35).transpose(1, 2).reshape(1, 8, 33, 35) + 1
+
+    return Demo(fn, [(rand(device, 1, 8, 33, 35, last=True),)], config=PADDING)

@@ -1,0 +1,61 @@
+"""A compiled function returns other strides than eager: permuted, compacted or padded.
+
+Inductor holds a result to eager's strides unless they have an unbacked size in them. For a view it
+keeps only their order, and leaves the base free. And it takes "eager's" from a graph that
+padding of matmuls may have changed already.
+
+https://github.com/pytorch/pytorch/issues/180495
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch._inductor import config
+from torch._inductor.graph import GraphLowering
+from torch.fx import Node
+
+from ..shared import traced
+from ..shared.demo import Demo, masks, rand
+from ..shared.edit import Edit, Function
+from ..shared.pin import lower_pinned, need_pinning
+from ..shared.strides import is_strided, is_unbacked, same_layout
+
+
+def _run_node(original: Function, self: Any, n: Node) -> Any:
+    current = n.meta.get("val")
+    if not is_strided(current):
+        return original(self, n)
+    visible = self.user_visible_output_strides
+    is_view = traced.source(n) is not None
+    pairs = [(n, user) for user in n.users] if is_view else traced.readers(n)
+    outputs = [view for view, user in pairs if user.op == "output"]
+    seen = any(view in visible for view in outputs)
+    if not outputs:
+        return original(self, n)
+    # Gradients may come in any order of strides, in eager too: autograd lays them out again.
+    like = traced.value(n) if seen and not self.is_backward else current
+    if seen and config.pad_outputs:
+        pin = n in outputs and is_unbacked(like.stride())
+    elif seen:
+        pin = is_view or outputs != [n] or is_unbacked(like.stride())
+        pin = pin or not same_layout(like, current)
+    else:  # saved for backward, which is told the real strides only if they are backed
+        pin = n in outputs and is_unbacked(like.stride())
+    if not pin:
+        return original(self, n)
+    if n in visible:
+        visible[n] = ()  # nothing is left for torch to require
+    return lower_pinned(original, self, n, like, allow_padding=seen and config.pad_outputs)
+
+
+def install(edit: Edit) -> None:
+    need_pinning(edit)
+    edit.wrap(GraphLowering, "run_node", _run_node)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any, keep: Any) -> Any:
+        return x[keep].t().contiguous()
+
+    return Demo(fn, [(rand(device, 8, 6), keep) for keep in masks(device, 8, 4, 6)])

@@ -1,0 +1,70 @@
+"""A reshape with an unbacked size gives wrong numbers, or asserts that the size is 1.
+
+The indexer pairs old and new dimensions by comparing sizes. Where a comparison cannot be decided,
+it pairs them anyway and records their equality as a fact. Here only proven equalities count,
+and without them the index goes through the flat position, which is always right.
+
+https://github.com/pytorch/pytorch/issues/143498
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+from torch._inductor import ir
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    free_unbacked_symbols,
+)
+from torch.utils._sympy.functions import FloorDiv, ModularIndexing
+
+from ..shared.demo import Demo, masks, rand
+from ..shared.edit import Edit, Function
+from ..shared.strides import dense
+
+
+def _through_flat_position(old_size: Sequence[Any], new_size: Sequence[Any]) -> Function:
+    old_steps, new_steps = (dense(size, range(len(size))) for size in (old_size, new_size))
+
+    def reindex(index: Sequence[Any]) -> tuple[Any, ...]:
+        flat = sympy.Add(*(i * step for i, step in zip(index, new_steps, strict=True)))
+        return tuple(
+            ModularIndexing(flat, step, size) if dim else FloorDiv(flat, step)
+            for dim, (step, size) in enumerate(zip(old_steps, old_size, strict=True))
+        )
+
+    return reindex
+
+
+def _insist_on_proof(left: Any, right: Any) -> None:
+    if not V.graph.sizevars.statically_known_equals(left, right):
+        raise AssertionError(f"{left} == {right} is not known")
+
+
+def _indexer(
+    original: Function, cls: type, old_size: Any, new_size: Any, dense_dim: Any = None
+) -> Function:
+    if dense_dim is not None or not free_unbacked_symbols([*old_size, *new_size]):
+        return original(cls, old_size, new_size, dense_dim)
+    strict = Edit()
+    strict.replace(V.graph.sizevars, "check_equals", _insist_on_proof)
+    try:
+        with strict:
+            return original(cls, old_size, new_size)
+    except (AssertionError, GuardOnDataDependentSymNode, IndexError):
+        return _through_flat_position(old_size, new_size)
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(ir.View, "dynamic_reshape_indexer", _indexer)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any, bias: Any, keep: Any) -> Any:
+        return (x[keep] + bias).view(-1, 4).softmax(-1)
+
+    x, bias = rand(device, 8, 12), rand(device, 12)
+    return Demo(fn, [(x, bias, keep) for keep in masks(device, 8, 4, 6)])

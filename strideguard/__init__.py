@@ -1,0 +1,43 @@
+"""Makes torch.compile and torch.export get tensor layouts right, and proves it against eager.
+
+Importing this package activates the patches, as far as the variable STRIDEGUARD allows.
+It does not import torch.
+
+PYTEST_DONT_REWRITE
+"""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from . import registry as _registry
+from .registry import activate, deactivate, disabled, status
+
+if TYPE_CHECKING:
+    from .harness.compiled import check
+    from .harness.operator import check_op
+    from .harness.report import LayoutError, Report
+
+__version__ = "0.1.0"
+__all__ = [
+    "LayoutError",
+    "Report",
+    "activate",
+    "check",
+    "check_op",
+    "deactivate",
+    "disabled",
+    "status",
+]
+
+_LAZY = {"check": "compiled", "check_op": "operator", "Report": "report", "LayoutError": "report"}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _LAZY:
+        return getattr(import_module(f".harness.{_LAZY[name]}", __name__), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_registry.activate_from_environment()

@@ -1,0 +1,1 @@
+"""The two searches for layout faults: over the operators of torch, and over random programs."""
