@@ -9,17 +9,24 @@ https://github.com/pytorch/pytorch/issues/82846
 
 from __future__ import annotations
 
-import functools
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import _prims_common
-from torch.fx.experimental.sym_node import SymNode, wrap_node
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..shared.demo import Demo, masks, rand
 from ..shared.edit import Edit, Function
-from ..shared.strides import example, is_unbacked
+from ..shared.strides import evaluate, example, has_unbacked, is_strided, is_unbacked
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+_asking = threading.local()
 
 
 def _python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any]) -> bool:
@@ -28,18 +35,31 @@ def _python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any
     return original(shape, strides)
 
 
-def _cpp_rule(rank: int, original: Function, self: Any, sizes: Any, strides: Any) -> Any:
-    shape, steps = list(map(wrap_node, sizes)), list(map(wrap_node, strides))
-    if not is_unbacked((*shape, *steps)):
-        return original(self, sizes, strides)
-    like = _prims_common.are_strides_like_channels_last_or_false(shape, steps)
-    return self.wrap_bool(len(shape) == rank and like)
+def _guard_bool(original: Function, self: Any, file: str, line: int) -> bool:
+    if getattr(_asking, "now", False):
+        return bool(evaluate(self.expr, self.shape_env))
+    return original(self, file, line)
+
+
+def _answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """The C++ rule cannot be wrapped, but each tensor remembers its first answer."""
+    tensor = original(*args, **kwargs)
+    symbolic = tensor._has_symbolic_sizes_strides
+    if symbolic and is_strided(tensor) and tensor.dim() in _FORMATS and has_unbacked(tensor):
+        _asking.now = True
+        try:
+            with _disable_current_modes(), no_dispatch():
+                torch.ops.aten.is_strides_like_format(tensor, _FORMATS[tensor.dim()])
+        finally:
+            _asking.now = False
+    return tensor
 
 
 def install(edit: Edit) -> None:
     edit.wrap(_prims_common, "are_strides_like_channels_last_or_false", _python_rule)
-    edit.wrap(SymNode, "is_channels_last_strides_2d", functools.partial(_cpp_rule, 4))
-    edit.wrap(SymNode, "is_channels_last_strides_3d", functools.partial(_cpp_rule, 5))
+    edit.wrap(SymNode, "guard_bool", _guard_bool)
+    edit.wrap(FakeTensor, "__new__", _answer_in_advance)
+    edit.wrap(FunctionalTensor, "__new__", _answer_in_advance)
 
 
 def demo(device: str) -> Demo:

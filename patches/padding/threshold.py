@@ -31,4 +31,4 @@ def install(edit: Edit) -> None:
 def demo(device: str) -> Demo:
     calls = [(any_batch(rand(device, n, 5, 7)),) for n in (3, 5)]
     settings = {**PADDING, "pad_outputs": True, "pad_dynamic_shapes": True}
-    return Demo(lambda x: x + 1, calls, config=settings)
+    return Demo(lambda x: x + 1, calls, config=settings, strides=(35, 7, 1))

@@ -108,14 +108,19 @@ def _check_signature(slot: _Slot, original: Function, wrapper: Function) -> None
     if theirs and theirs[0].kind is inspect.Parameter.VAR_POSITIONAL:
         return  # another library's wrapper, which hides the signature
     ours = list(inspect.signature(wrapper).parameters.values())[1:]
-    named = [p.name for p in ours if p.kind is p.POSITIONAL_OR_KEYWORD]
-    open_ended = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in ours)
-    names = [p.name for p in theirs if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-    passes_on = any(p.kind is p.VAR_POSITIONAL for p in theirs)
-    if passes_on and named[: len(names)] == names:
-        return
-    if (names[: len(named)] if open_ended else names) != named:
-        raise SeamError(f"{slot} takes ({', '.join(names)}), not ({', '.join(named)})")
+    variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    names = [p.name for p in theirs if p.kind not in variadic]
+    # A positional-only parameter of ours matches one of any name.
+    expected = [
+        names[n] if p.kind is p.POSITIONAL_ONLY and n < len(names) else p.name
+        for n, p in enumerate(ours)
+        if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    ]
+    if any(p.kind is p.VAR_POSITIONAL for p in theirs):
+        expected = expected[: len(names)]
+    takes_the_rest = any(p.kind in variadic for p in ours)
+    if (names[: len(expected)] if takes_the_rest else names) != expected:
+        raise SeamError(f"{slot} takes ({', '.join(names)}), not ({', '.join(expected)})")
 
 
 class Edit:

@@ -28,7 +28,8 @@ def evaluate(expr: Any, shape_env: Any, guess: int = LARGE) -> int:
         return expr
     known = compat.backed_hints(shape_env)
     expr = shape_env.replace(expr)
-    return int(expr.subs({symbol: known.get(symbol, guess) for symbol in expr.free_symbols}))
+    value = expr.subs({symbol: known.get(symbol, guess) for symbol in expr.free_symbols})
+    return bool(value) if value.is_Boolean else int(value)
 
 
 def example(values: Iterable[Any], guess: int = LARGE) -> list[int]:

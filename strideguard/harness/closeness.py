@@ -1,0 +1,86 @@
+"""Whether two tensors differ by more than rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+# Relative to the size of the values: about 1,000 rounding steps for float32, 2 for half types.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
+_SLACK = 4  # times eager's own error
+_CHUNK = 2**22
+
+
+def tolerance(dtypes: Iterable[torch.dtype]) -> float:
+    """That of the coarsest of these types."""
+    real = (d.to_real() for d in dtypes if d.is_floating_point or d.is_complex)
+    return max((_TOLERANCE.get(d, 0.125) for d in real), default=_TOLERANCE[torch.float64])
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().resolve_conj()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    if tensor.is_floating_point() and tensor.itemsize < 4:
+        tensor = tensor.float()
+    return (torch.view_as_real(tensor) if tensor.is_complex() else tensor).reshape(-1)
+
+
+def _rms(values: Tensor) -> float:
+    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) / max(len(values), 1) ** 0.5
+
+
+def _largest(values: Tensor) -> float:
+    return float(values.abs().max()) if len(values) else 0.0
+
+
+def _apart(got: Tensor, want: Tensor, tol: float) -> Tensor:
+    if not want.is_floating_point():
+        return got != want
+    chunks = list(zip(got.split(_CHUNK), want.split(_CHUNK), strict=True))
+    atol = tol * max(_rms(w.nan_to_num(0, 0, 0)) for _, w in chunks)
+    return torch.cat([~torch.isclose(g, w, tol, atol, equal_nan=True) for g, w in chunks])
+
+
+def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float) -> bool:
+    if not want.is_floating_point():  # an index or a mask can flip where two values nearly tie
+        flips = int((want != exact).sum())
+        return flips <= len(want) / 10 and int((got != exact).sum()) <= _SLACK * flips
+    finite = got.isfinite() & want.isfinite() & exact.isfinite()
+    odd = ~finite & _apart(got, want, tol) & _apart(got.double(), exact, tol)
+    if odd.any():
+        return False
+    exact = exact[finite]
+    ours, eagers = got[finite] - exact, want[finite] - exact
+    cancelled = _rms(exact) < 0.1 * _rms(eagers)  # the true value is 0, and eager's is rounding
+    if not cancelled and _rms(eagers) > 100 * tol * _rms(exact):
+        return False  # in float64 it is another program, so that run proves nothing
+    return (
+        _rms(ours) <= _SLACK * _rms(eagers) + tol * _rms(exact)
+        and _largest(ours) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
+    )
+
+
+def difference(
+    got: Tensor, want: Tensor, tol: float, exact: Callable[[], Tensor | None] = lambda: None
+) -> str | None:
+    """How `got` differs from `want`, or None. `exact` gives the same value in float64.
+
+    What is outside the tolerance still passes if it is about as near the float64 value as eager is.
+    """
+    if got.shape != want.shape or got.dtype != want.dtype:
+        return f"is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
+    last = got.storage_offset() + sum((n - 1) * s for n, s in zip(got.shape, got.stride(), strict=True))
+    if got.numel() and (last + 1) * got.itemsize > got.untyped_storage().nbytes():
+        return "reaches beyond the end of its memory"
+    flat_got, flat_want = _flat(got), _flat(want)
+    apart = _apart(flat_got, flat_want, tol)
+    if not apart.any():
+        return None
+    reference = exact()
+    usable = reference is not None and reference.shape == want.shape
+    if usable and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol):
+        return None
+    worst = _largest((flat_got[apart].double() - flat_want[apart].double()).nan_to_num(torch.inf, torch.inf))
+    return f"differs in {int(apart.sum())} of {len(apart)} elements, by up to {worst:.3g}"

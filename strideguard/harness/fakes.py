@@ -1,0 +1,130 @@
+"""What the compiler believes that a call returns, set against what it did return."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..patches.shared.strides import is_strided
+from . import source
+from .report import TORCH, YOUR_FAKE, Fault, Layout
+from .trees import map_tensors, named_tensors, tensors
+
+
+def is_custom(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload):
+        return False
+    return op.namespace not in ("aten", "prim", "prims", "profiler", "inductor") and "c10d" not in op.namespace
+
+
+def has_no_fake(error: Exception) -> bool:
+    return isinstance(error, UnsupportedOperatorException) or "no fake impl" in str(error)
+
+
+@contextmanager
+def _faking(call: Any) -> Iterator[Any]:
+    mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, log.disabled = log.disabled, True  # it logs each error that it raises
+    try:
+        with _disable_current_modes():
+            fakes = map_tensors(lambda t: mode.from_tensor(t.detach()), call)
+            with mode, enable_python_dispatcher(), torch.no_grad():
+                yield fakes
+    finally:
+        log.disabled = was_disabled
+
+
+def fake_call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The result by the fake rule."""
+    with _faking((args, kwargs)) as (fake_args, fake_kwargs):
+        return op(*fake_args, **fake_kwargs)
+
+
+def decomposed_call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """The result as it is traced with the decompositions that Inductor uses."""
+    from torch._inductor.decomposition import select_decomp_table
+
+    results = []
+    with _faking((args, kwargs)) as call:
+
+        def flat(*inputs: Tensor) -> None:
+            each = iter(inputs)
+            fake_args, fake_kwargs = map_tensors(lambda _: next(each), call)
+            results.append(op(*fake_args, **fake_kwargs))
+
+        make_fx(flat, select_decomp_table())(*tensors(call))
+    return results[0]
+
+
+def layout_of_fake(fake: Tensor, real: Tensor) -> Layout | None:
+    """The fake's layout with its symbols at the real sizes, if these settle them."""
+    pairs = zip(fake.shape, real.shape, strict=False)
+    known = {n.node.expr: value for n, value in pairs if isinstance(n, torch.SymInt)}
+
+    def number(value: Any) -> Any:
+        return value.node.expr.subs(known) if isinstance(value, torch.SymInt) else value
+
+    try:
+        return Layout(*(tuple(int(number(v)) for v in part) for part in (fake.shape, fake.stride())))
+    except TypeError:
+        return None
+
+
+def compare_with_fake(op: Any, real: Any, fake: Any, what: str = "fake") -> Fault | None:
+    """The first difference between the results, as a fault that says how to mend it."""
+    results, fakes = list(named_tensors(real, "result")), tensors(fake)
+    if len(results) != len(fakes):
+        if not is_custom(op):  # ATen returns None for a gradient that nobody asked for
+            return None
+        return fake_fault(op, f"the {what} returns {len(fakes)} tensors, the kernel {len(results)}")
+    for (name, result), promise in zip(results, fakes, strict=True):
+        if not (is_strided(result) and is_strided(promise)):
+            continue
+        eager, traced = Layout.of(result), layout_of_fake(promise, result)
+        if traced is None or (eager.size != traced.size and not is_custom(op)):
+            continue
+        if is_custom(op) and result.dtype != promise.dtype:
+            return fake_fault(op, f"the {what} returns {promise.dtype}, the kernel {result.dtype}", name)
+        if not eager.agrees_with(traced):
+            differ = "strides" if eager.size == traced.size else "sizes"
+            fault = fake_fault(op, f"the {what} promises other {differ} than the kernel returns", name)
+            fault.eager, fault.traced = eager, traced
+            if is_custom(op) and differ == "strides":
+                fault.cured_by = "ops.wrong_fake, at the price of a copy,"
+                fault.fix = f"{fault.fix}: {_allocation(eager)}"
+            return fault
+    return None
+
+
+def first_difference(op: Any, args: Any, kwargs: Any, real: Any) -> Fault | None:
+    """Compare a call's results with its fake's and, for a built-in op, with its decomposition's."""
+    fault = compare_with_fake(op, real, fake_call(op, args, kwargs))
+    if fault or is_custom(op):
+        return fault
+    return compare_with_fake(op, real, decomposed_call(op, args, kwargs), "decomposition")
+
+
+def _allocation(layout: Layout) -> str:
+    if layout.in_words() == "contiguous":
+        return "here x.new_empty(size), not torch.empty_like(x), which copies the strides of x"
+    return "allocate as the kernel does, for example with torch.empty_like or empty_permuted"
+
+
+def fake_fault(op: Any, message: str, argument: str | None = None) -> Fault:
+    fault = Fault("fake", message, str(op), argument, owner=TORCH)
+    if is_custom(op):
+        where = source.of_function(source.fake_of(op))
+        fault.owner = YOUR_FAKE
+        fault.fix = f"make the fake{f' ({where})' if where else ''} return what the kernel does"
+    return fault

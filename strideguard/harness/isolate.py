@@ -1,0 +1,173 @@
+"""Runs tasks in other processes, where a segfault or a hang is a result like any other."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import io
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import torch
+
+Work = Callable[[Any], Any]
+_START_UP_SECONDS = 180  # for a new interpreter to import torch and the op's library
+_NONE = object()
+
+
+@dataclass
+class Died:
+    kind: str  # crash or hang
+    how: str
+
+
+class CannotIsolate(Exception):
+    """The work cannot be carried over to a new interpreter."""
+
+
+class _Raised(str):
+    """The traceback of an exception in a worker."""
+
+
+def can_fork() -> bool:
+    """Neither CUDA nor the autograd threads of a machine that has a GPU survive a fork."""
+    return sys.platform == "linux" and not torch.accelerator.is_available()
+
+
+def _serve(work: Work, pipe: Connection) -> None:
+    faulthandler.disable()  # the parent reports the signal
+    with contextlib.suppress(ValueError):  # forked from a thread
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # and it ends its workers
+    torch.set_num_threads(1)  # after a fork, OpenMP's pool is gone
+    pipe.send(None)
+    while True:
+        task = pipe.recv()
+        try:
+            result = work(task)
+        except Exception:
+            result = _Raised(traceback.format_exc())
+        pipe.send(result)
+
+
+def _spawn(work: Work, pipe: Connection, prelude: str) -> subprocess.Popen[bytes]:
+    payload = io.BytesIO()
+    try:
+        torch.save(work, payload)  # unlike pickle, it keeps shared storage
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise CannotIsolate(str(error)) from error
+    with tempfile.TemporaryFile() as parcel:
+        pickle.dump((sys.path, prelude, payload.getvalue(), pipe.fileno()), parcel)
+        parcel.seek(0)
+        command = [sys.executable, "-c", f"import {__name__} as worker; worker.main()"]
+        return subprocess.Popen(command, stdin=parcel, pass_fds=[pipe.fileno()])
+
+
+class _Worker:
+    def __init__(self, work: Work, task: Any, prelude: Callable[[], str]) -> None:
+        self.task, self.started, self.done = task, False, 0
+        self.deadline = time.monotonic() + _START_UP_SECONDS
+        self.pipe, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = None if can_fork() else _spawn(work, theirs, prelude())
+            self._pid = self._process.pid if self._process else self._fork(work, theirs)
+
+    def _fork(self, work: Work, pipe: Connection) -> int:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+            pid = os.fork()
+        if not pid:
+            try:
+                self.pipe.close()
+                _serve(work, pipe)
+            finally:
+                os._exit(0)
+        return pid
+
+    def give(self, task: Any, seconds: float) -> None:
+        self.task, self.started, self.deadline = task, True, time.monotonic() + seconds
+        self.pipe.send(task)
+
+    def end(self) -> str:
+        os.kill(self._pid, signal.SIGKILL)
+        self.pipe.close()
+        if self._process:
+            status = self._process.wait()
+        else:
+            status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        return signal.Signals(-status).name if status < 0 else f"exit status {status}"
+
+
+def isolated(
+    work: Work,
+    tasks: Iterable[Any],
+    seconds: float,
+    workers: int = 1,
+    tasks_each: int | None = None,
+    prelude: Callable[[], str] = str,
+) -> Iterator[tuple[Any, Any]]:
+    """Each task with `work(task)`, or with `Died`, as they finish.
+
+    A worker is replaced when it dies, or after `tasks_each` tasks. Where forking is not safe, it
+    is a new interpreter, which runs `prelude()` and then unpickles `work`.
+    """
+    queue = iter(tasks)
+    pool: list[_Worker] = []
+    try:
+        while True:
+            while len(pool) < workers and (task := next(queue, _NONE)) is not _NONE:
+                pool.append(_Worker(work, task, prelude))
+            if not pool:
+                return
+            worker = min(pool, key=lambda w: w.deadline)
+            ready = wait([w.pipe for w in pool], max(0, worker.deadline - time.monotonic()))
+            worker = next((w for w in pool if w.pipe in ready), worker)
+            try:
+                result = worker.pipe.recv() if ready else Died("hang", f"no result after {seconds:g} s")
+            except (EOFError, ConnectionError):
+                result = Died("crash", "")
+            task = worker.task
+            if isinstance(result, _Raised):
+                raise RuntimeError(f"in a worker process:\n{result}")
+            if isinstance(result, Died):
+                pool.remove(worker)
+                status = worker.end()
+                result.how = result.how or status
+                if not worker.started:
+                    raise CannotIsolate("a new interpreter could not load it")
+            elif not worker.started:
+                worker.give(task, seconds)
+                continue
+            else:
+                worker.done += 1
+                if worker.done == tasks_each or (following := next(queue, _NONE)) is _NONE:
+                    pool.remove(worker)
+                    worker.end()
+                else:
+                    worker.give(following, seconds)
+            yield task, result
+    finally:
+        for worker in pool:
+            worker.end()
+
+
+def main() -> None:
+    sys.path[:], prelude, payload, descriptor = pickle.load(sys.stdin.buffer)
+    with tempfile.TemporaryDirectory() as folder:  # Triton reads a kernel's source from its file
+        with open(os.path.join(folder, "strideguard_prelude.py"), "w", encoding="utf-8") as file:
+            file.write(prelude)
+        sys.path.append(folder)
+        __import__("strideguard_prelude")
+        work = torch.load(io.BytesIO(payload), weights_only=False)
+    _serve(work, Connection(descriptor))

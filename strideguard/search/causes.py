@@ -1,0 +1,44 @@
+"""Groups the fuzzer's failures, and tells those that are not about layout."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from .case import Case
+
+
+class Failure(NamedTuple):
+    kind: str
+    message: str
+
+    @property
+    def signature(self) -> str:
+        """What stays the same while a program is shrunk."""
+        if self.kind == "crash":
+            return "crash: " + re.sub(r"\b[us]?\d+\b", "N", re.split(r"[;(\[]|expression", self.message)[0])[:90].strip()
+        return self.kind if self.kind in ("strides", "aliasing", "hang") else "wrong numbers"
+
+
+class Excuse(NamedTuple):
+    """A failure of torch's that no layout causes. docs/search.md has the reason and a repro."""
+
+    name: str
+    message: str  # a pattern for "kind: message"
+    source: str = ""  # and one for the program
+
+
+EXCUSES: list[Excuse] = []
+
+
+def excuse_for(case: Case, failure: Failure) -> str | None:
+    for excuse in EXCUSES:
+        if re.search(excuse.message, ": ".join(failure)) and re.search(excuse.source, case.source()):
+            return excuse.name
+    return None
+
+
+def cause(case: Case, failure: Failure, shrunk: bool) -> str:
+    if name := excuse_for(case, failure):
+        return f"not about layout: {name}"
+    return failure.signature + (f", in {' + '.join(case.operations())}" if shrunk else "")
