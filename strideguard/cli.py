@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("--modules", action="store_true", help="also check the ModuleInfo database")
     ops.add_argument("--stock", action="store_true", help="check torch without the patches")
     ops.add_argument("--dtype", default="float32")
-    ops.add_argument("--samples", type=_positive, default=6, help="for each op (default: 6)")
+    ops.add_argument("--samples", type=_positive, default=12, help="for each op (default: 12)")
 
     fuzz.add_argument("--count", type=_positive, default=100, help="programs (default: 100)")
     fuzz.add_argument("--seed", type=int, default=0, help="that of the first program (default: 0)")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -12,8 +12,8 @@ from typing import Any
 class Watcher:
     """A finder that leaves the finding to the others, and listens in on the loader."""
 
-    def __init__(self, names: Collection[str], on_import: Callable[[], None]) -> None:
-        self._names = names
+    def __init__(self, watched: Callable[[str], bool], on_import: Callable[[], None]) -> None:
+        self._watched = watched
         self._on_import = on_import
         self._loaded: set[str] = set()
 
@@ -34,7 +34,7 @@ class Watcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name not in self._names or self not in sys.meta_path:
+        if not self._watched(name) or self not in sys.meta_path:
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None

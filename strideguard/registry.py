@@ -29,6 +29,7 @@ class Status(NamedTuple):
 
 
 _ALL = {**SUPPORT, **PATCHES}
+_OURS = f"{__package__}.patches."
 _lock = RLock()
 _wanted: frozenset[str] = frozenset()
 _edits: dict[str, Edit] = {}
@@ -135,7 +136,9 @@ def _sync() -> None:
         _syncing = True
         try:
             wanted = [name for name in _ALL if name in selection.with_needs(_wanted)]
-            _apply(wanted)
+            # If it is one of our modules that imports torch, wait until that has finished too.
+            if all(_watcher.imported(name) for name in list(sys.modules) if name.startswith(_OURS)):
+                _apply(wanted)
         finally:
             _syncing = False
         rows = [_status(name) for name in wanted]
@@ -193,4 +196,4 @@ def _warn(message: str) -> None:
         warnings.warn(f"strideguard: {message}", RuntimeWarning, stacklevel=2)
 
 
-_watcher = Watcher((TORCH, COMPILER), _sync)
+_watcher = Watcher(lambda name: name in (TORCH, COMPILER) or name.startswith(_OURS), _sync)

@@ -8,12 +8,13 @@ https://github.com/pytorch/pytorch/issues/145094
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map
@@ -21,7 +22,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
 from ..shared.marks import reordered
-from ..shared.strides import dense, example, has_unbacked, is_strided, lies_in, order_of
+from ..shared.strides import agree, dense, example, has_unbacked, is_strided, lies_in, order_of
+from .layouts import elementwise_strides
 from .table import ANY_DEVICE, CPU_ONLY
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
@@ -50,16 +52,35 @@ def _by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any
     return tree_map(mend, results)
 
 
+def _with_eagers_unit_strides(mode: Any, op: Any, args: Any, result: Any) -> Any:
+    """Strides of dimensions of size 1 move no element, but later ops pick their format by them."""
+    if not (_has_order(result) and result.dim() > 2 and torch.Tag.pointwise in getattr(op, "tags", ())):
+        return result
+    sizes, inputs = example(result.shape), _tensors(args)
+    if 1 not in sizes or 0 in sizes or op._schema.is_mutable or op is torch.ops.aten.clone.default:
+        return result
+    if op.namespace != "aten" or not inputs or not all(is_strided(t) and t.dim() <= len(sizes) for t in inputs):
+        return result
+    slots = zip(op._schema.arguments, args, strict=False)
+    with_scalar = any(slot.name == "other" and not isinstance(arg, Tensor) for slot, arg in slots)
+    strides = elementwise_strides(inputs, result, with_scalar)
+    ours, theirs = example(strides), example(result.stride())
+    if ours == theirs or not agree(sizes, ours, theirs):
+        return result
+    with mode:
+        return result.new_empty_strided(result.shape, strides)
+
+
 def _fake(original: Function, self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     results = original(self, func, types, args, kwargs)
     if getattr(func, "_name", None) not in _RULES:
-        return results
+        return _with_eagers_unit_strides(self, func, args, results)
 
     def relay(result: Tensor, order: Sequence[int]) -> Tensor:
         with self:
             return result.new_empty_strided(result.shape, dense(result.shape, order))
 
-    return _by_rule(func, args, kwargs, results, relay)
+    return _with_eagers_unit_strides(self, func, args, _by_rule(func, args, kwargs, results, relay))
 
 
 def _early_decomposition(op: Any, original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -71,14 +92,13 @@ def _decomposition(original: Function, proxy_mode: Any, op: Any, args: Any, kwar
     results = original(proxy_mode, op, args, kwargs)
     if results is NotImplemented or not isinstance(op, torch._ops.OpOverload):
         return results
-    if any(argument.alias_info for argument in op._schema.arguments):
-        return results
-    tensors = _tensors((args, kwargs, results))
     if op._name in _RULES:
         with proxy_mode:
             return _by_rule(op, args, kwargs, results, reordered)
+    tensors = _tensors((args, kwargs, results))
     if (
         proxy_mode.decomp_layers
+        or any(argument.alias_info for argument in op._schema.arguments)
         or not all(is_strided(t) and hasattr(t, "fake_mode") for t in tensors)
         or all(lies_in(t, range(t.dim())) for t in tensors)
         or _UNREPEATABLE.intersection(op.tags)
@@ -100,17 +120,32 @@ def _decomposition(original: Function, proxy_mode: Any, op: Any, args: Any, kwar
         return tree_map(mend, results)
 
 
+def _idle_dropout(original: Function, input: Tensor, p: float, train: bool | None) -> Tensor:
+    """Eager returns the input itself. The decomposition's clone would close its gaps."""
+    if (train and p != 0) or not is_strided(input) or lies_in(input, order_of(input)):
+        return original(input, p, train)
+    return torch.ops.aten.alias.default(input)
+
+
+def _wrap_early(edit: Edit, op: Any, wrapper: Function) -> None:
+    composite = DispatchKey.CompositeImplicitAutograd
+    keys = op.py_kernels.keys() & {DispatchKey.Autograd, composite}
+    for key in keys:
+        edit.wrap(op.py_kernels, key, wrapper)
+    if not keys and op.has_kernel_for_dispatch_key(composite):  # it decomposes in C++
+        edit.replace(op.py_kernels, composite, partial(wrapper, partial(op._op_dk, composite)))
+    edit.refresh(op._dispatch_cache.clear)
+
+
 def install(edit: Edit) -> None:
     edit.need(torch._prims_common, "are_strides_like_channels_last_or_false")
     edit.wrap(FakeTensorMode, "_dispatch_impl", _fake)
     edit.wrap(proxy_tensor, "maybe_handle_decomp", _decomposition)
-    keys = torch._C.DispatchKey
+    _wrap_early(edit, torch.ops.aten.dropout.default, _idle_dropout)
     for name in (*ANY_DEVICE, *CPU_ONLY):
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        for key in op.py_kernels.keys() & {keys.Autograd, keys.CompositeImplicitAutograd}:
-            edit.wrap(op.py_kernels, key, functools.partial(_early_decomposition, op))
-            edit.refresh(op._dispatch_cache.clear)
+        _wrap_early(edit, op, partial(_early_decomposition, op))
 
 
 def demo(device: str) -> Demo:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .layouts import Rule, contiguous, dense_or_suggested, follows, suggested
+from .layouts import Rule, contiguous, contiguous_without_grad, counted_outermost, dense_or_suggested, follows, suggested
 
 # One piece of ATen's source allocates the result for CPU and CUDA alike: a structured meta, or a
 # kernel that both share. A test holds this list to native_functions.yaml.
@@ -49,7 +49,9 @@ CPU_ONLY: dict[str, Rule] = {
     "binary_cross_entropy_backward": follows(1),
     "channel_shuffle": suggested(0),
     "glu_backward": contiguous,
+    "ldexp.Tensor": follows(copied=1),
     "log_sigmoid_forward": contiguous,
+    "max_pool1d": contiguous_without_grad,
     "max_unpool2d": suggested(0),
     "native_batch_norm": dense_or_suggested(0),
     "native_batch_norm_backward": suggested(1),
@@ -66,6 +68,8 @@ CPU_ONLY: dict[str, Rule] = {
     "replication_pad2d_backward": suggested(1),
     "replication_pad3d": suggested(0),
     "replication_pad3d_backward": suggested(1),
+    "unique_consecutive": counted_outermost,
+    "unique_dim": counted_outermost,
     "upsample_nearest1d": contiguous,
     "upsample_nearest1d.vec": contiguous,
     "upsample_nearest3d": suggested(0),

@@ -1,7 +1,8 @@
 """A write through `unfold` zeroes the elements that no window covers.
 
 The trace carries the write back to the base with the gradient formula of `unfold`, which knows
-nothing of what was there. Here the write goes through the equivalent `as_strided` view instead.
+nothing of what was there. And it refuses a write through `as_strided` on a view. Here either
+write goes through the equivalent `as_strided` view of the base.
 
 https://github.com/pytorch/pytorch/issues/198102
 """
@@ -18,7 +19,8 @@ from ..shared.demo import Demo, rand
 from ..shared.edit import Edit, Function
 from .updates import updated_by
 
-_BASE = "_strideguard_unfolded_from"
+aten = torch.ops.aten
+_BASE = "_strideguard_write_through"
 
 
 def _dispatch(
@@ -40,7 +42,8 @@ def _dispatch(
     result = original(self, func, types, args, kwargs)
     if getattr(func, "is_view", False) and isinstance(args[0], FunctionalTensor):
         source = args[0]
-        if func is torch.ops.aten.unfold.default or hasattr(source, _BASE):
+        on_a_view = func is aten.as_strided.default and source._base is not None
+        if func is aten.unfold.default or on_a_view or hasattr(source, _BASE):
             base = getattr(source, _BASE, source if source._base is None else source._base)
             for view in tree_leaves(result):
                 if isinstance(view, FunctionalTensor) and view.dtype == base.dtype:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
@@ -32,17 +34,23 @@ def has_no_fake(error: Exception) -> bool:
 
 
 @contextmanager
+def errors_unlogged() -> Iterator[None]:
+    """Fake mode logs each error that it raises, with a traceback. The report has the error."""
+    log = logging.getLogger("torch._subclasses.fake_tensor")
+    before, log.disabled = log.disabled, True
+    try:
+        yield
+    finally:
+        log.disabled = before
+
+
+@contextmanager
 def _faking(call: Any) -> Iterator[Any]:
     mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    was_disabled, log.disabled = log.disabled, True  # it logs each error that it raises
-    try:
-        with _disable_current_modes():
-            fakes = map_tensors(lambda t: mode.from_tensor(t.detach()), call)
-            with mode, enable_python_dispatcher(), torch.no_grad():
-                yield fakes
-    finally:
-        log.disabled = was_disabled
+    with errors_unlogged(), _disable_current_modes():
+        fakes = map_tensors(lambda t: mode.from_tensor(t.detach()), call)
+        with mode, enable_python_dispatcher(), torch.no_grad():
+            yield fakes
 
 
 def fake_call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -70,13 +78,19 @@ def decomposed_call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 def layout_of_fake(fake: Tensor, real: Tensor) -> Layout | None:
     """The fake's layout with its symbols at the real sizes, if these settle them."""
     pairs = zip(fake.shape, real.shape, strict=False)
-    known = {n.node.expr: value for n, value in pairs if isinstance(n, torch.SymInt)}
+    known: dict[Any, Any] = {}
+    for n, value in pairs:
+        if isinstance(n, torch.SymInt) and len(free := (n.node.expr.subs(known)).free_symbols) == 1:
+            with contextlib.suppress(NotImplementedError, ValueError):  # not every size inverts
+                known[next(iter(free))], *_ = sympy.solve(n.node.expr.subs(known) - value)
 
     def number(value: Any) -> Any:
         return value.node.expr.subs(known) if isinstance(value, torch.SymInt) else value
 
     try:
-        return Layout(*(tuple(int(number(v)) for v in part) for part in (fake.shape, fake.stride())))
+        parts = (fake.shape, fake.stride(), [fake.storage_offset()])
+        size, stride, offset = (tuple(int(number(v)) for v in part) for part in parts)
+        return Layout(size, stride, *offset)
     except TypeError:
         return None
 
@@ -101,8 +115,8 @@ def compare_with_fake(op: Any, real: Any, fake: Any, what: str = "fake") -> Faul
             fault = fake_fault(op, f"the {what} promises other {differ} than the kernel returns", name)
             fault.eager, fault.traced = eager, traced
             if is_custom(op) and differ == "strides":
-                fault.cured_by = "ops.wrong_fake, at the price of a copy,"
-                fault.fix = f"{fault.fix}: {_allocation(eager)}"
+                fault.cured_by = "ops.wrong_fake"
+                fault.fix = f"{fault.fix}, and save the patch's copy: {_allocation(eager)}"
             return fault
     return None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -159,7 +160,7 @@ def count(things: Sequence[Any] | int, noun: str) -> str:
 
 def brief(error: BaseException) -> str:
     """An exception on one line, without torch's advice on how to debug it."""
-    text = str(error).strip().split("\n\n")[0]
+    text = re.split(r"\n\n|This error most often|\(unhinted:", str(error).strip())[0]
     return f"{type(error).__name__}: {' '.join(text.split())[:300]}".removesuffix(": ")
 
 

@@ -14,7 +14,7 @@ import torch._inductor.compile_fx
 from .. import registry, selection
 from ..patches.shared.compat import call_with_known
 from ..patches.shared.demo import PADDING
-from . import state
+from . import fakes, state
 from .program import Call
 from .report import Unchecked
 from .trees import map_tensors, named_tensors, tensors
@@ -58,6 +58,7 @@ class Setting:
         }
         with ExitStack() as stack:
             stack.enter_context(registry.only(self.patches))
+            stack.enter_context(fakes.errors_unlogged())
             stack.enter_context(state.dynamo_kept())
             stack.enter_context(torch._dynamo.config.patch(dynamo))
             stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))

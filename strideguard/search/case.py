@@ -21,7 +21,7 @@ from ..harness.setting import Setting
 from . import probes
 
 BATCH = -1  # in a shape: the size that differs from call to call
-_BATCHES = {"static": (4,), "dynamic": (4, 6), "unbacked": (4, 6)}
+_BATCHES = {"static": (4,), "dynamic": (5, 7), "unbacked": (5, 7)}
 MASKED = 8  # the rows that an unbacked batch is picked from
 NAMES = {"torch": torch, "F": F, "sense": probes.sense, "sense_": probes.sense_}
 

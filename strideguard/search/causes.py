@@ -28,7 +28,9 @@ class Excuse(NamedTuple):
     source: str = ""  # and one for the program
 
 
-EXCUSES: list[Excuse] = []
+EXCUSES = [
+    Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
+]
 
 
 def excuse_for(case: Case, failure: Failure) -> str | None:

@@ -119,7 +119,7 @@ def convolution(b: Builder, x: Variable) -> str:
 
 @_move(3)
 def resample(b: Builder, x: Variable) -> str:
-    n = x.rank - 2
+    n = max(x.rank - 2, 1)
     forms = [
         f"F.max_pool{n}d({x}, 2)",
         f"F.avg_pool{n}d({x}, 2)",

@@ -1,0 +1,60 @@
+# Targets that need packages make the environment $(VENV) first. The GPU targets use $(PYTHON) as it
+# is, and install nothing.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+SHARDS ?= 8
+BIN := $(VENV)/bin
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: doctor example test lint test-gpu bench bench-gpu matrix ops fuzz compare real-world
+
+$(VENV)/.ready: setup.cfg setup.py
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint]"
+	touch $@
+
+$(VENV)/.models: $(VENV)/.ready
+	$(BIN)/pip install --quiet --editable ".[models]"
+	touch $@
+
+doctor: $(VENV)/.ready
+	$(BIN)/strideguard doctor
+
+example: $(VENV)/.models
+	$(BIN)/python examples/kept_crops.py
+
+test: $(VENV)/.ready
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q
+
+lint: $(VENV)/.ready
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-gpu:
+	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'test-gpu: torch sees no CUDA device')"
+	seq 0 $$(($(SHARDS) - 1)) | OMP_NUM_THREADS=2 xargs -P $(SHARDS) -I{} \
+		$(PYTHON) -m pytest -q -p no:cacheprovider --device cuda --shard {}/$(SHARDS)
+
+bench: $(VENV)/.models
+	$(BIN)/python -m benchmarks.cost
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1
+
+matrix: $(VENV)/.ready
+	$(BIN)/pip install --quiet uv
+	$(BIN)/python tools/matrix.py $(MATRIX)
+
+ops: $(VENV)/.ready
+	$(BIN)/strideguard ops
+
+fuzz: $(VENV)/.ready
+	$(BIN)/strideguard fuzz --count 1000 --shrink patched $(FUZZ)
+
+compare: $(VENV)/.ready
+	$(BIN)/python -m benchmarks.compare
+
+real-world: $(VENV)/.models
+	$(BIN)/python -m benchmarks.real_world

@@ -1,0 +1,116 @@
+"""What the patches cost: `make bench`. Exits with 1 if a limit is missed."""
+
+from __future__ import annotations
+
+import argparse
+import gc
+import importlib.util
+import re
+import sys
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from strideguard.patches.shared.demo import PADDING, any_batch
+from strideguard.selection import DEFAULT
+
+from .models import models
+from .timing import Build, build, ratios, table
+
+STOCK: frozenset[str] = frozenset()
+COMPILE_LIMIT, RUN_LIMIT, MASKED_LIMIT = 1.05, 1.02, 1.10
+
+
+def _counts(built: Build) -> tuple[int, int]:
+    calls = built.source[built.source.index("def call(") :]
+    kernels = r"^\s+(?:\w+ = )?(?:cpp_\w+|triton_\w+\.run|extern_kernels\.\w+|torch\.ops\.[\w.]+)\("
+    return len(re.findall(r"= empty_strided_", calls)), len(re.findall(kernels, calls, re.MULTILINE))
+
+
+def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
+    rows = [("model", "allocations, stock → patched", "kernels", "compile time", "run time")]
+    for name, model, x in models(options.device, options.offline):
+        build(model, [x], STOCK)  # fills the cache of C++ or Triton binaries for both sides
+        builds: dict[frozenset[str], list[Build]] = {STOCK: [], DEFAULT: []}
+        for turn in range(options.compiles):
+            for patches in (STOCK, DEFAULT)[:: -1 if turn % 2 else 1]:
+                gc.collect()
+                gc.freeze()  # or each compile would pay for scanning what the earlier ones left
+                builds[patches].append(build(model, [x], patches))
+        stock, patched = (min(each, key=lambda b: b.seconds) for each in builds.values())
+        compile_time = patched.seconds / stock.seconds
+        run_time = ratios({"stock": stock.run, "patched": patched.run}, options.seconds)["patched"]
+        pairs = list(zip(_counts(stock), _counts(patched), strict=True))
+        rows.append((name, *(f"{a} → {b}" for a, b in pairs), f"{compile_time:.3f}", f"{run_time:.3f}"))
+        yield all(b <= a for a, b in pairs) and compile_time <= COMPILE_LIMIT and run_time <= RUN_LIMIT
+    table(*rows)
+
+
+def masked_stack(options: argparse.Namespace) -> Iterator[bool]:
+    blocks = [(nn.Conv2d(64, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU()) for _ in range(4)]
+    stack = nn.Sequential(*(layer for block in blocks for layer in block)).eval()
+    stack = stack.to(options.device, memory_format=torch.channels_last)
+    x = torch.randn(16 if options.device == "cpu" else 256, 64, 56, 56, device=options.device)
+    x = x.contiguous(memory_format=torch.channels_last)
+    keep = torch.arange(len(x), device=options.device) % 2 == 0
+
+    def masked(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        rows = x[keep]
+        torch._check(rows.size(0) >= 1)
+        return stack(rows)
+
+    runs = {
+        "static shapes, on rows picked beforehand": build(stack, [x[keep]], STOCK).run,
+        "masked, patched": build(masked, [x, keep], DEFAULT).run,
+        "masked, eager": lambda: masked(x, keep),
+    }
+    try:
+        workaround = build(masked, [x, keep], STOCK, layout_optimization=False)
+        runs["masked, stock with `layout_optimization=False`"] = workaround.run
+    except (AssertionError, RuntimeError) as error:
+        print(f"Stock torch fails even with layout_optimization=False: {type(error).__name__}\n")
+    times = ratios(runs, options.seconds)
+    table(("channels-last conv stack", "run time"), *((name, f"{r:.3f}") for name, r in times.items()))
+    yield times["masked, patched"] <= MASKED_LIMIT
+
+
+def padded_batches(options: argparse.Namespace) -> None:
+    on_cpu = options.device == "cpu"
+    width, dtype = 1026, torch.float32 if on_cpu else torch.bfloat16
+    layers = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.GELU())]
+    mlp = nn.Sequential(*layers).to(options.device, dtype)
+    x = any_batch(torch.randn(256 if on_cpu else 16384, width, device=options.device, dtype=dtype))
+    runs = {
+        "not padded": build(mlp, [x], DEFAULT, **PADDING).run,
+        "`padding.intermediates`": build(mlp, [x], DEFAULT | {"padding.intermediates"}, **PADDING).run,
+    }
+    times = ratios(runs, options.seconds / 2)
+    table(("MLP of width 1026, dynamic batch", "run time"), *((name, f"{r:.3f}") for name, r in times.items()))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--offline", action="store_true", help="random weights, and no download")
+    parser.add_argument("--compiles", type=int, default=3, help="of each model on each side")
+    parser.add_argument("--seconds", type=float, default=12, help="of timing for each ratio")
+    options = parser.parse_args()
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("torch sees no CUDA device")
+    card = torch.cuda.get_device_name() if options.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    print(f"torch {torch.__version__}, {card}\n")
+    torch._dynamo.config.recompile_limit = 64
+    with torch.no_grad():
+        within = list(masked_stack(options))
+        padded_batches(options)
+        if importlib.util.find_spec("transformers"):
+            within += healthy_models(options)
+        else:
+            print("The three models were not measured: transformers is not installed.")
+    print("Every limit is met." if all(within) else "A limit is missed.")
+    return int(not all(within))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,61 @@
+"""Compiling under a choice of patches, and timing as ratios within one run."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from strideguard import registry
+from strideguard.harness.demos import generated_code
+from strideguard.harness.setting import Compiled, Setting
+
+
+class Build(NamedTuple):
+    run: Callable[[], Any]
+    seconds: float
+    source: str
+
+
+def seconds(run: Callable[[], Any]) -> float:
+    wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
+    wait()
+    start = time.perf_counter()
+    run()
+    wait()
+    return time.perf_counter() - start
+
+
+def build(fn: Callable[..., Any], args: Sequence[Any], patches: frozenset[str], **config: Any) -> Build:
+    """Compile with the graph caches off, and make the first call."""
+    compiled = Compiled(fn, Setting(patches, fullgraph=True))
+    torch._subclasses.FakeTensorMode.cache_clear()
+    with (
+        registry.only(patches),
+        torch._inductor.config.patch(fx_graph_cache=False, **config),
+        torch._functorch.config.patch(enable_autograd_cache=False),
+        generated_code() as sources,
+    ):
+        took = seconds(lambda: compiled(*args))
+    return Build(lambda: compiled(*args), took, "\n".join(sources))
+
+
+def ratios(runs: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:
+    """Each one's time over the first one's: the median over rounds, in which they take turns."""
+    names, rounds = list(runs), []
+    for run in runs.values():
+        run()
+    end = time.monotonic() + budget
+    while len(rounds) < 10 or time.monotonic() < end:
+        shift = len(rounds) % len(names)
+        rounds.append({name: seconds(runs[name]) for name in names[shift:] + names[:shift]})
+    return {name: statistics.median(r[name] / r[names[0]] for r in rounds) for name in names}
+
+
+def table(*rows: Sequence[Any]) -> None:
+    for row in (rows[0], ["---"] * len(rows[0]), *rows[1:]):
+        print(f"| {' | '.join(map(str, row))} |")
+    print(flush=True)

@@ -1,0 +1,61 @@
+"""Options of the test suite: the device, and shards for machines without pytest-xdist."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent
+# The tests choose their patches, and their subprocesses use this checkout.
+os.environ.pop("STRIDEGUARD", None)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device", default="cpu", choices=["cpu", "cuda"], help="cuda: only the device tests"
+    )
+    parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, from I")
+
+
+def pytest_sessionstart(session):
+    import torch
+
+    if session.config.getoption("device") == "cuda" and not torch.cuda.is_available():
+        raise pytest.UsageError("--device cuda was given, but torch sees no CUDA device")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", [metafunc.config.getoption("device")])
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("device") == "cuda":
+        items[:] = [item for item in items if "device" in item.fixturenames]
+    first, step = map(int, config.getoption("shard").split("/"))
+    items[:] = items[first::step]
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("triton") and not importlib.util.find_spec("triton"):
+        pytest.skip("needs triton")
+    if item.get_closest_marker("cuda_build") and not torch.version.cuda:
+        pytest.skip("needs a CUDA build of torch")
+
+
+@pytest.fixture(autouse=True)
+def _patched_and_seeded():
+    import torch
+
+    import strideguard
+    from strideguard import registry, selection
+
+    if registry.wanted() != selection.DEFAULT:
+        strideguard.deactivate()
+        strideguard.activate()
+    torch.manual_seed(0)

@@ -1,0 +1,133 @@
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchgen
+
+from strideguard.harness import fakes
+from strideguard.harness.layouts import derive
+from strideguard.patches.aten import layouts
+from strideguard.patches.aten.table import ANY_DEVICE
+from strideguard.patches.shared.demo import ops, rand
+from strideguard.patches.shared.strides import lies_in
+from tests.support import allocations, code_of, same
+
+
+def test_the_follows_rule_is_what_tensor_iterator_does():
+    hypothesis = pytest.importorskip("hypothesis")
+    st = hypothesis.strategies
+
+    @st.composite
+    def operands(draw):
+        shape = draw(st.lists(st.integers(1, 3), min_size=2, max_size=4))
+        made = []
+        for _ in range(2):
+            own = [draw(st.sampled_from([n, n, 1])) for n in shape[draw(st.integers(0, 1)) :]]
+            step = draw(st.integers(1, 2))
+            wide = torch.empty_permuted([n * step for n in own], draw(st.permutations(range(len(own)))))
+            made.append(wide[(slice(None, None, step),) * len(own)])
+        return made
+
+    @hypothesis.settings(max_examples=300, derandomize=True, deadline=None, database=None)
+    @hypothesis.given(operands())
+    def holds(inputs):
+        result = torch.add(*inputs)
+        assert lies_in(result, layouts.follows()(inputs, result))
+        x = inputs[0]
+        for used, real, scalar in [(inputs, result, False), ([x], x.sin(), False), ([x], x + 1, True)]:
+            assert tuple(layouts.elementwise_strides(used, real, scalar)) == real.stride()
+
+    holds()
+
+
+def test_a_rule_for_any_device_has_one_source_for_cpu_and_cuda():
+    text = (Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml").read_text()
+    entries = {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
+    for name in ANY_DEVICE:
+        lines = [line.strip() for line in entries[name].splitlines()]
+        shared = any(line.startswith("CPU, CUDA") for line in lines)
+        own_kernel = any(line.startswith(("CPU:", "CUDA:")) for line in lines)
+        above_devices = any(line.startswith(("structured_delegate", "CompositeExplicitAutograd")) for line in lines)
+        assert (shared or above_devices) and not own_kernel, name
+
+
+BUILTINS = {
+    "channel_shuffle": lambda x: F.channel_shuffle(x, 2),
+    "nearest_1d": lambda x: F.interpolate(x[0].permute(2, 0, 1), scale_factor=2.0),
+    "batch_norm": lambda x: F.batch_norm(x.transpose(0, 3), None, None, training=True),
+    "logsigmoid": F.logsigmoid,
+    "logical_and": lambda x: torch.logical_and(x[:, :, :1], x[:1]),
+    "fmax": lambda x: torch.fmax(x, x.contiguous()),
+    "idle_dropout": lambda x: F.dropout(x[:, ::2], training=False),
+    "max_pool1d": lambda x: F.max_pool1d(x[0].permute(1, 0, 2), 2),
+    "unique": lambda x: torch.unique(x[0, 0], dim=1),
+    "replicate_pad_backward": lambda x: torch.ops.aten.replication_pad2d_backward(x.contiguous(), x, [0] * 4),
+    "dropout_backward": lambda x: torch.ops.aten.native_dropout_backward(x, x > 0, 2.0),
+}
+
+
+@pytest.mark.parametrize("layout", ["permuted", "channels_last", "stepped"])
+@pytest.mark.parametrize("name", BUILTINS)
+def test_fake_and_decomposition_have_eagers_strides(name, layout):
+    x = derive(torch.randn(2, 4, 3, 6), layout)
+    assert fakes.first_difference(BUILTINS[name], (x,), {}, BUILTINS[name](x)) is None
+
+
+def test_the_strides_reach_a_view_and_a_custom_op():
+    sense = ops().sense
+
+    def fn(x):
+        names = ["channel_shuffle", "nearest_1d", "logsigmoid", "idle_dropout"]
+        return BUILTINS["batch_norm"](x).view(-1), [sense(BUILTINS[name](x)) for name in names]
+
+    same(fn, (rand("cpu", 2, 4, 3, 6, last=True),))
+
+
+def test_quantize_per_tensor_feeds_a_custom_op():
+    def fn(x):
+        return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
+
+    for layout in ("permuted", "channels_last"):
+        x = derive(torch.randn(2, 4, 3, 6), layout)
+        assert lies_in(fn(x), layouts.suggested(0)([x], x))
+
+
+def test_a_corrected_op_costs_no_buffer_where_nothing_looks():
+    def fn(x, weight):
+        return F.logsigmoid(x.t()) @ weight
+
+    call = rand("cpu", 6, 10), rand("cpu", 6, 3)
+    assert allocations(*code_of(fn, call)) == allocations(*code_of(fn, call, patches=frozenset()))
+
+
+def test_an_update_of_a_strided_input_stays_in_place(device):
+    def fn(cache, rows, values):
+        cache[rows] = values
+        return cache.sum()
+
+    call = rand(device, 6, 12)[:, :4], torch.tensor([1, 4], device=device), rand(device, 2, 4)
+    assert allocations(*code_of(fn, call)) == allocations(*code_of(fn, call, patches=frozenset()))
+    same(fn, call)
+
+
+@pytest.mark.parametrize("view", [lambda y: y, torch.t], ids=["base", "transposed"])
+def test_an_update_never_moves_a_tensor(view, device):
+    sense = ops().sense
+
+    def fn(x):
+        y = x.t().sin()
+        view(y).cumsum_(0).masked_fill_(view(y) > 0, 1.0)
+        return y, sense(y)
+
+    same(fn, (rand(device, 4, 6),))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_write_through_a_view_of_unfold(grad, device):
+    def fn(x):
+        y = x + 1
+        y[1:].unfold(1, 3, 3)[:, 1:].mul_(2)
+        return y
+
+    same(fn, (rand(device, 3, 11, grad=grad),))

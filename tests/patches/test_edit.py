@@ -1,0 +1,69 @@
+import functools
+import types
+
+import pytest
+
+from strideguard.patches.shared.edit import Edit, SeamError
+
+
+def owner():
+    class Owner:
+        @classmethod
+        def make(cls, x, size=None):
+            return [x]
+
+    return Owner
+
+
+def adds(word):
+    return lambda original, cls, x, size=None: [*original(cls, x, size), word]
+
+
+def test_edits_come_and_go_in_any_order_and_leave_the_original():
+    cls = owner()
+    original = vars(cls)["make"]
+    first, second = Edit(), Edit()
+    first.wrap(cls, "make", adds("first"))
+    second.wrap(cls, "make", adds("second"))
+    first.apply()
+    second.apply()
+    assert cls.make(0) == [0, "first", "second"]
+    first.undo()
+    assert cls.make(0) == [0, "second"]
+    second.undo()
+    assert vars(cls)["make"] is original
+
+
+@pytest.mark.parametrize("they_come_first", [True, False])
+@pytest.mark.parametrize("decorate", [functools.wraps, lambda _: lambda f: f], ids=["wraps", "bare"])
+def test_undo_leaves_another_librarys_wrapper(they_come_first, decorate):
+    module = types.ModuleType("module")
+    module.f = lambda x: [x]
+
+    def their_turn():
+        inner = module.f
+        module.f = decorate(inner)(lambda *args, **kwargs: [*inner(*args, **kwargs), "theirs"])
+        return module.f
+
+    theirs = they_come_first and their_turn()
+    for _ in range(2):
+        edit = Edit()
+        edit.wrap(module, "f", lambda original, x: [*original(x), "ours"])
+        with edit:
+            theirs = theirs or their_turn()
+            assert sorted(module.f("!")) == ["!", "ours", "theirs"]
+        assert module.f is theirs
+        assert module.f("!") == ["!", "theirs"]
+
+
+@pytest.mark.parametrize(
+    ("key", "wrapper", "message"),
+    [
+        ("gone", adds(""), "Owner.gone is missing"),
+        ("make", lambda original, cls, y, size: None, r"takes \(cls, x, size\), not \(cls, y, size\)"),
+        ("make", lambda original, cls, x: None, r"takes \(cls, x, size\), not \(cls, x\)"),
+    ],
+)
+def test_a_changed_seam_is_named(key, wrapper, message):
+    with pytest.raises(SeamError, match=message):
+        Edit().wrap(owner(), key, wrapper)

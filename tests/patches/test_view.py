@@ -1,0 +1,97 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from strideguard.patches.shared.demo import WIDE, masks, rand
+from tests.support import allocations, assert_expected_inline, code_of, same
+
+RESHAPES = {
+    "flatten_transposed": lambda y: y.t().reshape(-1) * 2,
+    "regroup_transposed": lambda y: y.t().reshape(-1, 4) + 1,
+    "merge_into_rows": lambda y: (y + 1).view(-1, 3, 4).transpose(1, 2).reshape(-1, 3).sum(0),
+    "column_slice": lambda y: y[:, :6].reshape(-1, 3, 2),
+    "strides_hold_the_size": lambda y: y.t().contiguous()[1:, None].permute(2, 0, 1),
+    "windows": lambda y: F.pad(y.t(), (1, 1)).unfold(1, 2, 2).sum(-1),
+    "window_on_a_copy": lambda y: y.t().contiguous()[2:].as_strided((2, 2), (3, 1)) + 1,
+}
+
+
+@pytest.mark.parametrize("name", RESHAPES)
+def test_views_with_an_unbacked_size(name, device):
+    x = rand(device, 8, 12)
+    same(lambda x, keep: RESHAPES[name](x[keep]), *[(x, keep) for keep in masks(device, 8, 3, 6)])
+
+
+def test_a_view_with_an_unbacked_size_is_no_copy(device):
+    def fn(x, keep):
+        return (x[keep] + 1)[:, :6].reshape(-1, 3, 2)
+
+    (source,) = code_of(fn, (rand(device, 8, 12), *masks(device, 8, 4)))
+    assert "(u, 3, 2)" not in allocations(source)
+    assert "3, 2), (12, 2, 1), 0)" in source
+
+
+def _write_through_window(x):
+    y = x.t().contiguous()
+    y[1:].as_strided((2, 2), (5, 2)).mul_(3)
+    return y + 1
+
+
+WINDOWS = {
+    "past_a_slice": lambda x: (x + 1)[:, :2].as_strided((4, 6), (6, 1)) * 2,
+    "chain": lambda x: x.t().contiguous().split(2)[1].t()[1:].as_strided((3, 2), (4, 1), 1) + 1,
+    "copy_of_a_slice": lambda x: x[2:].clone().as_strided((2, 2), (6, 1), 1) + 1,
+    "input": lambda x: x[1:].as_strided((2, 2), (6, 1), 2) + 1,
+    "copy": lambda x: torch.as_strided_copy((x + 1)[:, 2:], (2, 2), (6, 1)),
+    "scatter": lambda x: x.t().contiguous().as_strided_scatter(x[:2, :2], (2, 2), (5, 1), 3) + 1,
+    "write": _write_through_window,
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_as_strided_counts_in_eagers_memory(name, device):
+    same(WINDOWS[name], (rand(device, 4, 6),))
+
+
+def test_as_strided_on_a_convolution_in_backward_too(device):
+    def fn(x, weight):
+        return F.conv2d(x, weight).sin()[:, 1:].as_strided((3, 4), (9, 2)).square()
+
+    same(fn, (rand(device, 2, 4, 5, 5, grad=True), rand(device, 4, 4, 3, 3, grad=True)))
+
+
+def test_pinning_a_base_adds_no_buffer(device):
+    (source,) = code_of(WINDOWS["past_a_slice"], (rand(device, 4, 6),))
+    assert len(allocations(source).splitlines()) <= 2
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.int16, torch.int64])
+def test_dtype_views_of_a_contiguous_copy(dtype, device):
+    same(lambda x: x.t().contiguous()[1:].view(dtype), (rand(device, 4, 6),))
+
+
+def test_cond_over_a_padded_view(device):
+    def fn(a, b, flag):
+        return torch.cond(flag, lambda y: y.sin(), lambda y: y.cos(), ((a @ b)[1:].t(),))
+
+    a, b = rand(device, 4, 8), rand(device, 8, WIDE)
+    same(fn, *[(a, b, torch.tensor(flag, device=device)) for flag in (True, False)], padding=True)
+
+
+OUTPUTS = {
+    "chunks": lambda a, b: (a @ b).chunk(2),
+    "unbind": lambda a, b: (a @ b).sin().unbind(1)[:2],
+    "stepped_and_expanded": lambda a, b: (a @ b)[:, None, ::2].expand(-1, 2, -1),
+    "view_of_a_sum": lambda a, b: (a[:, :, None] * b).sum(1).t(),
+}
+
+
+@pytest.mark.parametrize("name", OUTPUTS)
+def test_no_padded_stride_reaches_the_user(name, device):
+    same(OUTPUTS[name], (rand(device, 4, 8), rand(device, 8, WIDE)), padding=True)
+
+
+def test_outputs_that_are_views_share_one_buffer(device):
+    args = rand(device, 4, 8), rand(device, 8, WIDE)
+    (source,) = code_of(OUTPUTS["chunks"], args, disable_padding_cpu=False)
+    assert_expected_inline(allocations(source), """(4, 1026), (1026, 1)""")

@@ -1,0 +1,77 @@
+"""What the tests share."""
+
+import os
+import re
+import subprocess
+import sys
+import textwrap
+
+import torch
+
+import strideguard
+from strideguard.harness.demos import generated_code
+from strideguard.harness.setting import Compiled, Setting
+from strideguard.patches import PATCHES, torch_version
+from strideguard.selection import DEFAULT
+
+try:
+    from expecttest import assert_expected_inline
+except ImportError:  # on a machine without it, snapshots are compared and cannot be rewritten
+
+    def assert_expected_inline(actual, expected):
+        assert actual == expected
+
+
+def same(fn, *calls, **options):
+    """With the patches on, `fn` compiles to one graph that does what eager does."""
+    options = {"layouts": "given", **options}
+    with torch.set_grad_enabled(any(getattr(t, "requires_grad", False) for t in calls[0])):
+        report = strideguard.check(fn, calls[0], more_args=calls[1:], **options)
+    assert report.ok and not report.not_checked, report
+
+
+def code_of(fn, *calls, patches=DEFAULT, sizes="auto", **config):
+    """The source of each graph that is compiled for the calls, backward included."""
+    setting = Setting(patches, sizes, config=config, fullgraph=True)
+    with setting.applied(), generated_code() as sources:
+        compiled = Compiled(fn, setting)
+        for args in calls:
+            result = compiled(*args)
+            if getattr(result, "requires_grad", False):
+                result.backward(torch.ones_like(result))
+    return sources
+
+
+def allocations(source):
+    """A line for each buffer that the code allocates, with its symbols named alike."""
+    found = re.findall(r"= empty_strided_\w+\((.*), torch\.\w+\)", source)
+    return re.sub(r"\b([su])\d+\b", r"\1", "\n".join(found))
+
+
+def broken_here(name):
+    patch = PATCHES[name]
+    return patch.broken_from <= torch_version() < (patch.fixed_in or (99, 0))
+
+
+def python(*args, cwd=None, check=True, **variables):
+    """Run Python on arguments, or on one piece of source."""
+    args = ("-c", textwrap.dedent(args[0])) if "\n" in str(args[0]) else args
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        cwd=cwd,
+        env={**os.environ, **variables},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert not check or done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def line_of(function, text):
+    """file:line of the first line of the function that holds the text."""
+    import inspect
+
+    lines, first = inspect.getsourcelines(function)
+    number = first + next(n for n, line in enumerate(lines) if text in line)
+    return f"{inspect.getsourcefile(function)}:{number}"
