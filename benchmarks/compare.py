@@ -39,7 +39,9 @@ FAULTS = {
 def _sample(name: str) -> tuple[Any, tuple[torch.Tensor, ...]]:
     op = getattr(planted, name)
     count = len(op._opoverload._schema.arguments)
-    return op, tuple(torch.randn(3, 1, 4, 5, requires_grad="gradient" in name) for _ in range(count))
+    return op, tuple(
+        torch.randn(3, 1, 4, 5, requires_grad="gradient" in name) for _ in range(count)
+    )
 
 
 def _rival(task: tuple[str, str]) -> str:

@@ -25,7 +25,9 @@ COMPILE_LIMIT, RUN_LIMIT, MASKED_LIMIT = 1.05, 1.02, 1.10
 def _counts(built: Build) -> tuple[int, int]:
     calls = built.source[built.source.index("def call(") :]
     kernels = r"^\s+(?:\w+ = )?(?:cpp_\w+|triton_\w+\.run|extern_kernels\.\w+|torch\.ops\.[\w.]+)\("
-    return len(re.findall(r"= empty_strided_", calls)), len(re.findall(kernels, calls, re.MULTILINE))
+    return len(re.findall(r"= empty_strided_", calls)), len(
+        re.findall(kernels, calls, re.MULTILINE)
+    )
 
 
 def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
@@ -42,8 +44,14 @@ def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
         compile_time = patched.seconds / stock.seconds
         run_time = ratios({"stock": stock.run, "patched": patched.run}, options.seconds)["patched"]
         pairs = list(zip(_counts(stock), _counts(patched), strict=True))
-        rows.append((name, *(f"{a} → {b}" for a, b in pairs), f"{compile_time:.3f}", f"{run_time:.3f}"))
-        yield all(b <= a for a, b in pairs) and compile_time <= COMPILE_LIMIT and run_time <= RUN_LIMIT
+        rows.append(
+            (name, *(f"{a} → {b}" for a, b in pairs), f"{compile_time:.3f}", f"{run_time:.3f}")
+        )
+        yield (
+            all(b <= a for a, b in pairs)
+            and compile_time <= COMPILE_LIMIT
+            and run_time <= RUN_LIMIT
+        )
     table(*rows)
 
 
@@ -71,7 +79,9 @@ def masked_stack(options: argparse.Namespace) -> Iterator[bool]:
     except (AssertionError, RuntimeError) as error:
         print(f"Stock torch fails even with layout_optimization=False: {type(error).__name__}\n")
     times = ratios(runs, options.seconds)
-    table(("channels-last conv stack", "run time"), *((name, f"{r:.3f}") for name, r in times.items()))
+    table(
+        ("channels-last conv stack", "run time"), *((name, f"{r:.3f}") for name, r in times.items())
+    )
     yield times["masked, patched"] <= MASKED_LIMIT
 
 
@@ -83,10 +93,15 @@ def padded_batches(options: argparse.Namespace) -> None:
     x = any_batch(torch.randn(256 if on_cpu else 16384, width, device=options.device, dtype=dtype))
     runs = {
         "not padded": build(mlp, [x], DEFAULT, **PADDING).run,
-        "`padding.intermediates`": build(mlp, [x], DEFAULT | {"padding.intermediates"}, **PADDING).run,
+        "`padding.intermediates`": build(
+            mlp, [x], DEFAULT | {"padding.intermediates"}, **PADDING
+        ).run,
     }
     times = ratios(runs, options.seconds / 2)
-    table(("MLP of width 1026, dynamic batch", "run time"), *((name, f"{r:.3f}") for name, r in times.items()))
+    table(
+        ("MLP of width 1026, dynamic batch", "run time"),
+        *((name, f"{r:.3f}") for name, r in times.items()),
+    )
 
 
 def main() -> int:
@@ -98,7 +113,11 @@ def main() -> int:
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")
-    card = torch.cuda.get_device_name() if options.device == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+    card = (
+        torch.cuda.get_device_name()
+        if options.device == "cuda"
+        else f"CPU, {torch.get_num_threads()} threads"
+    )
     print(f"torch {torch.__version__}, {card}\n")
     torch._dynamo.config.recompile_limit = 64
     with torch.no_grad():

@@ -7,7 +7,9 @@ from collections.abc import Iterator
 import torch
 
 
-def models(device: str, offline: bool = False) -> Iterator[tuple[str, torch.nn.Module, torch.Tensor]]:
+def models(
+    device: str, offline: bool = False
+) -> Iterator[tuple[str, torch.nn.Module, torch.Tensor]]:
     """Each with its name and an input. `offline` gives the same networks with random weights."""
     import transformers
 

@@ -29,7 +29,9 @@ def check_models() -> bool:
                 if not grad:
                     _cost_of_a_check(name, model, args)
                     continue
-                report = strideguard.check(model.to(dtype), args, layouts="given", raise_exception=False)
+                report = strideguard.check(
+                    model.to(dtype), args, layouts="given", raise_exception=False
+                )
             quiet &= report.ok
             print(report, file=sys.stderr)
             rows.append((name, str(dtype), "compared", "no fault" if report.ok else "ALARM"))

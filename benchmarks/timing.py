@@ -29,7 +29,9 @@ def seconds(run: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def build(fn: Callable[..., Any], args: Sequence[Any], patches: frozenset[str], **config: Any) -> Build:
+def build(
+    fn: Callable[..., Any], args: Sequence[Any], patches: frozenset[str], **config: Any
+) -> Build:
     """Compile with the graph caches off, and make the first call."""
     compiled = Compiled(fn, Setting(patches, fullgraph=True))
     torch._subclasses.FakeTensorMode.cache_clear()

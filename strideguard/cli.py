@@ -25,7 +25,9 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("strideguard", description="Tensor layouts under torch.compile.")
+    parser = argparse.ArgumentParser(
+        "strideguard", description="Tensor layouts under torch.compile."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -41,14 +43,20 @@ def _parser() -> argparse.ArgumentParser:
         workers = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 2, 8)
         each.add_argument("--workers", type=_positive, default=workers, help="processes to use")
     for each in (doctor, run):
-        each.add_argument("--interpret", action="store_true", help="interpret Triton kernels on the CPU")
+        each.add_argument(
+            "--interpret", action="store_true", help="interpret Triton kernels on the CPU"
+        )
     for each in (doctor, run, ops):
         each.add_argument("--json", type=Path, metavar="PATH", help="also write a JSON report")
     for each in (doctor, ops):
-        each.add_argument("-k", action="append", metavar="TEXT", help="only names that contain this")
+        each.add_argument(
+            "-k", action="append", metavar="TEXT", help="only names that contain this"
+        )
 
     run.add_argument("--known", type=Path, metavar="PATH", help="a file of faults that are known")
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments")
+    run.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module, and its arguments"
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
 
     ops.add_argument("--backward", action="store_true", help="also check the backward ops")
@@ -59,9 +67,19 @@ def _parser() -> argparse.ArgumentParser:
 
     fuzz.add_argument("--count", type=_positive, default=100, help="programs (default: 100)")
     fuzz.add_argument("--seed", type=int, default=0, help="that of the first program (default: 0)")
-    fuzz.add_argument("--out", type=Path, default=Path("strideguard-fuzz"), metavar="FOLDER", help="for the results; a run resumes from it")
-    fuzz.add_argument("--shrink", choices=("all", "patched", "none"), default="all", help="which failures")
-    fuzz.add_argument("--timeout", type=_positive, default=120, metavar="SECONDS", help="for one compile")
+    fuzz.add_argument(
+        "--out",
+        type=Path,
+        default=Path("strideguard-fuzz"),
+        metavar="FOLDER",
+        help="for the results; a run resumes from it",
+    )
+    fuzz.add_argument(
+        "--shrink", choices=("all", "patched", "none"), default="all", help="which failures"
+    )
+    fuzz.add_argument(
+        "--timeout", type=_positive, default=120, metavar="SECONDS", help="for one compile"
+    )
     fuzz.add_argument("--memory", type=_positive, default=4, metavar="GIB", help="for one worker")
     return parser
 
@@ -71,7 +89,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         report = getattr(options, "json", None)
         if report and (report.is_dir() or not report.parent.is_dir()):
-            raise UsageError(f"cannot write the report {report}: it must be a file in a folder that exists")
+            raise UsageError(
+                f"cannot write the report {report}: it must be a file in a folder that exists"
+            )
         return import_module(f".{_MODULES[options.command]}", __package__).main(options)
     except UsageError as error:
         print(f"strideguard: {error}", file=sys.stderr)

@@ -86,9 +86,16 @@ def _show(rows: list[Row], where: str) -> None:
             console.print(f"{row.patch} is applied only if you ask for it by name.")
     if torch_version() > NEWEST:
         applied = sum(row.state == registry.ACTIVE for row in rows)
-        console.print("This torch is newer than {}.{}: ".format(*NEWEST) + f"the seams of {applied} patches still match, and they are applied.")
+        console.print(
+            "This torch is newer than {}.{}: ".format(*NEWEST)
+            + f"the seams of {applied} patches still match, and they are applied."
+        )
     verdicts = [row.verdict for row in rows]
-    console.print(", ".join(f"{verdicts.count(v)} {v.lower()}" for v in _STYLES if v in verdicts or v == BROKEN))
+    console.print(
+        ", ".join(
+            f"{verdicts.count(v)} {v.lower()}" for v in _STYLES if v in verdicts or v == BROKEN
+        )
+    )
 
 
 def main(options: argparse.Namespace) -> int:
@@ -105,7 +112,12 @@ def main(options: argparse.Namespace) -> int:
     _show(rows, where + ", Triton kernels interpreted" * options.interpret)
     if options.json:
         patches = [{**row._asdict(), "verdict": row.verdict} for row in rows]
-        head = {"format": FORMAT, "torch": torch.__version__, "device": where, "interpreted": options.interpret}
+        head = {
+            "format": FORMAT,
+            "torch": torch.__version__,
+            "device": where,
+            "interpreted": options.interpret,
+        }
         options.json.write_text(json.dumps({**head, "patches": patches}, indent=2) + "\n")
     verdicts = {row.verdict for row in rows}
     return int(BROKEN in verdicts or verdicts == {UNCHECKED})

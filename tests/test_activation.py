@@ -64,7 +64,13 @@ def test_a_function_that_was_compiled_before_compiles_again(device):
 def test_undo_restores_torchs_own_objects():
     def objects():
         op = torch.ops.aten.upsample_nearest1d.vec
-        classes = (graph.GraphLowering, ir.View, ir.Layout, torch.fx.Node, torch._subclasses.FakeTensor)
+        classes = (
+            graph.GraphLowering,
+            ir.View,
+            ir.Layout,
+            torch.fx.Node,
+            torch._subclasses.FakeTensor,
+        )
         tables = [lowering.lowerings, op.py_kernels, torch.ops.aten.max_pool1d.default.py_kernels]
         return [dict(table) for table in (*tables, *map(vars, classes))]
 
@@ -73,7 +79,11 @@ def test_undo_restores_torchs_own_objects():
     assert graph.GraphLowering.run_node.__code__.co_filename == graph.__file__
     for _ in range(2):
         strideguard.activate()
-    assert all(now != before for now, before in zip(objects(), stock, strict=True) if before is not stock[4])
+    assert all(
+        now != before
+        for now, before in zip(objects(), stock, strict=True)
+        if before is not stock[4]
+    )
     for _ in range(2):
         strideguard.deactivate()
     assert objects() == stock
@@ -106,7 +116,9 @@ def test_values_of_the_variable(value, names):
 
 
 def test_the_variable_limits_or_vetoes_the_import():
-    source = "import strideguard\nprint(*[r.name for r in strideguard.status() if r.state != 'off'])"
+    source = (
+        "import strideguard\nprint(*[r.name for r in strideguard.status() if r.state != 'off'])"
+    )
     assert python(source, STRIDEGUARD="off").stdout == "\n"
     done = python(source, STRIDEGUARD="view.unfold, convs")
     assert done.stdout == "view.unfold\n"
@@ -162,7 +174,10 @@ def test_warm_caches_keep_stock_and_each_version_of_the_patches_apart(monkeypatc
         thread = threading.Thread(target=lambda: results.append(torch.compile(demo.fn)(x)))
         thread.start()
         thread.join()
-        hits = counters["inductor"]["fxgraph_cache_hit"] + counters["aot_autograd"]["autograd_cache_hit"]
+        hits = (
+            counters["inductor"]["fxgraph_cache_hit"]
+            + counters["aot_autograd"]["autograd_cache_hit"]
+        )
         return torch.allclose(results[0], demo.fn(x)), bool(hits)
 
     with fresh_cache():

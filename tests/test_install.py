@@ -17,7 +17,9 @@ LOADED = "import sys; print('strideguard' in sys.modules, 'torch' in sys.modules
 
 def run(*command, cwd, **variables):
     clean = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=clean | variables, capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env=clean | variables, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout.strip()
 
@@ -25,7 +27,9 @@ def run(*command, cwd, **variables):
 @pytest.mark.parametrize("way", ["wheel", "sdist", "git", "editable"])
 def test_installed_it_is_inert_until_the_variable_is_set(way, tmp_path):
     source, home = tmp_path / "source", tmp_path / "env"
-    ignored = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__", "strideguard-fuzz")
+    ignored = shutil.ignore_patterns(
+        ".*", "build", "dist", "*.egg-info", "__pycache__", "strideguard-fuzz"
+    )
     shutil.copytree(ROOT, source, symlinks=True, ignore=ignored)
     venv.create(home, symlinks=True)
     python = home / "bin/python"
@@ -35,12 +39,38 @@ def test_installed_it_is_inert_until_the_variable_is_set(way, tmp_path):
     if way == "git":
         run("git", "init", "-q", cwd=source)
         run("git", "add", ".", cwd=source)
-        run("git", "-c", "user.name=test", "-c", "user.email=test@example.org", "commit", "-qm", "all", cwd=source)
+        run(
+            "git",
+            "-c",
+            "user.name=test",
+            "-c",
+            "user.email=test@example.org",
+            "commit",
+            "-qm",
+            "all",
+            cwd=source,
+        )
         target = [f"git+{source.as_uri()}"]
     elif way != "editable":
-        run(sys.executable, "-c", f"from setuptools import build_meta as b; b.build_{way}('dist')", cwd=source)
+        run(
+            sys.executable,
+            "-c",
+            f"from setuptools import build_meta as b; b.build_{way}('dist')",
+            cwd=source,
+        )
         target = list((source / "dist").iterdir())
-    output = run(python, "-m", "pip", "install", "--no-index", "--no-build-isolation", "--ignore-installed", "--no-deps", *target, cwd=home)
+    output = run(
+        python,
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-build-isolation",
+        "--ignore-installed",
+        "--no-deps",
+        *target,
+        cwd=home,
+    )
     assert "Successfully installed strideguard" in output
     for folder in (home, source):
         assert run(python, "-c", LOADED, cwd=folder) == "False False"

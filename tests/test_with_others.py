@@ -1,6 +1,5 @@
 """The patches beside the rest of the stack."""
 
-
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
@@ -37,8 +36,22 @@ dist.destroy_process_group()
 
 def test_two_process_ddp_under_torchrun_with_the_variable(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
-    launch = ["--nnodes=1", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = python("-m", "torch.distributed.run", *launch, "train.py", cwd=tmp_path, STRIDEGUARD="1", GLOO_SOCKET_IFNAME="lo")
+    launch = [
+        "--nnodes=1",
+        "--nproc-per-node=2",
+        "--rdzv-backend=c10d",
+        "--rdzv-endpoint=127.0.0.1:0",
+        "--local-addr=127.0.0.1",
+    ]
+    done = python(
+        "-m",
+        "torch.distributed.run",
+        *launch,
+        "train.py",
+        cwd=tmp_path,
+        STRIDEGUARD="1",
+        GLOO_SOCKET_IFNAME="lo",
+    )
     assert done.stdout.count("agrees") == 2
 
 
@@ -89,7 +102,9 @@ def test_a_package_loads_where_strideguard_cannot_be_imported(tmp_path):
             return F.conv2d(x[keep], weight).relu().mean((2, 3))
 
     args = rand("cpu", 6, 4, 7, 7), rand("cpu", 5, 4, 3, 3), *masks("cpu", 6, 3)
-    torch._inductor.aoti_compile_and_package(torch.export.export(Model(), args), package_path=str(tmp_path / "model.pt2"))
+    torch._inductor.aoti_compile_and_package(
+        torch.export.export(Model(), args), package_path=str(tmp_path / "model.pt2")
+    )
     torch.save((args, Model()(*args)), tmp_path / "data.pt")
     python(
         """

@@ -40,8 +40,27 @@ def cell(row: dict[str, str], version: str) -> tuple[str, bool]:
 def examine(home: Path, version: str, workers: int) -> tuple[dict[str, str], bool]:
     python, report = home / "bin/python", home / "doctor.json"
     report.unlink(missing_ok=True)
-    doctor = [python, "-m", "strideguard", "doctor", "--device=cpu", f"--workers={workers}", "--json", report]
-    tests = [python, "-m", "pytest", "-q", "-n", str(workers), "--dist=worksteal", "-m", "not install"]
+    doctor = [
+        python,
+        "-m",
+        "strideguard",
+        "doctor",
+        "--device=cpu",
+        f"--workers={workers}",
+        "--json",
+        report,
+    ]
+    tests = [
+        python,
+        "-m",
+        "pytest",
+        "-q",
+        "-n",
+        str(workers),
+        "--dist=worksteal",
+        "-m",
+        "not install",
+    ]
     statuses = [subprocess.run(command, cwd=ROOT).returncode for command in (doctor, tests)]
     rows = json.loads(report.read_text())["patches"] if report.exists() else []
     cells = {row["patch"]: cell(row, version) for row in rows}
@@ -57,17 +76,24 @@ def write_table(columns: dict[str, dict[str, str]]) -> None:
     page = PAGE.read_text()
     old = re.search(r"^\| patch \|.*?(?=\n\n|\Z)", page, re.MULTILINE | re.DOTALL)
     assert old, f"{PAGE} has no table"
-    head, _, *rows = ([text.strip(" `") for text in line.split("|")[1:-1]] for line in old[0].splitlines())
+    head, _, *rows = (
+        [text.strip(" `") for text in line.split("|")[1:-1]] for line in old[0].splitlines()
+    )
     table = {version: {row[0]: row[n] for row in rows} for n, version in enumerate(head)} | columns
     lines = [["patch", *VERSIONS], ["---"] * (len(VERSIONS) + 1)]
-    lines += [[f"`{name}`", *(table.get(v, {}).get(name, "not run") for v in VERSIONS)] for name in PATCHES]
+    lines += [
+        [f"`{name}`", *(table.get(v, {}).get(name, "not run") for v in VERSIONS)]
+        for name in PATCHES
+    ]
     PAGE.write_text(page.replace(old[0], "\n".join(f"| {' | '.join(line)} |" for line in lines)))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("versions", nargs="*", default=VERSIONS, help="default: all")
-    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep and reuse the environments here")
+    parser.add_argument(
+        "--keep", type=Path, metavar="FOLDER", help="keep and reuse the environments here"
+    )
     parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 4))
     options = parser.parse_args()
     if unknown := set(options.versions) - set(VERSIONS):

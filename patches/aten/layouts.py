@@ -12,7 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared.strides import agree, channels_last_order, dense, example, is_unbacked, lies_in, order_of
+from ..shared.strides import (
+    agree,
+    channels_last_order,
+    dense,
+    example,
+    is_unbacked,
+    lies_in,
+    order_of,
+)
 
 Rule = Callable[[Sequence[Tensor], Tensor], Sequence[int] | None]
 
@@ -30,7 +38,7 @@ def counted_outermost(inputs: Sequence[Tensor], result: Tensor) -> Sequence[int]
     return sorted(range(result.dim()), key=lambda dim: not is_unbacked([result.size(dim)]))
 
 
-def _suggests_channels_last(tensor: Tensor) -> bool:
+def suggests_channels_last(tensor: Tensor) -> bool:
     sizes, strides = example(tensor.shape), example(tensor.stride())
     return torch._prims_common.are_strides_like_channels_last_or_false(sizes, strides)
 
@@ -40,7 +48,7 @@ def suggested(position: int) -> Rule:
 
     def rule(inputs: Sequence[Tensor], result: Tensor) -> Sequence[int]:
         model = inputs[position]
-        last = model.dim() == result.dim() and _suggests_channels_last(model)
+        last = model.dim() == result.dim() and suggests_channels_last(model)
         return channels_last_order(result.dim()) if last else range(result.dim())
 
     return rule
@@ -112,12 +120,16 @@ def follows(*positions: int, copied: int | None = None) -> Rule:
     return rule
 
 
-def elementwise_strides(inputs: Sequence[Tensor], result: Tensor, with_scalar: bool) -> Sequence[Any]:
+def elementwise_strides(
+    inputs: Sequence[Tensor], result: Tensor, with_scalar: bool
+) -> Sequence[Any]:
     """TensorIterator's very strides, those of dimensions of size 1 too."""
     sizes = example(result.shape)
     layouts = [(example(t.shape), example(t.stride())) for t in inputs] + [([], [])] * with_scalar
     first = inputs[0]
-    standard = lies_in(first, range(first.dim())) or (first.dim() == 4 and lies_in(first, channels_last_order(4)))
+    standard = lies_in(first, range(first.dim())) or (
+        first.dim() == 4 and lies_in(first, channels_last_order(4))
+    )
     alike = all(layout == (sizes, layouts[0][1]) for layout in layouts)
     if alike and not standard and lies_in(first, order_of(first)):
         return first.stride()

@@ -14,16 +14,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
+from ..shared.composite import wrap_composite
 from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
 from ..shared.marks import reordered
 from ..shared.strides import agree, dense, example, has_unbacked, is_strided, lies_in, order_of
-from .layouts import elementwise_strides
+from .layouts import elementwise_strides, suggests_channels_last
 from .table import ANY_DEVICE, CPU_ONLY
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
@@ -37,6 +37,11 @@ def _tensors(tree: Any) -> list[Tensor]:
 
 def _has_order(value: Any) -> bool:
     return is_strided(value) and value.dim() > 1
+
+
+def _plainly_contiguous(tensor: Tensor) -> bool:
+    """Not channels-last as well, as a tensor with dimensions of size 1 can be."""
+    return lies_in(tensor, range(tensor.dim())) and not suggests_channels_last(tensor)
 
 
 def _by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
@@ -54,12 +59,18 @@ def _by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any
 
 def _with_eagers_unit_strides(mode: Any, op: Any, args: Any, result: Any) -> Any:
     """Strides of dimensions of size 1 move no element, but later ops pick their format by them."""
-    if not (_has_order(result) and result.dim() > 2 and torch.Tag.pointwise in getattr(op, "tags", ())):
+    if not (
+        _has_order(result) and result.dim() > 2 and torch.Tag.pointwise in getattr(op, "tags", ())
+    ):
         return result
     sizes, inputs = example(result.shape), _tensors(args)
     if 1 not in sizes or 0 in sizes or op._schema.is_mutable or op is torch.ops.aten.clone.default:
         return result
-    if op.namespace != "aten" or not inputs or not all(is_strided(t) and t.dim() <= len(sizes) for t in inputs):
+    if (
+        op.namespace != "aten"
+        or not inputs
+        or not all(is_strided(t) and t.dim() <= len(sizes) for t in inputs)
+    ):
         return result
     slots = zip(op._schema.arguments, args, strict=False)
     with_scalar = any(slot.name == "other" and not isinstance(arg, Tensor) for slot, arg in slots)
@@ -100,7 +111,7 @@ def _decomposition(original: Function, proxy_mode: Any, op: Any, args: Any, kwar
         proxy_mode.decomp_layers
         or any(argument.alias_info for argument in op._schema.arguments)
         or not all(is_strided(t) and hasattr(t, "fake_mode") for t in tensors)
-        or all(lies_in(t, range(t.dim())) for t in tensors)
+        or all(map(_plainly_contiguous, tensors))
         or _UNREPEATABLE.intersection(op.tags)
         or (any(map(has_unbacked, tensors)) and torch.Tag.pointwise not in op.tags)
     ):
@@ -127,25 +138,15 @@ def _idle_dropout(original: Function, input: Tensor, p: float, train: bool | Non
     return torch.ops.aten.alias.default(input)
 
 
-def _wrap_early(edit: Edit, op: Any, wrapper: Function) -> None:
-    composite = DispatchKey.CompositeImplicitAutograd
-    keys = op.py_kernels.keys() & {DispatchKey.Autograd, composite}
-    for key in keys:
-        edit.wrap(op.py_kernels, key, wrapper)
-    if not keys and op.has_kernel_for_dispatch_key(composite):  # it decomposes in C++
-        edit.replace(op.py_kernels, composite, partial(wrapper, partial(op._op_dk, composite)))
-    edit.refresh(op._dispatch_cache.clear)
-
-
 def install(edit: Edit) -> None:
     edit.need(torch._prims_common, "are_strides_like_channels_last_or_false")
     edit.wrap(FakeTensorMode, "_dispatch_impl", _fake)
     edit.wrap(proxy_tensor, "maybe_handle_decomp", _decomposition)
-    _wrap_early(edit, torch.ops.aten.dropout.default, _idle_dropout)
+    wrap_composite(edit, torch.ops.aten.dropout.default, _idle_dropout)
     for name in (*ANY_DEVICE, *CPU_ONLY):
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
-        _wrap_early(edit, op, partial(_early_decomposition, op))
+        wrap_composite(edit, op, partial(_early_decomposition, op))
 
 
 def demo(device: str) -> Demo:

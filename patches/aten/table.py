@@ -2,7 +2,15 @@
 
 from __future__ import annotations
 
-from .layouts import Rule, contiguous, contiguous_without_grad, counted_outermost, dense_or_suggested, follows, suggested
+from .layouts import (
+    Rule,
+    contiguous,
+    contiguous_without_grad,
+    counted_outermost,
+    dense_or_suggested,
+    follows,
+    suggested,
+)
 
 # One piece of ATen's source allocates the result for CPU and CUDA alike: a structured meta, or a
 # kernel that both share. A test holds this list to native_functions.yaml.

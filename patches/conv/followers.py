@@ -21,6 +21,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..shared.composite import wrap_composite
 from ..shared.demo import Demo, masks, rand
 from ..shared.edit import Edit, Function
 from ..shared.strides import evaluate, example, has_unbacked, is_strided, is_unbacked
@@ -55,7 +56,22 @@ def _answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Any:
     return tensor
 
 
+def _global_pool(original: Function, x: torch.Tensor, output_size: Sequence[Any]) -> torch.Tensor:
+    """ATen marks this result channels-last with `as_strided_`, which an unbacked size cannot take."""
+    rank = len(output_size) + 2
+    is_global = rank == x.dim() and all(isinstance(n, int) and n == 1 for n in output_size)
+    if (
+        not (is_global and has_unbacked(x))
+        or _prims_common.suggest_memory_format(x) != _FORMATS[rank]
+    ):
+        return original(x, output_size)
+    means = x.mean(list(range(2, rank)))
+    return means.view(x.size(0), *output_size, x.size(1)).movedim(-1, 1)
+
+
 def install(edit: Edit) -> None:
+    wrap_composite(edit, torch.ops.aten.adaptive_avg_pool2d.default, _global_pool)
+    wrap_composite(edit, torch.ops.aten.adaptive_avg_pool3d.default, _global_pool)
     edit.wrap(_prims_common, "are_strides_like_channels_last_or_false", _python_rule)
     edit.wrap(SymNode, "guard_bool", _guard_bool)
     edit.wrap(FakeTensor, "__new__", _answer_in_advance)

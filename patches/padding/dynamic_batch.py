@@ -32,7 +32,9 @@ def _with_static_batch(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[
 
 def pad_dynamic_batches(edit: Edit, wanted: Callable[[], bool]) -> None:
     def pad_strides(original: Function, in_strides: Any, size: Any, dtype: Any) -> Any:
-        return original(in_strides, _with_static_batch(in_strides, size) if wanted() else size, dtype)
+        return original(
+            in_strides, _with_static_batch(in_strides, size) if wanted() else size, dtype
+        )
 
     edit.wrap(ir.Layout, "_pad_strides", pad_strides)
 

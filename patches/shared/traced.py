@@ -44,7 +44,9 @@ def _aliased(node: Node) -> Node | None:
     if not isinstance(first, Node):
         return None
     if node.target is operator.getitem:  # one piece of a split or an unbind
-        return first if isinstance(first.meta.get("val"), (list, tuple)) and _aliased(first) else None
+        return (
+            first if isinstance(first.meta.get("val"), (list, tuple)) and _aliased(first) else None
+        )
     if node.target is torch.ops.aten._unsafe_view.default:
         return first
     if not isinstance(node.target, torch._ops.OpOverload):

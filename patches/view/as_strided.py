@@ -58,9 +58,7 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
     return _bases(self)[n]
 
 
-def _lower(
-    original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any
-) -> Any:
+def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any) -> Any:
     node = V.graph.current_node
     base = traced.base(node.args[0]) if node.target in _WINDOWS else None
     if kwargs or base not in _bases(V.graph):

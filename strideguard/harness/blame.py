@@ -19,7 +19,7 @@ from ..patches import FAMILIES, PATCHES
 from . import evidence, fakes, repro, source
 from .graphs import Captured, capture, name_of, source_of
 from .program import Call, Program
-from .report import Unchecked, YOUR_KERNEL, Fault, Layout
+from .report import YOUR_KERNEL, Fault, Layout, Unchecked
 from .setting import Setting
 from .trial import Outcome, trial
 
@@ -92,7 +92,11 @@ def _mislaid_result(graph: Captured, node: Node, setting: Setting) -> Layout | N
     head = graph.up_to(node, read=False)
     outcome = _fails(head, graph.calls, setting, "strides")
     last = f"output[{len(head.graph.output_node().args[0]) - 1}]"
-    return next((f.compiled for f in outcome.differences if f.argument == last), None) if outcome else None
+    return (
+        next((f.compiled for f in outcome.differences if f.argument == last), None)
+        if outcome
+        else None
+    )
 
 
 def _describe(
@@ -116,7 +120,9 @@ def _describe(
             fault.owner, fault.fix = wrong.owner, wrong.fix
             fault.message += f"; before that, {wrong.message}"
             return
-    first = next(f for f in outcome.differences if f.kind == fault.kind or f.kind not in _OF_RESULTS)
+    first = next(
+        f for f in outcome.differences if f.kind == fault.kind or f.kind not in _OF_RESULTS
+    )
     point_at(node, "result")
     fault.compiled = first.compiled
     op, eager = steps.ops.get(node.name, (node.target, {}))
@@ -128,7 +134,9 @@ def _describe(
     if real and isinstance(op, torch._ops.OpOverload):
         fault.compiled = real
         return
-    operands = {n.name: steps.layouts[n.name] for n in node.all_input_nodes if n.name in steps.layouts}
+    operands = {
+        n.name: steps.layouts[n.name] for n in node.all_input_nodes if n.name in steps.layouts
+    }
     eager = eager or {name: layouts[0] for name, layouts in operands.items()}
     compiled = evidence.compiled_arguments(head, calls, setting, op, eager)
     for name, got in compiled.items():
@@ -138,7 +146,9 @@ def _describe(
             fault.traced = next((t for e, t in operands.values() if e == want), None)
             if fakes.is_custom(op) and _tolerates_other_strides(op):
                 fault.owner = YOUR_KERNEL
-                fault.fix = "its tag lets Inductor change the layout: remove the tag, or honour strides"
+                fault.fix = (
+                    "its tag lets Inductor change the layout: remove the tag, or honour strides"
+                )
             return
     fault.compiled = _mislaid_result(graph, node, setting)
 
@@ -170,9 +180,7 @@ def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> bool:
     return True
 
 
-def blame(
-    fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: Outcome
-) -> Fault:
+def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: Outcome) -> Fault:
     """The first difference of the outcome, traced to its cause."""
     fault, calls = outcome.differences[0], calls[: outcome.calls_made]
     with torch.set_grad_enabled(torch.is_grad_enabled() and not setting.export):

@@ -35,6 +35,12 @@ def _largest(values: Tensor) -> float:
     return float(values.abs().max()) if len(values) else 0.0
 
 
+def scale_of(inputs: Iterable[Tensor]) -> float:
+    """The size of the values that a program starts from, from a few of each tensor."""
+    samples = (t[(slice(8),) * t.dim()] for t in inputs if t.is_floating_point())
+    return max((_rms(_flat(sample).nan_to_num(0, 0, 0)) for sample in samples), default=0)
+
+
 def _apart(got: Tensor, want: Tensor, tol: float) -> Tensor:
     if not want.is_floating_point():
         return got != want
@@ -43,7 +49,7 @@ def _apart(got: Tensor, want: Tensor, tol: float) -> Tensor:
     return torch.cat([~torch.isclose(g, w, tol, atol, equal_nan=True) for g, w in chunks])
 
 
-def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float) -> bool:
+def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float, scale: float) -> bool:
     if not want.is_floating_point():  # an index or a mask can flip where two values nearly tie
         flips = int((want != exact).sum())
         return flips <= len(want) / 10 and int((got != exact).sum()) <= _SLACK * flips
@@ -53,25 +59,33 @@ def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float) -> b
         return False
     exact = exact[finite]
     ours, eagers = got[finite] - exact, want[finite] - exact
+    if _largest(exact) < 1e-3 * _largest(ours) <= 1e-4 * tol * scale:
+        return True  # the terms cancel, and this is their rounding, which eager was lucky to miss
     cancelled = _rms(exact) < 0.1 * _rms(eagers)  # the true value is 0, and eager's is rounding
     if not cancelled and _rms(eagers) > 100 * tol * _rms(exact):
         return False  # in float64 it is another program, so that run proves nothing
-    return (
-        _rms(ours) <= _SLACK * _rms(eagers) + tol * _rms(exact)
-        and _largest(ours) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
-    )
+    return _rms(ours) <= _SLACK * _rms(eagers) + tol * _rms(exact) and _largest(
+        ours
+    ) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
 
 
 def difference(
-    got: Tensor, want: Tensor, tol: float, exact: Callable[[], Tensor | None] = lambda: None
+    got: Tensor,
+    want: Tensor,
+    tol: float,
+    exact: Callable[[], Tensor | None] = lambda: None,
+    scale: float = 0,
 ) -> str | None:
     """How `got` differs from `want`, or None. `exact` gives the same value in float64.
 
     What is outside the tolerance still passes if it is about as near the float64 value as eager is.
+    `scale` is the size of the inputs.
     """
     if got.shape != want.shape or got.dtype != want.dtype:
         return f"is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
-    last = got.storage_offset() + sum((n - 1) * s for n, s in zip(got.shape, got.stride(), strict=True))
+    last = got.storage_offset() + sum(
+        (n - 1) * s for n, s in zip(got.shape, got.stride(), strict=True)
+    )
     if got.numel() and (last + 1) * got.itemsize > got.untyped_storage().nbytes():
         return "reaches beyond the end of its memory"
     flat_got, flat_want = _flat(got), _flat(want)
@@ -80,7 +94,9 @@ def difference(
         return None
     reference = exact()
     usable = reference is not None and reference.shape == want.shape
-    if usable and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol):
+    if usable and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol, scale):
         return None
-    worst = _largest((flat_got[apart].double() - flat_want[apart].double()).nan_to_num(torch.inf, torch.inf))
+    worst = _largest(
+        (flat_got[apart].double() - flat_want[apart].double()).nan_to_num(torch.inf, torch.inf)
+    )
     return f"differs in {int(apart.sum())} of {len(apart)} elements, by up to {worst:.3g}"

@@ -15,7 +15,7 @@ from . import layouts as derived
 from .blame import blame
 from .busy import checking
 from .program import Call, as_call
-from .report import Unchecked, Fault, Layout, Report, add, brief, conclude, note
+from .report import Fault, Layout, Report, Unchecked, add, brief, conclude, note
 from .setting import SIZES, Setting
 from .trees import map_tensors, tensors
 from .trial import trial

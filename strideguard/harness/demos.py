@@ -31,7 +31,9 @@ def warm_up(device: str) -> None:
     """Do once, before forking, the seconds of work that come with the first compile."""
     if device == "cpu":
         x = torch.ones(2, 2, requires_grad=True)
-        trial(lambda x: x.sin() @ x, [((x,), {})], Setting(frozenset(), config={"compile_threads": 1}))
+        trial(
+            lambda x: x.sin() @ x, [((x,), {})], Setting(frozenset(), config={"compile_threads": 1})
+        )
 
 
 def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = False) -> str | None:
@@ -45,13 +47,18 @@ def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = F
         warnings.simplefilter("ignore")
         outcome = trial(demo.fn, [(args, {}) for args in demo.calls], setting)
     if outcome.differences:
-        return {"crash": "crash", "strides": "wrong strides"}.get(outcome.differences[0].kind, "wrong numbers")
+        return {"crash": "crash", "strides": "wrong strides"}.get(
+            outcome.differences[0].kind, "wrong numbers"
+        )
     if demo.code and not demo.code("\n".join(sources)):
         return "wasteful layout"
     if demo.strides:
         with setting.applied():
             compiled = Compiled(demo.fn, setting)
             for args in demo.calls:
-                if Program(demo.fn, (args, {})).run(compiled).values["values", "output"].stride() != demo.strides:
+                if (
+                    Program(demo.fn, (args, {})).run(compiled).values["values", "output"].stride()
+                    != demo.strides
+                ):
                     return "wrong strides"
     return None

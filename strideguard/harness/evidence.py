@@ -21,7 +21,7 @@ from . import fakes
 from .graphs import value_of
 from .layouts import copied
 from .program import Call, really_eager
-from .report import Unchecked, Fault, Layout
+from .report import Fault, Layout, Unchecked
 from .setting import Setting
 from .trees import named_tensors, tensors
 from .trial import trial

@@ -26,7 +26,10 @@ from .trees import map_tensors, named_tensors, tensors
 def is_custom(op: Any) -> bool:
     if not isinstance(op, torch._ops.OpOverload):
         return False
-    return op.namespace not in ("aten", "prim", "prims", "profiler", "inductor") and "c10d" not in op.namespace
+    return (
+        op.namespace not in ("aten", "prim", "prims", "profiler", "inductor")
+        and "c10d" not in op.namespace
+    )
 
 
 def has_no_fake(error: Exception) -> bool:
@@ -109,10 +112,14 @@ def compare_with_fake(op: Any, real: Any, fake: Any, what: str = "fake") -> Faul
         if traced is None or (eager.size != traced.size and not is_custom(op)):
             continue
         if is_custom(op) and result.dtype != promise.dtype:
-            return fake_fault(op, f"the {what} returns {promise.dtype}, the kernel {result.dtype}", name)
+            return fake_fault(
+                op, f"the {what} returns {promise.dtype}, the kernel {result.dtype}", name
+            )
         if not eager.agrees_with(traced):
             differ = "strides" if eager.size == traced.size else "sizes"
-            fault = fake_fault(op, f"the {what} promises other {differ} than the kernel returns", name)
+            fault = fake_fault(
+                op, f"the {what} promises other {differ} than the kernel returns", name
+            )
             fault.eager, fault.traced = eager, traced
             if is_custom(op) and differ == "strides":
                 fault.cured_by = "ops.wrong_fake"

@@ -66,7 +66,9 @@ class Captured:
         for node, (tensor, dim) in sizes.items():
             copies[node] = graph.call_method("size", (copies[tensor], dim))
         graph.output(graph.graph_copy(gm.graph, copies))
-        return cls(GraphModule(gm, graph), [n for n, node in enumerate(inputs) if node not in sizes])
+        return cls(
+            GraphModule(gm, graph), [n for n, node in enumerate(inputs) if node not in sizes]
+        )
 
     def record(self, args: tuple[Any, ...]) -> Call:
         """Keep a copy of a call of the original graph, with the same sizes dynamic."""

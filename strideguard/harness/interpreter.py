@@ -46,11 +46,13 @@ class _Kernel:
 
     def run(self, *args: Any, stream: Any = None, **_: Any) -> None:
         names = self.kernel.arg_names
-        constants = {name: self.constants[name] for name in names if name in self.constants}
         if self.meta["grid_type"] in ("FixedGrid", "PrecomputedGrid"):  # a user's kernel
-            extra = self.meta.get("extra_launcher_args", ())
-            free = [name for name in names if name not in constants]
-            values = dict(zip([*free, *extra], args, strict=True))
+            fixed = [p.name for p in self.kernel.params if p.is_constexpr]
+            constants = {name: self.constants[name] for name in fixed if name in self.constants}
+            free = [name for name in names if name not in fixed]
+            values = dict(
+                zip([*free, *self.meta.get("extra_launcher_args", ())], args, strict=True)
+            )
             given = {name: values[name] for name in free}
         else:
             values = given = dict(zip(names, args, strict=False))
@@ -75,7 +77,9 @@ def _load(self: Any, kernel_name: str, source_code: str, device_str: str = "cpu"
     return kernel
 
 
-def _launch(launches: Launches, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+def _launch(
+    launches: Launches, kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any
+) -> None:
     if warmup:
         return
     named = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
@@ -91,7 +95,9 @@ def _launch(launches: Launches, kernel: Any, *args: Any, grid: Any, warmup: bool
             cause = cause.__cause__
         if isinstance(cause, (IndexError, AssertionError)):
             raise cause from None  # a bad access or a device assertion: it fails on a GPU too
-        raise Unchecked(f"the interpreter cannot run {kernel.fn.__name__}: {brief(cause)}") from error
+        raise Unchecked(
+            f"the interpreter cannot run {kernel.fn.__name__}: {brief(cause)}"
+        ) from error
 
 
 def _quiet_numpy() -> Any:
@@ -101,7 +107,9 @@ def _quiet_numpy() -> Any:
 def _first_config(self: Any, *args: Any, **kwargs: Any) -> Any:
     chosen = self.configs[0]
     if chosen.pre_hook:
-        chosen.pre_hook({**dict(zip(self.arg_names, args, strict=False)), **kwargs, **chosen.kwargs})
+        chosen.pre_hook(
+            {**dict(zip(self.arg_names, args, strict=False)), **kwargs, **chosen.kwargs}
+        )
     return self.fn.run(*args, **kwargs, **chosen.kwargs)
 
 

@@ -134,7 +134,9 @@ def isolated(
             ready = wait([w.pipe for w in pool], max(0, worker.deadline - time.monotonic()))
             worker = next((w for w in pool if w.pipe in ready), worker)
             try:
-                result = worker.pipe.recv() if ready else Died("hang", f"no result after {seconds:g} s")
+                result = (
+                    worker.pipe.recv() if ready else Died("hang", f"no result after {seconds:g} s")
+                )
             except (EOFError, ConnectionError):
                 result = Died("crash", "")
             task = worker.task

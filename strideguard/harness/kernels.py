@@ -33,9 +33,21 @@ def layout_blind_kernel(fn: Callable[..., Any], call: Call) -> Fault | None:
             differences, _ = compare_runs(dense, want, got, {"strides", "aliasing"})
             if not differences:
                 return None
-            kind, message = differences[0].kind, f"against the contiguous run, {differences[0].message}"
+            kind, message = (
+                differences[0].kind,
+                f"against the contiguous run, {differences[0].message}",
+            )
     if suspect is None:
         return None
     launch, argument, line = suspect
     where = line or launch.definition
-    return Fault(kind, message, launch.name, argument, where, launch.layouts[argument], owner=YOUR_KERNEL, fix=_FIX)
+    return Fault(
+        kind,
+        message,
+        launch.name,
+        argument,
+        where,
+        launch.layouts[argument],
+        owner=YOUR_KERNEL,
+        fix=_FIX,
+    )

@@ -22,7 +22,9 @@ class KnownFailures:
             try:
                 self._entries = _entries(json.loads(path.read_bytes()))
             except (OSError, ValueError) as error:
-                raise ValueError(f"cannot use the known-failures file {path}, so nothing was checked: {error}") from error
+                raise ValueError(
+                    f"cannot use the known-failures file {path}, so nothing was checked: {error}"
+                ) from error
 
     def reason_for(self, fault: Fault) -> str | None:
         """Why the fault is known, or None if it is new."""
@@ -53,8 +55,12 @@ def _entries(data: Any) -> list[dict[str, Any]]:
         if not isinstance(entry, dict) or "op" not in entry:
             raise ValueError(f'entry {n} has no "op"')
         if unknown := entry.keys() - _FIELDS:
-            raise ValueError(f"entry {n} has the unknown field {min(unknown)!r}; valid are {', '.join(sorted(_FIELDS))}")
+            raise ValueError(
+                f"entry {n} has the unknown field {min(unknown)!r}; valid are {', '.join(sorted(_FIELDS))}"
+            )
         texts = [*_versions(entry), *(value for key, value in entry.items() if key != "torch")]
         if not all(isinstance(text, str) for text in texts):
-            raise ValueError(f'entry {n} has a value that is not a string; write a version as "2.13"')
+            raise ValueError(
+                f'entry {n} has a value that is not a string; write a version as "2.13"'
+            )
     return data["failures"]

@@ -47,7 +47,9 @@ class Launches(list[Launch]):
         tensors = {name: t for name, t in arguments.items() if isinstance(t, torch.Tensor)}
         self._memory = {name: _Memory(t) for name, t in tensors.items()}
         if where := source.of_function(inspect.unwrap(fn)):  # not one that Inductor has written
-            self._current = Launch(fn.__name__, where, {n: Layout.of(t) for n, t in tensors.items()}, {})
+            self._current = Launch(
+                fn.__name__, where, {n: Layout.of(t) for n, t in tensors.items()}, {}
+            )
             del self[:-100]
             self.append(self._current)
         try:
@@ -67,7 +69,9 @@ class Launches(list[Launch]):
             if here.any():
                 touched = touched or name
                 inside |= here
-                on_element[here] |= memory.elements[(addresses[here] - memory.start) // memory.itemsize]
+                on_element[here] |= memory.elements[
+                    (addresses[here] - memory.start) // memory.itemsize
+                ]
         launch = self._current
         if launch and touched and touched not in launch.first_access:
             launch.first_access[touched] = source.here()
@@ -77,11 +81,15 @@ class Launches(list[Launch]):
             raise IndexError(f"a kernel reaches beyond the memory of {touched}, at {source.here()}")
 
     def watch_memory(self, edit: Edit) -> None:
-        def load(original: Function, builder: Any, ptrs: Any, mask: Any, /, *a: Any, **k: Any) -> Any:
+        def load(
+            original: Function, builder: Any, ptrs: Any, mask: Any, /, *a: Any, **k: Any
+        ) -> Any:
             self._access(ptrs, mask)
             return original(builder, ptrs, mask, *a, **k)
 
-        def store(original: Function, builder: Any, ptrs: Any, value: Any, mask: Any, /, *a: Any, **k: Any) -> Any:
+        def store(
+            original: Function, builder: Any, ptrs: Any, value: Any, mask: Any, /, *a: Any, **k: Any
+        ) -> Any:
             self._access(ptrs, mask)
             return original(builder, ptrs, value, mask, *a, **k)
 

@@ -18,7 +18,9 @@ from .trees import map_tensors, named_tensors
 Size = tuple[int, ...]
 
 
-def _in_order(size: Size, order: Iterable[int], room: Size | None = None, offset: int = 0) -> Layout:
+def _in_order(
+    size: Size, order: Iterable[int], room: Size | None = None, offset: int = 0
+) -> Layout:
     extents = [max(n, 1) for n in room or size]
     return Layout(size, tuple(dense(extents, list(order))), offset)
 
@@ -83,7 +85,11 @@ def choose(layouts: Any) -> list[str]:
 
 def obstacle(calls: list[Any], interpret: bool = False) -> str | None:
     """Why these calls cannot be checked, if so."""
-    named = [pair for args, kwargs in calls for pair in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs"))]
+    named = [
+        pair
+        for args, kwargs in calls
+        for pair in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs"))
+    ]
     if not named:
         return "there is no tensor among the arguments"
     for name, tensor in named:
@@ -110,11 +116,17 @@ def _free_bytes(device: torch.device) -> float:
         with open("/proc/meminfo") as lines:
             return next(int(x.split()[1]) for x in lines if x.startswith("MemAvailable")) * 1024
     except (OSError, StopIteration):
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if os.name == "posix" else math.inf
+        return (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            if os.name == "posix"
+            else math.inf
+        )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(error)
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(
+        error
+    )
 
 
 def lay(tensor: Tensor, layout: Layout) -> Tensor:
@@ -126,10 +138,14 @@ def lay(tensor: Tensor, layout: Layout) -> Tensor:
     size, stride = layout.size, layout.stride
     extent = 1 + sum(max(n - 1, 0) * s for n, s in zip(size, stride, strict=True))
     length = layout.offset + max(extent, math.prod(size))
-    if length * tensor.itemsize > 2**24 and 2 * length * tensor.itemsize > _free_bytes(tensor.device):
+    if length * tensor.itemsize > 2**24 and 2 * length * tensor.itemsize > _free_bytes(
+        tensor.device
+    ):
         raise MemoryError(f"a copy of size {size} needs {length * tensor.itemsize / 2**30:.1f} GiB")
     inexact = tensor.is_floating_point() or tensor.is_complex()
-    memory = torch.full((length,), math.nan if inexact else 0, dtype=tensor.dtype, device=tensor.device)
+    memory = torch.full(
+        (length,), math.nan if inexact else 0, dtype=tensor.dtype, device=tensor.device
+    )
     result = memory.new_empty(0).set_(memory.untyped_storage(), layout.offset, size, stride)
     first = tuple(slice(None) if s else slice(0, 1) for s in stride)
     result[first] = tensor.detach()[first]
@@ -151,7 +167,11 @@ def derive(tensor: Tensor, name: str) -> Tensor:
 
 def _with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
     """Carry over what `mark_dynamic` and its kin have written on a tensor."""
-    marks = {k: v for k, v in vars(tensor).items() if k.startswith(("_dynamo", "_has_dynamo", "_specialize"))}
+    marks = {
+        k: v
+        for k, v in vars(tensor).items()
+        if k.startswith(("_dynamo", "_has_dynamo", "_specialize"))
+    }
     vars(copy).update({k: v.copy() if hasattr(v, "copy") else v for k, v in marks.items()})
     return copy
 

@@ -29,13 +29,18 @@ _FUNCTIONS = {
 
 def _call(function: Callable[..., torch.Tensor], *args: Any, **_: Any) -> Any:
     tensors = [arg for arg in args if isinstance(arg, tl.tensor)]
-    data = [arg.handle.data if isinstance(arg, tl.tensor) else getattr(arg, "value", arg) for arg in args]
+    data = [
+        arg.handle.data if isinstance(arg, tl.tensor) else getattr(arg, "value", arg)
+        for arg in args
+    ]
     result = function(*(torch.from_numpy(np.array(values)) for values in data)).numpy()
     dtype = tl.int1 if result.dtype == bool else tensors[0].dtype
     if result.dtype != bool:
         result = result.astype(tensors[0].handle.data.dtype)
     is_block = any(tensor.type.is_block() for tensor in tensors)
-    return tl.tensor(TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype)
+    return tl.tensor(
+        TensorHandle(result, dtype), tl.block_type(dtype, list(result.shape)) if is_block else dtype
+    )
 
 
 def provide(edit: Edit) -> None:

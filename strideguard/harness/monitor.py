@@ -51,7 +51,12 @@ class Findings:
 
     def to_dict(self) -> dict[str, Any]:
         faults = [dataclasses.asdict(fault) for fault in self.faults]
-        return {**vars(self), "faults": faults, "counts": dict(self.counts), "ops": sorted(self.ops)}
+        return {
+            **vars(self),
+            "faults": faults,
+            "counts": dict(self.counts),
+            "ops": sorted(self.ops),
+        }
 
 
 def _has_side_effects(gm: GraphModule) -> bool:
@@ -146,13 +151,17 @@ class Monitor:
         for text in report.not_checked:
             self._note(f"{report.subject}: {text}")
         known = {(f.kind, f.op, f.argument) for f in self._findings.faults}
-        self._findings.faults += [f for f in report.faults if (f.kind, f.op, f.argument) not in known]
+        self._findings.faults += [
+            f for f in report.faults if (f.kind, f.op, f.argument) not in known
+        ]
 
     def _note(self, text: str) -> None:
         if text not in self._findings.not_checked:
             self._findings.not_checked.append(text)
 
-    def _compile(self, original: Function, backend: Any, /, model_: Any, inputs_: Any, **kwargs: Any) -> Any:
+    def _compile(
+        self, original: Function, backend: Any, /, model_: Any, inputs_: Any, **kwargs: Any
+    ) -> Any:
         if is_checking():
             return original(backend, model_, inputs_, **kwargs)
         graph = Captured.of(model_)  # before Inductor rewrites it
@@ -177,7 +186,9 @@ class Monitor:
         report = Report(f"the graph at {where}")
         problem = layouts.obstacle([(args, {})])
         if problem or _has_side_effects(graph.gm):
-            note(report, f"anything, because {problem or 'it has effects, which would happen again'}")
+            note(
+                report, f"anything, because {problem or 'it has effects, which would happen again'}"
+            )
             self._keep(report)
             return
         program = Program(lambda *a: graph.gm(*(a[n] for n in graph.positions)), (args, {}))

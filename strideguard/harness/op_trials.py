@@ -55,7 +55,9 @@ def _whole(tensor: Tensor) -> Tensor:
 class OpTrials:
     """A job for `isolated`."""
 
-    def __init__(self, op: Callable[..., Any], call: Call, layouts: list[str], interpret: bool) -> None:
+    def __init__(
+        self, op: Callable[..., Any], call: Call, layouts: list[str], interpret: bool
+    ) -> None:
         self.op, self.call, self.interpret = op, call, interpret
         self.has_schema = isinstance(op, torch._ops.OpOverload)
         if self.has_schema:
@@ -79,7 +81,9 @@ class OpTrials:
     def _plan(self, layouts: list[str]) -> Iterator[Step]:
         yield Step("contiguous")
         arguments = dict(zip(self.names, tensors(self.call), strict=True))
-        if GIVEN in layouts and any(layout_for(t, "contiguous") != Layout.of(t) for t in arguments.values()):
+        if GIVEN in layouts and any(
+            layout_for(t, "contiguous") != Layout.of(t) for t in arguments.values()
+        ):
             yield Step(GIVEN)
         for layout in layouts:
             if layout in (GIVEN, "contiguous"):
@@ -87,13 +91,16 @@ class OpTrials:
             names = [
                 name
                 for name, tensor in arguments.items()
-                if layout_for(tensor, layout) and not (layout == "broadcast" and self.has_schema and name in self.written)
+                if layout_for(tensor, layout)
+                and not (layout == "broadcast" and self.has_schema and name in self.written)
             ]
             yield from (Step(layout, name) for name in names)
             if len(names) > 1 and layout in ("permuted", "channels_last"):
                 yield Step(layout)
         if torch.is_grad_enabled() and any(t.requires_grad for t in arguments.values()):
-            yield from (Step(name, GRADIENT) for name in layouts if name not in (GIVEN, "contiguous"))
+            yield from (
+                Step(name, GRADIENT) for name in layouts if name not in (GIVEN, "contiguous")
+            )
 
     def __len__(self) -> int:
         return len(self.steps)
@@ -109,7 +116,9 @@ class OpTrials:
 
         return map_tensors(relay, self.call)
 
-    def _run(self, call: Call, seed_layout: str, dense: bool, seed: int = 0, widen: bool = False) -> _Run:
+    def _run(
+        self, call: Call, seed_layout: str, dense: bool, seed: int = 0, widen: bool = False
+    ) -> _Run:
         copier = Copier(widen)
         if dense:
             call = map_tensors(lambda t: derive(t, "contiguous"), call)
@@ -128,7 +137,12 @@ class OpTrials:
             seeds = [derive(derive(s, "contiguous"), seed_layout) for s in seeds_for(ends)]
             seeds = [derive(s, "contiguous") for s in seeds] if dense else seeds
             grads = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
-            values.update({("gradient", f"the gradient of {n}"): g for n, g in zip(leaves, grads, strict=True)})
+            values.update(
+                {
+                    ("gradient", f"the gradient of {n}"): g
+                    for n, g in zip(leaves, grads, strict=True)
+                }
+            )
         return _Run(call, results, before, seeds, values)
 
     @functools.cached_property
@@ -177,7 +191,9 @@ class OpTrials:
                 what = "fails in eager" if dense else "refuses this layout"
                 return Result(notes=[f"{step}: the op {what}: {brief(error)}"], checked=False)
         want, got = runs[0], runs[-1]
-        if step.argument == GRADIENT and not any(layout_for(s, step.layout) for s in got.seeds or ()):
+        if step.argument == GRADIENT and not any(
+            layout_for(s, step.layout) for s in got.seeds or ()
+        ):
             return Result(checked=False)
         result = Result()
         if step.argument != GRADIENT:
@@ -186,7 +202,9 @@ class OpTrials:
             result.faults += self._against_schema(step, got)
         result.faults += self._against_contiguous(step, seed_layout, call, want, got, result.notes)
         for fault in result.faults:
-            fault.repro = repro.of_call(self.op, *call, fault, got.seeds if fault.kind != "fake" else None)
+            fault.repro = repro.of_call(
+                self.op, *call, fault, got.seeds if fault.kind != "fake" else None
+            )
             if fault.kind != "fake" and launches and (suspect := launches.suspect()):
                 fault.source = suspect[2]
         return result
@@ -200,7 +218,9 @@ class OpTrials:
             if fakes.has_no_fake(error):
                 result.notes.append("the fake, because the op has none")
                 return
-            fault = fakes.fake_fault(self.op, f"the fake raises, and the kernel does not: {brief(error)}")
+            fault = fakes.fake_fault(
+                self.op, f"the fake raises, and the kernel does not: {brief(error)}"
+            )
         if fault:
             fault.source = source.of_function(source.fake_of(self.op))
             result.faults.append(fault)
@@ -214,17 +234,30 @@ class OpTrials:
                 continue
             if tensor.untyped_storage()._cdata not in writable:
                 fix = "list it in mutates_args, or write to a copy"
-                yield self.fault(step, "mutation", f"it writes to {name}, and its schema does not say so", name, fix)
+                yield self.fault(
+                    step,
+                    "mutation",
+                    f"it writes to {name}, and its schema does not say so",
+                    name,
+                    fix,
+                )
             elif step.layout != GIVEN:
                 changed = changed.view(-1, tensor.itemsize).any(1)
-                changed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(False)
+                changed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(
+                    False
+                )
                 if changed.any():
-                    yield self.fault(step, "mutation", f"it writes between the elements of {name}", name)
+                    yield self.fault(
+                        step, "mutation", f"it writes between the elements of {name}", name
+                    )
         if any(result.alias_info for result in self.op._schema.returns):
             return
         owners = {t.untyped_storage()._cdata: name for name, t, _ in inputs if t.numel()}
         for name, tensor in named_tensors(got.results, "result"):
-            if tensor.numel() and (owner := owners.setdefault(tensor.untyped_storage()._cdata, name)) != name:
+            if (
+                tensor.numel()
+                and (owner := owners.setdefault(tensor.untyped_storage()._cdata, name)) != name
+            ):
                 message = f"{name} shares memory with {owner}, and its schema does not say so"
                 yield self.fault(step, "aliasing", message, owner, "return a clone")
 
@@ -240,18 +273,32 @@ class OpTrials:
 
         def differences(key: tuple[str, str], expected: Tensor) -> str | None:
             tol = closeness.tolerance([expected.dtype, *(t.dtype for t in tensors(call))])
-            how = closeness.difference(got.values[key], expected, tol, lambda: rerun(widen=True).get(key))
+            how = closeness.difference(
+                got.values[key], expected, tol, lambda: rerun(widen=True).get(key)
+            )
             if how and closeness.difference(rerun(seed=1).get(key, expected), expected, tol):
                 notes.append(f"the values of {key[1]}, which change from call to call")
                 return None
             return how
 
-        found = ((key, differences(key, expected)) for key, expected in want.values.items() if key in got.values)
+        found = (
+            (key, differences(key, expected))
+            for key, expected in want.values.items()
+            if key in got.values
+        )
         for (kind, name), how in itertools.islice(((k, how) for k, how in found if how), 1):
-            yield self.fault(step, kind, f"against the contiguous run, {name} {how}", seeds=got.seeds)
+            yield self.fault(
+                step, kind, f"against the contiguous run, {name} {how}", seeds=got.seeds
+            )
 
     def fault(
-        self, step: Step, kind: str, message: str, argument: str | None = None, fix: str = _FIX, seeds: Any = None
+        self,
+        step: Step,
+        kind: str,
+        message: str,
+        argument: str | None = None,
+        fix: str = _FIX,
+        seeds: Any = None,
     ) -> Fault:
         """A fault of the kernel's, met in this step."""
         argument = argument or step.argument

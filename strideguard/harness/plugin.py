@@ -35,13 +35,17 @@ def _options(config: pytest.Config) -> Options:
                 given[name] = number(text)
             except ValueError:
                 raise ValueError(f"strideguard_{name} must be a number, not {text!r}") from None
-    names = [name for word in config.getini("strideguard_layouts") for name in word.split(",") if name]
+    names = [
+        name for word in config.getini("strideguard_layouts") for name in word.split(",") if name
+    ]
     return Options(layouts="all" if names in ([], ["all"]) else tuple(names), **given)
 
 
 class Plugin:
     def __init__(self, config: pytest.Config) -> None:
-        interpret = config.getoption("strideguard_interpret") or config.getini("strideguard_interpret")
+        interpret = config.getoption("strideguard_interpret") or config.getini(
+            "strideguard_interpret"
+        )
         try:
             self.options = _options(config)
             self.summary = Summary(KnownFailures(_path(config, "known")), interpret)

@@ -145,10 +145,15 @@ class Program:
         """What changes with the seed, or from run to run."""
         again = self.eager(seed=1).values
         tol = closeness.tolerance(self.watch.dtypes)
-        return {k for k, v in want.values.items() if k not in again or closeness.difference(again[k], v, tol)}
+        return {
+            k
+            for k, v in want.values.items()
+            if k not in again or closeness.difference(again[k], v, tol)
+        }
 
     def differences(self, want: Run, got: Run, ignore: Any = ()) -> Iterator[Fault]:
         """How `got` departs from eager's run `want`. `ignore` holds kinds, and keys of values."""
+        scale = closeness.scale_of(tensors(self.call))
         for key, expected in want.values.items():
             kind, name = key
             if kind in ignore or key in ignore:
@@ -156,10 +161,12 @@ class Program:
             if key not in got.values:
                 yield Fault(kind, f"{name} is missing")
                 continue
-            tol = closeness.tolerance([expected.dtype])
+            tol = closeness.tolerance([expected.dtype, *[torch.float16] * self.watch.uses_tf32])
             exact = functools.partial(lambda key: self._exact.values.get(key), key)
-            how = closeness.difference(got.values[key], expected, tol, exact)
-            if how and not self._exact.values:  # without a reference, allow for half precision inside
+            how = closeness.difference(got.values[key], expected, tol, exact, scale)
+            if (
+                how and not self._exact.values
+            ):  # without a reference, allow for half precision inside
                 tol = closeness.tolerance([expected.dtype, *self.watch.dtypes])
                 how = closeness.difference(got.values[key], expected, tol)
             if how:
@@ -168,7 +175,11 @@ class Program:
             if kind != "values" or (kind, name) not in got.values:
                 continue
             eager, compiled = Layout.of(expected), Layout.of(got.values[kind, name])
-            if "strides" not in ignore and eager.size == compiled.size and not eager.agrees_with(compiled):
+            if (
+                "strides" not in ignore
+                and eager.size == compiled.size
+                and not eager.agrees_with(compiled)
+            ):
                 message = f"{name} has other strides than in eager"
                 yield Fault("strides", message, argument=name, eager=eager, compiled=compiled)
             before, after = want.shares_with.get(name), got.shares_with.get(name)
@@ -180,5 +191,7 @@ class Program:
 def _sharing(named: dict[str, Tensor]) -> dict[str, str]:
     """For each tensor, the first one before it with the same storage."""
     first: dict[int, str] = {}
-    owners = {n: first.setdefault(t.untyped_storage()._cdata, n) for n, t in named.items() if t.numel()}
+    owners = {
+        n: first.setdefault(t.untyped_storage()._cdata, n) for n, t in named.items() if t.numel()
+    }
     return {name: owner for name, owner in owners.items() if owner != name}

@@ -50,7 +50,10 @@ def _tensor(tensor: Tensor, most_values: int = _MOST_VALUES) -> str:
     options = {
         "grad": tensor.requires_grad,
         "dynamic": sorted(
-            {*getattr(tensor, "_dynamo_weak_dynamic_indices", ()), *getattr(tensor, "_dynamo_dynamic_indices", ())}
+            {
+                *getattr(tensor, "_dynamo_weak_dynamic_indices", ()),
+                *getattr(tensor, "_dynamo_dynamic_indices", ()),
+            }
         ),
         "unbacked": sorted(getattr(tensor, "_dynamo_unbacked_indices", ())),
     }
@@ -69,7 +72,9 @@ def _definitions_in_main(module: Any) -> str:
             keep = "strideguard" not in code and "__future__" not in code
         elif isinstance(node, (ast.Assign, ast.Expr)):
             calls = any(isinstance(part, ast.Call) for part in ast.walk(node))
-            keep = bool(registers.search(code)) or (not calls and isinstance(node.value, ast.Constant))
+            keep = bool(registers.search(code)) or (
+                not calls and isinstance(node.value, ast.Constant)
+            )
         else:
             keep = isinstance(node, (ast.FunctionDef, ast.ClassDef))
         kept += [code] * keep
@@ -98,7 +103,9 @@ def script(message: str, *parts: str) -> str:
         if inspect.isfunction(helper) and re.search(rf"(?<![\w.]){name}\(", body)
     ]
     about = f"{message} (torch {torch.__version__})"
-    comment = textwrap.fill(" ".join(about.split()), 100, initial_indent="# ", subsequent_indent="# ")
+    comment = textwrap.fill(
+        " ".join(about.split()), 100, initial_indent="# ", subsequent_indent="# "
+    )
     printable = "".join(c if c.isprintable() or c == "\n" else "?" for c in comment)
     head = f"# -*- coding: utf-8 -*-\n{printable}\nfrom typing import Any\n\nimport torch"
     return "\n\n\n".join([head, *(helper.strip() for helper in helpers), body]) + "\n"
@@ -117,7 +124,9 @@ def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None
 
 def _module(gm: GraphModule, name: str) -> list[str]:
     parts, setup = [], ["super().__init__()"]
-    for target in dict.fromkeys(n.target for n in gm.graph.nodes if n.op in ("get_attr", "call_module")):
+    for target in dict.fromkeys(
+        n.target for n in gm.graph.nodes if n.op in ("get_attr", "call_module")
+    ):
         value = getattr(gm, target)
         if isinstance(value, GraphModule):
             parts += _module(value, f"{name}_{target}")
@@ -156,7 +165,9 @@ def comparison(fn: str, calls: str, setting: Setting) -> str:
         "export": setting.export or None,
     }
     given = "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)
-    patched = "import strideguard  # the fault shows with the patches on\n\n" * bool(setting.patches)
+    patched = "import strideguard  # the fault shows with the patches on\n\n" * bool(
+        setting.patches
+    )
     grad = f"torch.set_grad_enabled({torch.is_grad_enabled()})"
     return f"{patched}{grad}\nagainst_eager({fn}, {calls}{given})"
 

@@ -74,7 +74,9 @@ class Setting:
 class Compiled:
     """A function under torch.compile, that knows whether it has run any compiled graph."""
 
-    def __init__(self, fn: Callable[..., Any], setting: Setting, backend: Backend | None = None) -> None:
+    def __init__(
+        self, fn: Callable[..., Any], setting: Setting, backend: Backend | None = None
+    ) -> None:
         self.setting, self.graphs, self._ran = setting, 0, False
         self._backend = backend or torch._inductor.compile_fx.compile_fx
 
@@ -145,7 +147,9 @@ class Exported:
         free = (tuple([torch.export.Dim.AUTO] * t.dim() for t in flat),) if self._dynamic else None
         with tempfile.TemporaryDirectory() as folder:
             exported = torch.export.export(Flat(), flat, dynamic_shapes=free)
-            path = torch._inductor.aoti_compile_and_package(exported, package_path=f"{folder}/m.pt2")
+            path = torch._inductor.aoti_compile_and_package(
+                exported, package_path=f"{folder}/m.pt2"
+            )
             return torch._inductor.aoti_load_package(path)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

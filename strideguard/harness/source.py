@@ -76,6 +76,8 @@ def modules_of(op: Any) -> list[Any]:
     names = [getattr(f, "__module__", None) for f in (kernel_of(op), fake_of(op))]
     registered = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
     file = registered and registered.source.rpartition(":")[0]
-    names += [n for n, m in list(sys.modules.items()) if file and vars(m or sys).get("__file__") == file]
+    names += [
+        n for n, m in list(sys.modules.items()) if file and vars(m or sys).get("__file__") == file
+    ]
     found = [sys.modules[n] for n in dict.fromkeys([*names, op.namespace]) if n in sys.modules]
     return [module for module in found if module.__name__.partition(".")[0] != "torch"]

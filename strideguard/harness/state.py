@@ -60,7 +60,9 @@ def seeded(seed: int) -> Iterator[None]:
 
 def _compiled_code() -> dict[int, Any]:
     seen = (ref() for ref in convert_frame.input_codes.seen)
-    return {id(code): code for code in seen if code and eval_frame._debug_get_cache_entry_list(code)}
+    return {
+        id(code): code for code in seen if code and eval_frame._debug_get_cache_entry_list(code)
+    }
 
 
 @contextmanager

@@ -64,7 +64,11 @@ class Summary:
 
     def write(self, path: Path) -> None:
         faults = [
-            {**json.loads(json.dumps(fault, default=vars)), "met_in": where, "known": self.known.reason_for(fault)}
+            {
+                **json.loads(json.dumps(fault, default=vars)),
+                "met_in": where,
+                "known": self.known.reason_for(fault),
+            }
             for where, fault in self.faults
         ]
         counts = {key: self.counts[key] for key in ("op_calls", "layouts", "compiled_calls")}

@@ -40,7 +40,9 @@ def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], A
     return [(f".{name}", value) for name, value in attributes.items()], rebuild
 
 
-def named_tensors(tree: Any, name: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Tensor]]:
+def named_tensors(
+    tree: Any, name: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Tensor]]:
     if isinstance(tree, Tensor):
         yield name, tree
     elif id(tree) not in above and len(above) < 12:

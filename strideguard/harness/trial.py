@@ -25,7 +25,9 @@ class Outcome:
     error: Exception | None = None
 
 
-def compare_runs(program: Program, want: Run, got: Run, ignore: set[Any]) -> tuple[list[Fault], list[str]]:
+def compare_runs(
+    program: Program, want: Run, got: Run, ignore: set[Any]
+) -> tuple[list[Fault], list[str]]:
     """The differences that count, and the names of a few values that differ by chance."""
     differences = list(program.differences(want, got, ignore))
     varying = program.varies(want) if differences else set()
@@ -58,7 +60,9 @@ def _trial(
 ) -> tuple[Outcome, bool]:
     outcome, by_chance = Outcome(), False
     with setting.applied(), torch.no_grad() if setting.export else nullcontext():
-        compiled = Exported(fn, setting, calls) if setting.export else Compiled(fn, setting, backend)
+        compiled = (
+            Exported(fn, setting, calls) if setting.export else Compiled(fn, setting, backend)
+        )
         skip: set[Any] = {*ignore, *(["strides"] if torch._inductor.config.pad_outputs else [])}
         for call in calls:
             program = Program(fn, call)

@@ -30,6 +30,14 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if is_strided(leaf)]
 
 
+def _may_use_tf32(op: Any, inputs: list[Tensor]) -> bool:
+    if not any(t.is_cuda and t.dtype == torch.float32 for t in inputs):
+        return False
+    if "convolution" in op.name():
+        return torch.backends.cudnn.conv.fp32_precision == "tf32"
+    return op.name().endswith("mm") and torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 class Observer(TorchDispatchMode):
     """Calls `on_call(op, args, kwargs)` in place of each op, and lets `torch.cond` through."""
 
@@ -58,7 +66,7 @@ class Watch:
         self.wrong_fakes: list[Fault] = []
         self.dtypes: set[torch.dtype] = set()
         self.is_random = False
-        self.last_op: Any = None
+        self.uses_tf32 = False  # which has the 10 bits of float16
         self._builtins_too = builtins_too
         self._own = {tensor.untyped_storage()._cdata for tensor in inputs}
         self._outside: set[int] = set()
@@ -74,7 +82,7 @@ class Watch:
             if tensor.untyped_storage()._cdata not in self._outside:
                 self._own.add(tensor.untyped_storage()._cdata)
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
-        self.last_op = op
+        self.uses_tf32 |= _may_use_tf32(op, inputs)
         if fakes.is_custom(op) or (self._builtins_too and not op._schema.is_mutable):
             scalars = [leaf for leaf in tree_leaves((args, kwargs)) if not is_strided(leaf)]
             key = repr((op, [(Layout.of(t), t.dtype) for t in inputs], scalars))

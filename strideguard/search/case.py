@@ -39,7 +39,9 @@ class Input:
         if self.name == "flag":
             return torch.tensor(call == 0, device=device)
         shape = [batch if n == BATCH else n for n in self.shape]
-        values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(map(ord, self.name))))
+        values = torch.randn(
+            shape, generator=torch.Generator().manual_seed(sum(map(ord, self.name)))
+        )
         tensor = derive(values.to(device), self.layout)
         if not tensor.is_contiguous():  # as_strided may read the gaps
             torch.empty(0, device=device).set_(tensor.untyped_storage()).nan_to_num_(0.5)
@@ -70,7 +72,10 @@ class Case:
         return module.fn
 
     def calls(self, device: str) -> list[Call]:
-        calls = [tuple(each.make(n, self, device) for each in self.inputs) for n in range(self.call_count)]
+        calls = [
+            tuple(each.make(n, self, device) for each in self.inputs)
+            for n in range(self.call_count)
+        ]
         for args in calls if self.sizes == "dynamic" else ():
             for each, tensor in zip(self.inputs, args, strict=True):
                 if BATCH in each.shape:
@@ -79,7 +84,9 @@ class Case:
 
     def setting(self, patches: frozenset[str]) -> Setting:
         # At a low threshold, tensors as small as these are padded as large ones are.
-        config = {"padding_stride_threshold": 4, "padding_alignment_bytes": 32} if self.padding else {}
+        config = (
+            {"padding_stride_threshold": 4, "padding_alignment_bytes": 32} if self.padding else {}
+        )
         return Setting(patches, padding=self.padding, config=config, fullgraph=True)
 
     def operations(self) -> list[str]:
@@ -94,7 +101,14 @@ class Case:
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Case:
         inputs = tuple(Input(i["name"], tuple(i["shape"]), i["layout"]) for i in data["inputs"])
-        return cls(**{**data, "inputs": inputs, "lines": tuple(data["lines"]), "outputs": tuple(data["outputs"])})
+        return cls(
+            **{
+                **data,
+                "inputs": inputs,
+                "lines": tuple(data["lines"]),
+                "outputs": tuple(data["outputs"]),
+            }
+        )
 
     def script(self, message: str, device: str, patches: frozenset[str]) -> str:
         """A standalone repro."""

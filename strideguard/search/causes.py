@@ -16,7 +16,12 @@ class Failure(NamedTuple):
     def signature(self) -> str:
         """What stays the same while a program is shrunk."""
         if self.kind == "crash":
-            return "crash: " + re.sub(r"\b[us]?\d+\b", "N", re.split(r"[;(\[]|expression", self.message)[0])[:90].strip()
+            return (
+                "crash: "
+                + re.sub(r"\b[us]?\d+\b", "N", re.split(r"[;(\[]|expression", self.message)[0])[
+                    :90
+                ].strip()
+            )
         return self.kind if self.kind in ("strides", "aliasing", "hang") else "wrong numbers"
 
 
@@ -30,12 +35,19 @@ class Excuse(NamedTuple):
 
 EXCUSES = [
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
+    Excuse(
+        "no gradient of as_strided for an unbacked size",
+        r"^crash: BackendCompilerFailed.*Could not extract specialized",
+        r"(?s)keep.*as_strided",
+    ),
 ]
 
 
 def excuse_for(case: Case, failure: Failure) -> str | None:
     for excuse in EXCUSES:
-        if re.search(excuse.message, ": ".join(failure)) and re.search(excuse.source, case.source()):
+        if re.search(excuse.message, ": ".join(failure)) and re.search(
+            excuse.source, case.source()
+        ):
             return excuse.name
     return None
 

@@ -26,6 +26,8 @@ from .journal import Journal
 from .shrink import shrink
 
 _PATCHES = {"stock": frozenset[str](), "patched": selection.DEFAULT}
+# Layouts are settled before C++ is generated, and without vector code that compiles faster.
+_QUICK = {"compile_threads": 1, "cpp.simdlen": 1}
 _TASKS_EACH = 40  # a worker's memory grows with each compile
 
 
@@ -44,7 +46,7 @@ def failure_of(case: Case, side: str, device: str) -> Failure | None:
     """Raises Unchecked if the program does not run in eager."""
     with warnings.catch_warnings(), torch.set_grad_enabled(case.grad):
         warnings.simplefilter("ignore")
-        with torch._inductor.config.patch(compile_threads=1):
+        with torch._inductor.config.patch(_QUICK):
             outcome = trial(case.function(), case.calls(device), case.setting(_PATCHES[side]))
     return next((Failure(f.kind, f.message) for f in outcome.differences), None)
 
@@ -64,7 +66,11 @@ def _try_seed(options: argparse.Namespace, task: tuple[int, str]) -> Failure | N
 
 
 def _as_failure(result: Any) -> Failure | None:
-    return Failure(result.kind, f"the process ended: {result.how}") if isinstance(result, Died) else result
+    return (
+        Failure(result.kind, f"the process ended: {result.how}")
+        if isinstance(result, Died)
+        else result
+    )
 
 
 def _shrink(options: argparse.Namespace, task: tuple[int, str, Failure]) -> tuple[Case, Failure]:
@@ -92,7 +98,9 @@ def _worst(record: dict[str, Any]) -> tuple[str, Failure] | None:
 
 
 def _search(options: argparse.Namespace, journal: Journal, seeds: range) -> None:
-    tasks = [(s, side) for s in seeds for side in _PATCHES if side not in journal.records.get(s, {})]
+    tasks = [
+        (s, side) for s in seeds for side in _PATCHES if side not in journal.records.get(s, {})
+    ]
     work = functools.partial(_try_seed, options)
     results = isolated(work, tasks, options.timeout, options.workers, _TASKS_EACH)
     for (seed, side), result in with_progress(results, len(tasks), "compiles"):
@@ -133,8 +141,16 @@ def _report(options: argparse.Namespace, journal: Journal, seeds: range) -> int:
         # If stock torch fails the same way, the script is for upstream, and leaves us out.
         same = record["stock"] and Failure(*record["stock"]).signature == failure.signature
         patches = _PATCHES["stock" if same else side]
-        script.write_text(case.script(": ".join(failure), options.device, patches), encoding="utf-8")
-        title = "mended by the patches" if side == "stock" else "fails either way" if record["stock"] else "BROKEN BY THE PATCHES"
+        script.write_text(
+            case.script(": ".join(failure), options.device, patches), encoding="utf-8"
+        )
+        title = (
+            "mended by the patches"
+            if side == "stock"
+            else "fails either way"
+            if record["stock"]
+            else "BROKEN BY THE PATCHES"
+        )
         groups[title, cause(case, failure, "shrunk" in record)].append((len(case.lines), script))
     for (title, why), members in sorted(groups.items()):
         print(f"{len(members):4}  {title}: {why}\n      {min(members)[1]}")

@@ -64,7 +64,9 @@ class Builder(random.Random):
             raise ValueError("an input cannot follow a size that changes")
         layout = self.choice(_LAYOUTS)
         applies = layout_for(torch.empty([abs(n) + (n < 0) for n in shape]), layout)
-        self._with(inputs=(Input(f"x{len(self.case.inputs)}", shape, layout if applies else "contiguous"),))
+        self._with(
+            inputs=(Input(f"x{len(self.case.inputs)}", shape, layout if applies else "contiguous"),)
+        )
         return self.case.inputs[-1].name
 
     def flag(self) -> str:
@@ -74,7 +76,9 @@ class Builder(random.Random):
 
     def like(self, x: Variable) -> Variable:
         shapes = [value.shape for value in x.values]
-        return self.choice([v for v in map(self._variable, self.names) if [t.shape for t in v.values] == shapes])
+        return self.choice(
+            [v for v in map(self._variable, self.names) if [t.shape for t in v.values] == shapes]
+        )
 
     def fixed_dim(self, x: Variable) -> int:
         return self.choice([dim for dim in range(x.rank) if x.is_fixed(dim)])
@@ -83,19 +87,29 @@ class Builder(random.Random):
         """From the start each time: a line that failed may have changed a tensor."""
         scopes = []
         for args, _ in self.case.calls("cpu"):
-            scopes.append({**NAMES, **{i.name: t for i, t in zip(self.case.inputs, args, strict=True)}})
+            scopes.append(
+                {**NAMES, **{i.name: t for i, t in zip(self.case.inputs, args, strict=True)}}
+            )
             # Compiling torch.cond, as eager does, would take longer than all the rest.
-            lines = "\n".join(self.case.lines).replace("torch.cond(", "(lambda p, a, b, t: (a if p else b)(*t))(")
+            lines = "\n".join(self.case.lines).replace(
+                "torch.cond(", "(lambda p, a, b, t: (a if p else b)(*t))("
+            )
             exec(lines, scopes[-1])
             last = scopes[-1].get(f"v{len(self.case.lines) - 1}")
-            if len(self.case.lines) > 1 and last is not None and not (1 <= last.dim() <= 5 and 2 <= last.numel() <= _MOST_ELEMENTS):
+            if (
+                len(self.case.lines) > 1
+                and last is not None
+                and not (1 <= last.dim() <= 5 and 2 <= last.numel() <= _MOST_ELEMENTS)
+            ):
                 raise ValueError("too small or too large")
             if self.case.grad:  # an update may have spoilt what backward needs
                 sum(t.sum() for n, t in scopes[-1].items() if n[0] == "v").backward()
         self.scopes = scopes
 
     def _start(self) -> None:
-        shape = [self.choice([2, 3, 4, 4, 5, 6, 6, 1]) for _ in range(self.choice([2, 3, 3, 4, 4, 4, 5]))]
+        shape = [
+            self.choice([2, 3, 4, 4, 5, 6, 6, 1]) for _ in range(self.choice([2, 3, 3, 4, 4, 4, 5]))
+        ]
         shape = shape if len(shape) < 5 else [min(n, 4) for n in shape]
         dim = self.choice([0, 0, 0, len(shape) - 1])
         shape[dim] = MASKED if self.case.sizes == "unbacked" else BATCH

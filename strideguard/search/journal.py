@@ -29,9 +29,13 @@ class Journal:
                 if number > 1:
                     self.records.setdefault(record["seed"], {}).update(record)
             except (ValueError, KeyError, TypeError) as error:
-                raise UsageError(f"line {number} of {self.path} is damaged; remove it, or give another --out") from error
+                raise UsageError(
+                    f"line {number} of {self.path} is damaged; remove it, or give another --out"
+                ) from error
             if number == 1 and record != head:
-                raise UsageError(f"{self.path} holds results for {record}, not for {head}; give another --out")
+                raise UsageError(
+                    f"{self.path} holds results for {record}, not for {head}; give another --out"
+                )
         if torn and lines:  # the run was killed in the middle of a line
             with self.path.open("r+b") as file:
                 file.truncate(len(data) - len(torn))

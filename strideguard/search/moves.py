@@ -79,25 +79,51 @@ def as_strided(b: Builder, x: Variable) -> str:
 def other_dtype(b: Builder, x: Variable) -> str:
     if b.case.grad:
         return f"{x}.double().float()"
-    return b.choice([f"torch.view_as_real({x}.view(torch.complex64))", f"({x} > 0).float().view(torch.int16).float() / 9999"])
+    return b.choice(
+        [
+            f"torch.view_as_real({x}.view(torch.complex64))",
+            f"({x} > 0).float().view(torch.int16).float() / 9999",
+        ]
+    )
 
 
 @_move(4)
 def pointwise(b: Builder, x: Variable) -> str:
-    forms = ["{}.sin()", "({} + 1)", "{}.tanh()", "F.gelu({})", "F.logsigmoid({})", "{}.relu()", "({} * 1)"]
+    forms = [
+        "{}.sin()",
+        "({} + 1)",
+        "{}.tanh()",
+        "F.gelu({})",
+        "F.logsigmoid({})",
+        "{}.relu()",
+        "({} * 1)",
+    ]
     return b.choice(forms).format(x)
 
 
 @_move(3)
 def binary(b: Builder, x: Variable) -> str:
     other = b.like(x) if b.random() < 0.5 else b.new_input(x.shape[b.randrange(x.rank) :])
-    forms = ["({} + {})", "({} * {})", "torch.maximum({}, {})", "torch.logaddexp({}, {})", "torch.where({0} > 0, {1}, {0})"]
+    forms = [
+        "({} + {})",
+        "({} * {})",
+        "torch.maximum({}, {})",
+        "torch.logaddexp({}, {})",
+        "torch.where({0} > 0, {1}, {0})",
+    ]
     return b.choice(forms).format(*b.sample([str(x), str(other)], 2))
 
 
 @_move(2)
 def along(b: Builder, x: Variable) -> str:
-    forms = ["{}.sum({})", "{}.mean({}, keepdim=True)", "{}.softmax({})", "{}.cumsum({})", "{}.flip({})", "{}.roll(1, {})"]
+    forms = [
+        "{}.sum({})",
+        "{}.mean({}, keepdim=True)",
+        "{}.softmax({})",
+        "{}.cumsum({})",
+        "{}.flip({})",
+        "{}.roll(1, {})",
+    ]
     return b.choice(forms).format(x, b.randrange(x.rank))
 
 
@@ -153,7 +179,9 @@ def matmul(b: Builder, x: Variable) -> str:
 @_move(3)
 def join_or_split(b: Builder, x: Variable) -> str:
     if b.random() < 0.5:
-        return f"torch.{b.choice(['cat', 'cat', 'stack'])}([{x}, {b.like(x)}], {b.randrange(x.rank)})"
+        return (
+            f"torch.{b.choice(['cat', 'cat', 'stack'])}([{x}, {b.like(x)}], {b.randrange(x.rank)})"
+        )
     return f"{x}.{b.choice(['chunk(2, {})', 'split(2, {})', 'unbind({})']).format(b.fixed_dim(x))}[{b.randint(0, 1)}]"
 
 
@@ -161,7 +189,14 @@ def join_or_split(b: Builder, x: Variable) -> str:
 def update(b: Builder, x: Variable) -> str:
     if any(map(_overlaps, x.values)):
         raise ValueError("eager has no single answer for a write to overlapping elements")
-    forms = ["{0}.mul_(2)", "{0}.sin_()", "{0}.cumsum_(0)", "{0}.masked_fill_({0} > 0, 0.5)", "{0}.copy_({1}.cos())", "{0}[1:].zero_()"]
+    forms = [
+        "{0}.mul_(2)",
+        "{0}.sin_()",
+        "{0}.cumsum_(0)",
+        "{0}.masked_fill_({0} > 0, 0.5)",
+        "{0}.copy_({1}.cos())",
+        "{0}[1:].zero_()",
+    ]
     if not b.case.grad:
         forms += ["sense_({0})"] * 3
     return "do " + b.choice(forms).format(x, b.like(x))

@@ -39,17 +39,26 @@ def _databases() -> dict[str, Any]:
             from torch.testing._internal.common_methods_invocations import op_db
             from torch.testing._internal.common_modules import module_db
         except ModuleNotFoundError as error:
-            raise UsageError(f"torch's samples need a package that is missing: pip install {error.name}") from error
-    return {**{info.full_name: info for info in op_db}, **{f"module {info.name}": info for info in module_db}}
+            raise UsageError(
+                f"torch's samples need a package that is missing: pip install {error.name}"
+            ) from error
+    return {
+        **{info.full_name: info for info in op_db},
+        **{f"module {info.name}": info for info in module_db},
+    }
 
 
 def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator[Sample]:
     info = _databases()[name]
     if not name.startswith("module "):
-        for sample in info.sample_inputs(device, dtype, requires_grad=grad and info.supports_autograd):
+        for sample in info.sample_inputs(
+            device, dtype, requires_grad=grad and info.supports_autograd
+        ):
             yield info.op, ((sample.input, *sample.args), sample.kwargs)
         return
-    for sample in info.module_inputs_func(info, device=device, dtype=dtype, requires_grad=grad, training=False):
+    for sample in info.module_inputs_func(
+        info, device=device, dtype=dtype, requires_grad=grad, training=False
+    ):
         if sample.forward_input is not None and not info.is_lazy:
             made = sample.constructor_input
             module = info.module_cls(*made.args, **made.kwargs).to(device, dtype).eval()
@@ -59,7 +68,11 @@ def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator
 def _has_a_layout(sample: Sample) -> bool:
     inputs = tensors(sample[1])
     small = all(t.numel() < 100_000 for t in inputs)
-    return small and not layouts.obstacle([sample[1]]) and any(sum(n > 1 for n in t.shape) > 1 for t in inputs)
+    return (
+        small
+        and not layouts.obstacle([sample[1]])
+        and any(sum(n > 1 for n in t.shape) > 1 for t in inputs)
+    )
 
 
 class _Trials(OpTrials):
@@ -76,7 +89,9 @@ class _Trials(OpTrials):
         try:
             fault = fakes.first_difference(self.op, *layouts.copied(call), real)
         except Exception as error:
-            return Result(notes=[f"a sample that does not trace: {type(error).__name__}"], checked=False)
+            return Result(
+                notes=[f"a sample that does not trace: {type(error).__name__}"], checked=False
+            )
         if fault or torch.is_grad_enabled():  # op by op, to name the guilty one and to see backward
             inner = Program(self.op, call, builtins_too=True).watch.wrong_fakes
             return Result(inner or [fault] if fault else inner)
@@ -86,11 +101,17 @@ class _Trials(OpTrials):
 def check_entry(options: argparse.Namespace, name: str) -> Report:
     report, chance = Report(name), random.Random(name)
     patches = frozenset() if options.stock else selection.DEFAULT
-    with registry.only(patches), torch.set_grad_enabled(options.backward), warnings.catch_warnings():
+    with (
+        registry.only(patches),
+        torch.set_grad_enabled(options.backward),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         try:
-            found = itertools.islice(_samples(name, options.device, options.dtype, options.backward), 100)
+            found = itertools.islice(
+                _samples(name, options.device, options.dtype, options.backward), 100
+            )
             samples = list(filter(_has_a_layout, found))
         except Exception as error:
             note(report, f"its samples, which fail to build: {brief(error)}")
@@ -104,7 +125,10 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
                 for text in result.notes:
                     note(report, text)
                 for fault in result.faults:
-                    fault.op, fault.source = fault.op if fault.op.startswith("aten.") else name, None  # type: ignore[union-attr]
+                    fault.op, fault.source = (
+                        fault.op if fault.op.startswith("aten.") else name,
+                        None,
+                    )  # type: ignore[union-attr]
                     add(report, fault, str(step))
     return report
 
@@ -118,7 +142,9 @@ def _names(options: argparse.Namespace) -> list[str]:
 
     names = [name for name, info in _databases().items() if wanted(name, info)]
     if not names:
-        raise UsageError(f"no op of torch's samples takes {options.dtype} and matches {options.k or 'anything'}")
+        raise UsageError(
+            f"no op of torch's samples takes {options.dtype} and matches {options.k or 'anything'}"
+        )
     return names
 
 
@@ -131,7 +157,9 @@ def main(options: argparse.Namespace) -> int:
     fakes.decomposed_call(torch.neg, (torch.ones(1),), {})  # its imports, once for all workers
     results = isolated(functools.partial(check_entry, options), names, _SECONDS, options.workers)
     reports = [
-        Report(name, [Fault(r.kind, f"the worker ended: {r.how}", name)]) if isinstance(r, Died) else r
+        Report(name, [Fault(r.kind, f"the worker ended: {r.how}", name)])
+        if isinstance(r, Died)
+        else r
         for name, r in with_progress(results, len(names), "ops")
     ]
     reports.sort(key=lambda report: report.subject)
@@ -139,8 +167,14 @@ def main(options: argparse.Namespace) -> int:
     for report in faulty:
         print(report.subject)
         for fault in report.faults:
-            strides = f": {fault.traced.stride}, not {fault.eager.stride}" if fault.traced and fault.eager else ""
-            print(f"  {fault.op}, {fault.seen_with[0] if fault.seen_with else fault.kind}: {fault.message}{strides}")
+            strides = (
+                f": {fault.traced.stride}, not {fault.eager.stride}"
+                if fault.traced and fault.eager
+                else ""
+            )
+            print(
+                f"  {fault.op}, {fault.seen_with[0] if fault.seen_with else fault.kind}: {fault.message}{strides}"
+            )
     checked = sum(bool(report.checked or report.faults) for report in reports)
     print(
         f"torch {torch.__version__}, {'stock' if options.stock else 'patched'}: {len(faulty)} of "
@@ -149,6 +183,8 @@ def main(options: argparse.Namespace) -> int:
     if options.json:
         head = {"format": FORMAT, "torch": torch.__version__, "patched": not options.stock}
         head |= {"device": options.device, "dtype": str(dtype), "backward": options.backward}
-        entries = [{**dataclasses.asdict(report), "checked": len(report.checked)} for report in reports]
+        entries = [
+            {**dataclasses.asdict(report), "checked": len(report.checked)} for report in reports
+        ]
         options.json.write_text(json.dumps({**head, "ops": entries}, indent=2) + "\n")
     return int(bool(faulty))

@@ -26,7 +26,9 @@ def _tidy(case: Case) -> Case:
             needed.update(_words(line))
             lines.insert(0, line)
     inputs = tuple(each for each in case.inputs if each.name in needed)
-    return dataclasses.replace(case, inputs=inputs, lines=tuple(lines), outputs=tuple(dict.fromkeys(case.outputs)))
+    return dataclasses.replace(
+        case, inputs=inputs, lines=tuple(lines), outputs=tuple(dict.fromkeys(case.outputs))
+    )
 
 
 def _simpler(case: Case) -> Iterator[Case]:
@@ -38,7 +40,9 @@ def _simpler(case: Case) -> Iterator[Case]:
         if name is None:
             yield change(lines=rest)
         else:  # what used the line's result uses its first operand
-            bypass = lambda texts, name=name, line=line: tuple(re.sub(rf"\b{name}\b", _words(line)[1], t) for t in texts)  # noqa: E731
+            bypass = lambda texts, name=name, line=line: tuple(
+                re.sub(rf"\b{name}\b", _words(line)[1], t) for t in texts
+            )
             yield change(lines=bypass(rest), outputs=bypass(case.outputs))
     if case.grad:
         yield change(grad=False)

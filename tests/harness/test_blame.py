@@ -8,7 +8,9 @@ from tests.support import assert_expected_inline, line_of, python
 
 
 def fault_of(fn, *calls, patches=False):
-    report = check(fn, calls[0], more_args=calls[1:], layouts="given", patches=patches, raise_exception=False)
+    report = check(
+        fn, calls[0], more_args=calls[1:], layouts="given", patches=patches, raise_exception=False
+    )
     (fault,) = report.faults
     return fault
 
@@ -20,10 +22,21 @@ def test_silent_wrong_values_and_a_repro_that_the_patches_cure(tmp_path):
         return (fine * wrong).sum()
 
     fault = fault_of(fn, (torch.arange(48.0).view(4, 12)[:, 3:9],))
-    assert (fault.kind, fault.op, fault.source) == ("values", "aten.as_strided.default", line_of(fn, "wrong ="))
+    assert (fault.kind, fault.op, fault.source) == (
+        "values",
+        "aten.as_strided.default",
+        line_of(fn, "wrong ="),
+    )
     assert (fault.argument, fault.owner, fault.cured_by) == ("self", "torch", "view.as_strided")
-    assert (fault.eager.stride, fault.traced.stride, fault.compiled.stride) == ((6, 1), (6, 1), (4, 1))
-    assert "tensor((4, 6), (12, 1), 3, torch.float32" in fault.repro and "strideguard" not in fault.repro
+    assert (fault.eager.stride, fault.traced.stride, fault.compiled.stride) == (
+        (6, 1),
+        (6, 1),
+        (4, 1),
+    )
+    assert (
+        "tensor((4, 6), (12, 1), 3, torch.float32" in fault.repro
+        and "strideguard" not in fault.repro
+    )
     (tmp_path / "repro.py").write_text(fault.repro)
     assert "Tensor-likes are not close" in python(tmp_path / "repro.py", check=False).stderr
     python(tmp_path / "repro.py", STRIDEGUARD="1")
@@ -36,7 +49,20 @@ def test_a_crash_is_laid_at_the_convolution():
         return features.relu().mean((2, 3))
 
     fault = fault_of(fn, (rand("cpu", 6, 4, 7, 7), rand("cpu", 5, 4, 3, 3), *masks("cpu", 6, 3)))
-    assert_expected_inline(str(fault).replace(line_of(fn, "conv2d"), "HERE").partition("\n")[2], """""")
+    assert_expected_inline(
+        str(fault).replace(line_of(fn, "conv2d"), "HERE").partition("\n")[2],
+        """\
+  op:        aten.convolution.default
+  argument:  result
+  at:        HERE
+  eager:     size (3, 5, 5, 5), strides (125, 25, 5, 1): contiguous
+  traced:    size (3, 5, 5, 5), strides (125, 25, 5, 1): contiguous
+  compiled:  size (3, 5, 5, 5), strides (125, 1, 25, 5): channels-last
+  seen with: given layout, patches off
+  fault of:  torch
+  patch:     conv.lowering cures it
+  fix:       import strideguard, or set STRIDEGUARD=1""",
+    )
 
 
 def test_the_right_call_of_an_op_at_the_shape_where_it_shows():
@@ -58,7 +84,12 @@ def test_a_kernel_that_is_wrongly_tagged_flexible_is_the_users(device):
         return planted.wrongly_flexible((x.t() + 1).contiguous())
 
     fault = fault_of(fn, (rand(device, 4, 6),), patches=True)
-    assert (fault.op, fault.argument, fault.owner, fault.cured_by) == ("planted.wrongly_flexible.default", "x", "your kernel", None)
+    assert (fault.op, fault.argument, fault.owner, fault.cured_by) == (
+        "planted.wrongly_flexible.default",
+        "x",
+        "your kernel",
+        None,
+    )
     assert (fault.eager.in_words(), fault.compiled.in_words()) == ("contiguous", "column-major")
 
 
@@ -68,5 +99,9 @@ def test_a_trace_that_fails_is_laid_at_the_op_whose_strides_were_wrong():
         return y.view(-1)
 
     fault = fault_of(fn, (rand("cpu", 4, 6),))
-    assert (fault.kind, fault.op, fault.source) == ("crash", "aten.log_sigmoid_forward.default", line_of(fn, "logsigmoid"))
+    assert (fault.kind, fault.op, fault.source) == (
+        "crash",
+        "aten.log_sigmoid_forward.default",
+        line_of(fn, "logsigmoid"),
+    )
     assert fault.cured_by == "aten.rules"

@@ -25,7 +25,11 @@ def test_each_layout_keeps_the_values_and_a_copy_keeps_the_layout(device):
         assert torch.equal(y, x[:1].expand_as(x) if name == "broadcast" else x)
         first, second = copied((y, y[1:]))
         assert (Layout.of(first), Layout.of(second)) == (Layout.of(y), Layout.of(y[1:]))
-        assert first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr() != y.untyped_storage().data_ptr()
+        assert (
+            first.untyped_storage().data_ptr()
+            == second.untyped_storage().data_ptr()
+            != y.untyped_storage().data_ptr()
+        )
         words[name] = Layout.of(y).in_words()
     assert words == {
         "contiguous": "contiguous",
@@ -59,9 +63,17 @@ class _OtherGradient(torch.autograd.Function):
     ("kind", "name", "spoil"),
     [
         ("values", "output[0]", lambda m, x, y: (y + 0.01, y[1:])),
-        ("gradient", "the gradient of linear.weight", lambda m, x, y: ((z := _OtherGradient.apply(y)), z[1:])),
+        (
+            "gradient",
+            "the gradient of linear.weight",
+            lambda m, x, y: ((z := _OtherGradient.apply(y)), z[1:]),
+        ),
         ("mutation", "args[0]", lambda m, x, y: (x.data.add_(0.01), y, y[1:])[1:]),
-        ("mutation", "norm.running_var", lambda m, x, y: (m.norm.running_var.data.add_(0.01), y, y[1:])[1:]),
+        (
+            "mutation",
+            "norm.running_var",
+            lambda m, x, y: (m.norm.running_var.data.add_(0.01), y, y[1:])[1:],
+        ),
         ("strides", "output[0]", lambda m, x, y: ((z := y.t().contiguous().t()), z[1:])),
         ("aliasing", "output[1]", lambda m, x, y: (y, y[1:].clone())),
     ],
@@ -93,7 +105,9 @@ def test_inputs_module_random_numbers_and_compiled_code_are_left_as_they_were(de
     patches = strideguard.status()
     report = check(model, (x,), patches=(True, False), layouts="given")
     assert report.checked == ["given layout, patches on", "given layout, patches off"]
-    torch.testing.assert_close((x, dict(model.state_dict()), torch.get_rng_state()), before, rtol=0, atol=0)
+    torch.testing.assert_close(
+        (x, dict(model.state_dict()), torch.get_rng_state()), before, rtol=0, atol=0
+    )
     assert model.seen == [] and model.linear.weight.grad is None and strideguard.status() == patches
     mine(x)
     assert compiles == [1] and not _debug_get_cache_entry_list(Counting.forward.__code__)
@@ -112,7 +126,10 @@ def test_pytrees_dataclasses_and_graph_breaks(device):
         return Pair(first.sin(), collections.OrderedDict(b=[pair.rest["a"].t()]))
 
     call = (Pair(rand(device, 3, 4), {"a": rand(device, 4, 3)}),), {"scale": 2}
-    assert [name for kind, name in Program(fn, call).eager().values if kind == "values"] == ["output.first", "output.rest['b'][0]"]
+    assert [name for kind, name in Program(fn, call).eager().values if kind == "values"] == [
+        "output.first",
+        "output.rest['b'][0]",
+    ]
     assert check(fn, *call).not_checked == ["the code between graph breaks, which runs eagerly"]
 
 
@@ -120,18 +137,34 @@ def test_pytrees_dataclasses_and_graph_breaks(device):
 def test_no_false_alarm_from_rounding_dropout_nan_or_batch_norm(dtype, device):
     layers = [nn.Conv2d(4, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Dropout(0.5), nn.Conv2d(8, 4, 1)]
     model = nn.Sequential(*layers).to(device, dtype)
-    report = check(lambda x: (model(x), x.detach().log()), (rand(device, 4, 4, 6, 6).to(dtype),), layouts="given")
+    report = check(
+        lambda x: (model(x), x.detach().log()),
+        (rand(device, 4, 4, 6, 6).to(dtype),),
+        layouts="given",
+    )
     assert not any("random" in text for text in report.not_checked)
 
 
 def test_the_options_multiply(device):
-    report = check(lambda x: x.sum(1), (rand(device, 4, 6),), layouts=["given", "offset"], sizes=("dynamic", "unbacked"))
+    report = check(
+        lambda x: x.sum(1),
+        (rand(device, 4, 6),),
+        layouts=["given", "offset"],
+        sizes=("dynamic", "unbacked"),
+    )
     assert len(set(report.checked)) == 4
 
 
 def test_gpu_padding_shows_a_fault_on_a_cpu():
     args = rand("cpu", 4, 8), rand("cpu", 8, WIDE)
-    report = check(lambda a, b: (a @ b).chunk(2), args, layouts="given", padding=(False, True), patches=False, raise_exception=False)
+    report = check(
+        lambda a, b: (a @ b).chunk(2),
+        args,
+        layouts="given",
+        padding=(False, True),
+        patches=False,
+        raise_exception=False,
+    )
     (fault,) = report.faults
     assert (fault.kind, fault.seen_with) == ("strides", ["given layout, GPU padding, patches off"])
     assert (fault.eager.stride, fault.compiled.stride) == ((1026, 1), (1056, 1))
@@ -141,13 +174,21 @@ def test_a_wrong_fake_is_a_fault_though_the_patch_repairs_it(device):
     with pytest.raises(LayoutError) as caught:
         check(lambda x: planted.fake_follows_input(x) + 1, (rand(device, 4, 6),))
     (fault,) = caught.value.report.faults
-    assert (fault.kind, fault.owner, fault.seen_with) == ("fake", "your fake", ["permuted layout, patches on"])
+    assert (fault.kind, fault.owner, fault.seen_with) == (
+        "fake",
+        "your fake",
+        ["permuted layout, patches on"],
+    )
 
 
 @pytest.mark.parametrize(
     ("fn", "args", "reason"),
     [
-        (torch.compiler.disable(lambda x: x + 1), (torch.ones(2),), "torch.compile made no graph of it"),
+        (
+            torch.compiler.disable(lambda x: x + 1),
+            (torch.ones(2),),
+            "torch.compile made no graph of it",
+        ),
         (lambda x: x, (torch.ones(2),), "torch.compile made no graph of it"),
         (lambda x: x + 1, (1,), "there is no tensor among the arguments"),
         (lambda x: x + 1, (torch.eye(2).to_sparse(),), "is a sparse_coo tensor"),

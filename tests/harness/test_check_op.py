@@ -36,7 +36,13 @@ def test_a_sound_op_passes_every_layout_and_its_sample_is_untouched(dtype, devic
         ("ignores_row_padding", "values", "x", "x padded", "your kernel"),
         ("ignores_broadcast", "values", "x", "x broadcast", "your kernel"),
         ("trusts_unit_stride", "values", "x", "x odd_ones", "your kernel"),
-        ("gradient_ignores_strides", "gradient", "the incoming gradient", "the incoming gradient permuted", "your kernel"),
+        (
+            "gradient_ignores_strides",
+            "gradient",
+            "the incoming gradient",
+            "the incoming gradient permuted",
+            "your kernel",
+        ),
         ("writes_its_input", "mutation", "x", "x permuted", "your kernel"),
         ("loses_the_write", "mutation", "x", "x permuted", "your kernel"),
     ],
@@ -44,7 +50,8 @@ def test_a_sound_op_passes_every_layout_and_its_sample_is_untouched(dtype, devic
 def test_a_planted_fault_is_named(name, kind, argument, layout, owner, device):
     x = sample(device, grad=kind == "gradient")
     (fault,) = check_op(getattr(planted, name), (x,), raise_exception=False).faults
-    assert (fault.kind, fault.argument, fault.seen_with[0], fault.owner) == (kind, argument, layout, owner)
+    assert (fault.kind, fault.argument, fault.owner) == (kind, argument, owner)
+    assert layout in fault.seen_with
     assert fault.op == f"planted.{name}.default" and fault.source.startswith(planted.__file__)
 
 
@@ -59,22 +66,47 @@ def test_an_alias_that_the_schema_lacks():
 
 def test_the_error_says_it_all_and_its_repro_fails_the_same_way(tmp_path):
     with pytest.raises(LayoutError) as caught:
-        check_op(planted.ignores_strides, (torch.ones(2, 3), torch.arange(6.0).view(2, 3)), layouts=["permuted"])
+        check_op(
+            planted.ignores_strides,
+            (torch.ones(2, 3), torch.arange(6.0).view(2, 3)),
+            layouts=["permuted"],
+        )
     where = line_of(planted.ignores_strides._init_fn, "@op")
     assert_expected_inline(
         str(caught.value).replace(where, "HERE"),
-        """""",
+        """\
+planted.ignores_strides.default: 1 fault in 4 checks
+
+values: against the contiguous run, result differs in 4 of 6 elements, by up to 2
+  op:        planted.ignores_strides.default
+  argument:  y
+  at:        HERE
+  eager:     size (2, 3), strides (1, 2): column-major
+  seen with: y permuted
+  fault of:  your kernel
+  fix:       read it by its strides, or call .contiguous() on it first, or raise an error for it""",
     )
     data = json.loads(caught.value.report.to_json())
     assert (data["format"], data["ok"], data["faults"][0]["eager"]["stride"]) == (1, False, [1, 2])
     caught.value.report.write_repro(tmp_path / "repro.py")
-    assert "Tensor-likes are not close" in python(tmp_path / "repro.py", check=False, PYTHONPATH="").stderr
+    assert (
+        "Tensor-likes are not close"
+        in python(tmp_path / "repro.py", check=False, PYTHONPATH="").stderr
+    )
 
 
 def test_a_refusal_and_randomness_are_noted_and_a_tag_is_respected(device):
-    assert "x permuted: the op refuses this layout: ValueError: x must be contiguous" in check_op(planted.refuses, (sample(device),)).not_checked
-    assert check_op(planted.tagged_contiguous, (sample(device),)).checked == ["every argument contiguous", "x offset"]
-    assert check_op(planted.noisy, (sample(device),)).not_checked == ["the values of result, which change from call to call"]
+    assert (
+        "x permuted: the op refuses this layout: ValueError: x must be contiguous"
+        in check_op(planted.refuses, (sample(device),)).not_checked
+    )
+    assert check_op(planted.tagged_contiguous, (sample(device),)).checked == [
+        "every argument contiguous",
+        "x offset",
+    ]
+    assert check_op(planted.noisy, (sample(device),)).not_checked == [
+        "the values of result, which change from call to call"
+    ]
 
 
 def test_a_segfault_and_a_hang_are_faults_and_the_rest_still_runs():
@@ -83,18 +115,28 @@ def test_a_segfault_and_a_hang_are_faults_and_the_rest_still_runs():
         (planted.hangs, "hang", "the op hangs: no result after 5 s"),
     ]:
         report = check_op(op, (sample(),), raise_exception=False, isolate=True, timeout=5)
-        assert [(f.kind, f.message, f.seen_with) for f in report.faults] == [(kind, message, ["x offset"])]
+        assert [(f.kind, f.message, f.seen_with) for f in report.faults] == [
+            (kind, message, ["x offset"])
+        ]
         assert "x odd_ones" in report.checked
 
 
 def test_isolation_without_fork_as_on_a_gpu(monkeypatch, device):
     monkeypatch.setattr(isolate, "can_fork", lambda: False)
-    report = check_op(planted.segfaults, (sample(device),), raise_exception=False, isolate=True, layouts=["permuted", "offset"])
+    report = check_op(
+        planted.segfaults,
+        (sample(device),),
+        raise_exception=False,
+        isolate=True,
+        layouts=["permuted", "offset"],
+    )
     assert [fault.kind for fault in report.faults] == ["crash"] and not report.not_checked
 
 
 def test_compiling_is_an_option(device):
-    report = check_op(planted.sound, (sample(device), sample(device)), layouts=["permuted"], compile=True)
+    report = check_op(
+        planted.sound, (sample(device), sample(device)), layouts=["permuted"], compile=True
+    )
     assert "compiled: permuted layout, patches on" in report.checked
 
 
@@ -103,9 +145,18 @@ def test_compiling_is_an_option(device):
     [
         (lambda: (3,), "there is no tensor among the arguments"),
         (lambda: (torch.eye(2).to_sparse(),), r"args\[0\] is a sparse_coo tensor"),
-        (lambda: (torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged),), "is a nested tensor"),
-        (lambda: (torch.ones(2), torch.ones(3)), "the op fails in eager: RuntimeError: The size of tensor a"),
-        (lambda: (torch.ones(1).expand(10**6, 10**6),) * 2, "MemoryError: a copy of size .* needs 3725.3 GiB"),
+        (
+            lambda: (torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged),),
+            "is a nested tensor",
+        ),
+        (
+            lambda: (torch.ones(2), torch.ones(3)),
+            "the op fails in eager: RuntimeError: The size of tensor a",
+        ),
+        (
+            lambda: (torch.ones(1).expand(10**6, 10**6),) * 2,
+            "MemoryError: a copy of size .* needs 3725.3 GiB",
+        ),
     ],
     ids=["no_tensor", "sparse", "nested", "fails", "too_big"],
 )

@@ -77,7 +77,11 @@ def test_faults_fail_the_tests_that_met_them(workers, tmp_path):
     (tmp_path / "known.json").write_text(json.dumps({"format": 1, "failures": [known]}))
     (tmp_path / "pytest.ini").write_text("[pytest]\nstrideguard_known = known.json\n")
     done = pytest_in(tmp_path, "--strideguard", "--strideguard-json=out/report.json", *workers)
-    verdicts = {line.split()[1].partition("::")[2]: line.split()[0] for line in done.stdout.splitlines() if line.startswith(("PASSED", "FAILED", "ERROR"))}
+    verdicts = {
+        line.split()[1].partition("::")[2]: line.split()[0]
+        for line in done.stdout.splitlines()
+        if line.startswith(("PASSED", "FAILED", "ERROR"))
+    }
     assert {name: v for name, v in verdicts.items() if v != "PASSED"} == {
         "test_wrong_fake": "FAILED",
         "test_wrong_fake_again": "FAILED",
@@ -86,10 +90,18 @@ def test_faults_fail_the_tests_that_met_them(workers, tmp_path):
         "test_bad_marker": "ERROR",
     }, done.stdout
     assert len(verdicts) == 11 and done.returncode == 1
-    for text in ("and 1 more", "known: a [b] <c>", "3 faults and 1 known; checked", "2 calls of compiled graphs", "Its options are enabled, ops"):
+    for text in (
+        "and 1 more",
+        "known: a [b] <c>",
+        "3 faults and 1 known; checked",
+        "2 calls of compiled graphs",
+        "Its options are enabled, ops",
+    ):
         assert text in done.stdout
     report = json.loads((tmp_path / "out/report.json").read_text())
-    compiled = next(fault for fault in report["faults"] if fault["met_in"].endswith("test_compiled"))
+    compiled = next(
+        fault for fault in report["faults"] if fault["met_in"].endswith("test_compiled")
+    )
     assert (report["format"], compiled["op"]) == (1, "planted.wrongly_flexible.default")
     assert compiled["source"].startswith(str(tmp_path / "test_it.py"))
 
@@ -111,9 +123,14 @@ def test_without_the_flag_nothing_is_imported(tmp_path):
 
 def test_the_ini_option_switches_it_on_and_a_damaged_file_stops_the_run(tmp_path):
     (tmp_path / "known.json").write_text('{"format": 1, "failures": [')
-    (tmp_path / "pytest.ini").write_text("[pytest]\nstrideguard = true\nstrideguard_known = known.json\n")
+    (tmp_path / "pytest.ini").write_text(
+        "[pytest]\nstrideguard = true\nstrideguard_known = known.json\n"
+    )
     done = pytest_in(tmp_path)
-    assert done.returncode == 4 and "known.json, so nothing was checked: Expecting value" in done.stderr
+    assert (
+        done.returncode == 4
+        and "known.json, so nothing was checked: Expecting value" in done.stderr
+    )
 
 
 @pytest.mark.parametrize(
@@ -123,7 +140,10 @@ def test_the_ini_option_switches_it_on_and_a_damaged_file_stops_the_run(tmp_path
         ('{"format": 2, "failures": []}', "its format is 2"),
         ('{"format": 1, "failures": [{"torch": "2.13"}]}', 'entry 1 has no "op"'),
         ('{"format": 1, "failures": [{"op": "a::b", "torch": 2.1}]}', "write a version as"),
-        ('{"format": 1, "failures": [{"op": "a::b", "version": "2.13"}]}', "unknown field 'version'"),
+        (
+            '{"format": 1, "failures": [{"op": "a::b", "version": "2.13"}]}',
+            "unknown field 'version'",
+        ),
     ],
 )
 def test_a_damaged_known_failures_file_is_explained(text, complaint, tmp_path):
@@ -133,8 +153,23 @@ def test_a_damaged_known_failures_file_is_explained(text, complaint, tmp_path):
 
 
 def test_a_known_failure_holds_for_its_op_kind_and_version_only(tmp_path):
-    entries = [{"op": "a::old", "torch": ["2.1", "1"]}, {"op": "a.b", "kind": "fake", "reason": "why"}]
-    (tmp_path / "known.json").write_text(json.dumps({"format": 1, "failures": entries}), "utf-8-sig")
+    entries = [
+        {"op": "a::old", "torch": ["2.1", "1"]},
+        {"op": "a.b", "kind": "fake", "reason": "why"},
+    ]
+    (tmp_path / "known.json").write_text(
+        json.dumps({"format": 1, "failures": entries}), "utf-8-sig"
+    )
     known = KnownFailures(tmp_path / "known.json")
-    faults = [("fake", "a.b.default"), ("values", "a.b.default"), ("fake", "a.bc.default"), ("fake", "a.old.default")]
-    assert [known.reason_for(Fault(kind, "", op)) for kind, op in faults] == ["why", None, None, None]
+    faults = [
+        ("fake", "a.b.default"),
+        ("values", "a.b.default"),
+        ("fake", "a.bc.default"),
+        ("fake", "a.old.default"),
+    ]
+    assert [known.reason_for(Fault(kind, "", op)) for kind, op in faults] == [
+        "why",
+        None,
+        None,
+        None,
+    ]

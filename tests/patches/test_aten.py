@@ -25,7 +25,9 @@ def test_the_follows_rule_is_what_tensor_iterator_does():
         for _ in range(2):
             own = [draw(st.sampled_from([n, n, 1])) for n in shape[draw(st.integers(0, 1)) :]]
             step = draw(st.integers(1, 2))
-            wide = torch.empty_permuted([n * step for n in own], draw(st.permutations(range(len(own)))))
+            wide = torch.empty_permuted(
+                [n * step for n in own], draw(st.permutations(range(len(own))))
+            )
             made.append(wide[(slice(None, None, step),) * len(own)])
         return made
 
@@ -35,20 +37,28 @@ def test_the_follows_rule_is_what_tensor_iterator_does():
         result = torch.add(*inputs)
         assert lies_in(result, layouts.follows()(inputs, result))
         x = inputs[0]
-        for used, real, scalar in [(inputs, result, False), ([x], x.sin(), False), ([x], x + 1, True)]:
+        for used, real, scalar in [
+            (inputs, result, False),
+            ([x], x.sin(), False),
+            ([x], x + 1, True),
+        ]:
             assert tuple(layouts.elementwise_strides(used, real, scalar)) == real.stride()
 
     holds()
 
 
 def test_a_rule_for_any_device_has_one_source_for_cpu_and_cuda():
-    text = (Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml").read_text()
+    text = (
+        Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    ).read_text()
     entries = {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
     for name in ANY_DEVICE:
         lines = [line.strip() for line in entries[name].splitlines()]
         shared = any(line.startswith("CPU, CUDA") for line in lines)
         own_kernel = any(line.startswith(("CPU:", "CUDA:")) for line in lines)
-        above_devices = any(line.startswith(("structured_delegate", "CompositeExplicitAutograd")) for line in lines)
+        above_devices = any(
+            line.startswith(("structured_delegate", "CompositeExplicitAutograd")) for line in lines
+        )
         assert (shared or above_devices) and not own_kernel, name
 
 
@@ -59,10 +69,14 @@ BUILTINS = {
     "logsigmoid": F.logsigmoid,
     "logical_and": lambda x: torch.logical_and(x[:, :, :1], x[:1]),
     "fmax": lambda x: torch.fmax(x, x.contiguous()),
+    "cat_of_unit_dimensions": lambda x: torch.cat([x[:, :, :1, :1] + 1] * 2, 3),
+    "one_channel": lambda x: F.conv2d(x[:, :1].sin(), x.new_ones(2, 1, 2, 2)),
     "idle_dropout": lambda x: F.dropout(x[:, ::2], training=False),
     "max_pool1d": lambda x: F.max_pool1d(x[0].permute(1, 0, 2), 2),
     "unique": lambda x: torch.unique(x[0, 0], dim=1),
-    "replicate_pad_backward": lambda x: torch.ops.aten.replication_pad2d_backward(x.contiguous(), x, [0] * 4),
+    "replicate_pad_backward": lambda x: torch.ops.aten.replication_pad2d_backward(
+        x.contiguous(), x, [0] * 4
+    ),
     "dropout_backward": lambda x: torch.ops.aten.native_dropout_backward(x, x > 0, 2.0),
 }
 

@@ -22,7 +22,9 @@ def kept(x, keep):
 @pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("unknown", [0, -1], ids=["batch", "length"])
 def test_the_fake_has_eagers_format_and_adds_no_guard(rank, unknown, device):
-    grid = itertools.product([False, True], [False, True], [1, 3], [(1, 1), (4, 1), (4, 4)], [False, True])
+    grid = itertools.product(
+        [False, True], [False, True], [1, 3], [(1, 1), (4, 1), (4, 4)], [False, True]
+    )
     for x_last, w_last, kernel, (channels, groups), transposed in grid:
         x = rand(device, 8, channels, *[8] * rank, last=x_last)
         outer = (channels, 4 // groups) if transposed else (4, channels // groups)
@@ -63,14 +65,19 @@ def test_backward_with_an_unbacked_last_dimension(shape, device):
         torch._check(x.size(-1) >= 3)
         return (F.conv1d if x.dim() == 3 else F.conv2d)(x, weight, groups=2).tanh()
 
-    x, weight = rand(device, *shape, grad=True), rand(device, 6, 2, *[2] * (len(shape) - 2), last=True, grad=True)
+    x, weight = (
+        rand(device, *shape, grad=True),
+        rand(device, 6, 2, *[2] * (len(shape) - 2), last=True, grad=True),
+    )
     same(fn, *[(x, weight, keep) for keep in masks(device, shape[-1], 4, 5)])
 
 
 def test_the_private_convolution_op(device):
     def fn(x, weight, keep):
         flags = (False, False, True, True)
-        return torch._convolution(kept(x, keep), weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, *flags)
+        return torch._convolution(
+            kept(x, keep), weight, None, [1, 1], [0, 0], [1, 1], False, [0, 0], 1, *flags
+        )
 
     x, weight = rand(device, 6, 4, 5, 5, last=True), rand(device, 5, 4, 3, 3)
     same(fn, *[(x, weight, keep) for keep in masks(device, 6, 3, 2)])
@@ -104,6 +111,16 @@ def test_pools_norms_and_upsampling_follow_a_convolution(options, device):
     model = Stack().eval().to(device, memory_format=torch.channels_last)
     x = rand(device, 5, 3, 10, 10, last=True)
     same(model, *[(x, keep) for keep in masks(device, 5, 3, 1)], **options)
+
+
+def test_a_global_pool_of_an_unbacked_batch_has_a_gradient_and_stays_channels_last(device):
+    def fn(x, weight, keep):
+        rows = kept(x, keep)
+        torch._check(rows.size(0) >= 1)
+        return F.conv2d(F.adaptive_avg_pool2d(F.conv2d(rows, weight), 1), weight, padding=2)
+
+    x, weight = rand(device, 6, 4, 5, 5, last=True, grad=True), rand(device, 4, 4, 3, 3, grad=True)
+    same(fn, *[(x, weight, keep) for keep in masks(device, 6, 3, 2)])
 
 
 def test_a_package_restrides_when_the_kernel_changes_with_the_batch(device):

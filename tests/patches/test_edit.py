@@ -35,7 +35,9 @@ def test_edits_come_and_go_in_any_order_and_leave_the_original():
 
 
 @pytest.mark.parametrize("they_come_first", [True, False])
-@pytest.mark.parametrize("decorate", [functools.wraps, lambda _: lambda f: f], ids=["wraps", "bare"])
+@pytest.mark.parametrize(
+    "decorate", [functools.wraps, lambda _: lambda f: f], ids=["wraps", "bare"]
+)
 def test_undo_leaves_another_librarys_wrapper(they_come_first, decorate):
     module = types.ModuleType("module")
     module.f = lambda x: [x]
@@ -60,7 +62,11 @@ def test_undo_leaves_another_librarys_wrapper(they_come_first, decorate):
     ("key", "wrapper", "message"),
     [
         ("gone", adds(""), "Owner.gone is missing"),
-        ("make", lambda original, cls, y, size: None, r"takes \(cls, x, size\), not \(cls, y, size\)"),
+        (
+            "make",
+            lambda original, cls, y, size: None,
+            r"takes \(cls, x, size\), not \(cls, y, size\)",
+        ),
         ("make", lambda original, cls, x: None, r"takes \(cls, x, size\), not \(cls, x\)"),
     ],
 )

@@ -1,7 +1,6 @@
 import itertools
 import warnings
 
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -32,7 +31,9 @@ def test_lists_optionals_and_keywords_get_eagers_strides_and_offsets(device):
         given = [t for t in (x, *more, extra, other) if t is not None]
         return sum((n + 1) * ops().sense(t) for n, t in enumerate(given))
 
-    op = define("(Tensor x, Tensor[] more, Tensor? extra, *, Tensor other) -> Tensor", kernel, contiguous)
+    op = define(
+        "(Tensor x, Tensor[] more, Tensor? extra, *, Tensor other) -> Tensor", kernel, contiguous
+    )
 
     def fn(x):
         a, b = (x + 1).t()[1:], (x.t() * 2).contiguous()[1:]
@@ -75,7 +76,11 @@ def test_mutated_views_between_convolutions(device):
 @pytest.mark.parametrize("effects", [False, True])
 @pytest.mark.parametrize(
     ("tag", "expected"),
-    [("needs_contiguous_strides", (3, 1)), ("needs_fixed_stride_order", (1, 10)), ("needs_exact_strides", (1, 20))],
+    [
+        ("needs_contiguous_strides", (3, 1)),
+        ("needs_fixed_stride_order", (1, 10)),
+        ("needs_exact_strides", (1, 20)),
+    ],
 )
 def test_explicit_tags_are_respected(tag, expected, effects, device):
     seen = []
@@ -86,7 +91,9 @@ def test_explicit_tags_are_respected(tag, expected, effects, device):
 
     op = define("(Tensor x) -> Tensor", kernel, contiguous, [getattr(torch.Tag, tag)])
     if effects:
-        torch._higher_order_ops.effects._register_effectful_op(op, torch._library.effects.EffectType.ORDERED)
+        torch._higher_order_ops.effects._register_effectful_op(
+            op, torch._library.effects.EffectType.ORDERED
+        )
     code_of(lambda x: op((x.t().contiguous() + 1).t()[:, ::2]), (rand(device, 10, 6),))
     if tag == "needs_fixed_stride_order":
         assert seen[-1][0] == 1
@@ -96,7 +103,9 @@ def test_explicit_tags_are_respected(tag, expected, effects, device):
 
 def test_a_fallback_keeps_channels_last_in_forward_after_its_use_in_backward(device):
     def backward_op(grad, x):
-        return torch.ops.aten.grid_sampler_3d_backward(grad, x.sin(), grid, 0, 0, False, [True, True])[1]
+        return torch.ops.aten.grid_sampler_3d_backward(
+            grad, x.sin(), grid, 0, 0, False, [True, True]
+        )[1]
 
     grid, x = rand(device, 2, 2, 2, 2, 3), rand(device, 2, 4, 3, 3, 3, last=True, grad=True)
     code_of(lambda x: F.grid_sample(x, grid, align_corners=False), (x,))
@@ -121,7 +130,9 @@ def two_results(x):
 
 @pytest.mark.parametrize("config", [{}, {"size_asserts": False}])
 def test_a_wrong_fake_is_repaired_with_one_warning(config, device):
-    op = define("(Tensor x) -> (Tensor, Tensor)", two_results, lambda x: (contiguous(x), contiguous(x)))
+    op = define(
+        "(Tensor x) -> (Tensor, Tensor)", two_results, lambda x: (contiguous(x), contiguous(x))
+    )
 
     def fn(x):
         a, b = op(x)
@@ -155,7 +166,15 @@ def test_a_wrong_fake_is_repaired_in_a_package(device, capfd):
     op = ops().wrong_fake
     with torch.no_grad():
         report = strideguard.check(
-            lambda x: op(x.t()).sum(0), (rand(device, 6, 10),), layouts="given", export=True, raise_exception=False
+            lambda x: op(x.t()).sum(0),
+            (rand(device, 6, 10),),
+            layouts="given",
+            export=True,
+            raise_exception=False,
         )
-    assert [fault.message for fault in report.faults] == ["the fake promises other strides than the kernel returns"]
-    assert capfd.readouterr().err.count("returned strides (6, 1), but its fake promised (1, 10)") == 1
+    assert [fault.message for fault in report.faults] == [
+        "the fake promises other strides than the kernel returns"
+    ]
+    assert (
+        capfd.readouterr().err.count("returned strides (6, 1), but its fake promised (1, 10)") == 1
+    )

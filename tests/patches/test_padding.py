@@ -31,7 +31,11 @@ def test_a_padded_dynamic_batch_can_be_viewed(device):
         y = x.sigmoid()
         return y.sum(1), y.view(-1, 2, 4, 33, 35).transpose(1, 2).reshape(-1, 8, 33, 35) + 1
 
-    same(fn, *[(any_batch(rand(device, n, 8, 33, 35, last=True)),) for n in (3, 5)], config=PAD_OUTPUTS)
+    same(
+        fn,
+        *[(any_batch(rand(device, n, 8, 33, 35, last=True)),) for n in (3, 5)],
+        config=PAD_OUTPUTS,
+    )
 
 
 @pytest.mark.parametrize("asked", [False, True])
@@ -39,7 +43,10 @@ def test_intermediates_are_padded_only_by_name_and_outputs_never(asked, device):
     patches = DEFAULT | {"padding.intermediates"} if asked else DEFAULT
     call = any_batch(rand(device, 3, WIDE)), rand(device, WIDE, WIDE)
     (source,) = code_of(lambda x, w: x.sin() @ w, call, patches=patches, **PADDING)
-    assert allocations(source).splitlines() == [f"(s, 1026), ({1056 if asked else 1026}, 1)", "(s, 1026), (1026, 1)"]
+    assert allocations(source).splitlines() == [
+        f"(s, 1026), ({1056 if asked else 1026}, 1)",
+        "(s, 1026), (1026, 1)",
+    ]
 
 
 def test_symbolic_strides_are_padded_and_small_static_ones_are_not(device):
@@ -54,5 +61,8 @@ def test_backward_with_padded_symbolic_strides_at_three_shapes(device):
     def fn(a, b):
         return ((a @ b).t().sin() @ a).tanh()
 
-    calls = [(rand(device, n, 8, grad=True), rand(device, 8, k, grad=True)) for n, k in [(4, 37), (5, 70), (7, 33)]]
+    calls = [
+        (rand(device, n, 8, grad=True), rand(device, 8, k, grad=True))
+        for n, k in [(4, 37), (5, 70), (7, 33)]
+    ]
     same(fn, *calls, sizes="dynamic", config=PAD_DYNAMIC)

@@ -1,0 +1,152 @@
+"""What torch decides for CUDA tensors, checked without a device."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import strideguard
+from strideguard.patches.shared.strides import channels_last_order, lies_in
+from tests.gpu_path.fake_cuda import Tensors, an_h100, source_of
+from tests.support import allocations, assert_expected_inline
+
+pytestmark = [pytest.mark.cuda_build, pytest.mark.triton, pytest.mark.short]
+
+# The input's shape, the weight's, and other options.
+CONVOLUTIONS = {
+    "cudnn": ((8, 8, 8, 8), (4, 8, 3, 3), {}),
+    "half": ((8, 8, 8, 8), (4, 8, 3, 3), {"dtype": torch.float16}),
+    "float64": ((8, 8, 8, 8), (4, 8, 3, 3), {"dtype": torch.float64}),
+    "transposed": ((8, 8, 8, 8), (8, 4, 3, 3), {"transposed": True}),
+    "depthwise": ((8, 8, 8, 8), (8, 1, 3, 3), {"groups": 8}),
+    "1x1": ((8, 8, 8, 8), (4, 8, 1, 1), {}),
+    "one_channel": ((8, 1, 8, 8), (4, 1, 3, 3), {}),
+    "3d": ((8, 8, 8, 8, 8), (4, 8, 3, 3, 3), {}),
+}
+
+
+@pytest.mark.parametrize("unknown", [0, -1], ids=["batch", "width"])
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_an_unbacked_size_gets_the_format_of_torchs_backend(name, unknown):
+    shape, kernel, options = CONVOLUTIONS[name]
+    rank, dtype = len(shape) - 2, options.get("dtype", torch.float32)
+    geometry = (
+        [1] * rank,
+        [0] * rank,
+        [1] * rank,
+        options.get("transposed", False),
+        [0] * rank,
+        options.get("groups", 1),
+    )
+    formats = set()
+    for x_last, weight_last in [(False, False), (True, False), (False, True)]:
+        make = Tensors()
+        x, weight = (
+            make(*shape, last=x_last, dtype=dtype),
+            make(*kernel, last=weight_last, dtype=dtype),
+        )
+        sizes = list(shape)
+        sizes[unknown] = make.unbacked()
+        with an_h100(), make.mode:
+            backend = torch._C._select_conv_backend(x, weight, None, *geometry)
+            expected = torch._C._conv_determine_backend_memory_format(x, weight, backend)
+            result = torch.convolution(
+                make(*sizes, last=x_last, dtype=dtype), weight, None, *geometry
+            )
+        assert backend.name.startswith(("Cudnn", "CudaDepthwise"))
+        contiguous = expected == torch.contiguous_format
+        assert lies_in(result, range(rank + 2) if contiguous else channels_last_order(rank + 2))
+        formats.add(expected)
+    assert len(formats) == 1 if name == "float64" else torch.contiguous_format in formats
+
+
+def masked_convolution():
+    def fn(x, keep, weight, bias):
+        rows = torch.ops.aten.index(x, [keep])
+        return torch.ops.aten.add(F.conv2d(rows, weight, bias), 1).flip(1)
+
+    make = Tensors()
+    return fn, [
+        make(6, 8, 9, 9, last=True),
+        make(6, dtype=torch.bool),
+        make(16, 8, 3, 3, last=True),
+        make(16),
+    ]
+
+
+def test_the_bias_is_split_off_and_channels_last_is_kept_and_held():
+    source = source_of(*masked_convolution())
+    assert re.search(r"extern_kernels.convolution\(.*bias=None\)\n.*_strideguard_conform\(", source)
+    assert_expected_inline(allocations(source), """(u, 16, 7, 7), (784, 1, 112, 16)""")
+
+
+def test_a_1x1_convolution_of_a_dynamic_batch_is_a_matmul_without_a_copy():
+    make = Tensors()
+    batch = make.dynamic(4)
+    inputs = [batch, make(batch, 8, 9, 9, last=True), make(16, 8, 1, 1)]
+    source = source_of(lambda _, x, weight: F.conv2d(x, weight).relu(), inputs, conv_1x1_as_mm=True)
+    assert "extern_kernels.mm(" in source
+    assert_expected_inline(allocations(source), """(81*s, 16), (16, 1)""")
+
+
+def padded_batch(**settings):
+    make = Tensors()
+    batch = make.dynamic(4)
+    return source_of(lambda _, x: x + 1, [batch, make(batch, 50, 1025)], **settings)
+
+
+def test_a_dynamic_batch_is_padded_only_under_pad_outputs():
+    assert_expected_inline(
+        allocations(padded_batch(pad_outputs=True)), """(s, 50, 1025), (52800, 1056, 1)"""
+    )
+    assert_expected_inline(allocations(padded_batch()), """(s, 50, 1025), (51250, 1025, 1)""")
+
+
+def test_the_result_of_a_padded_matmul_has_eagers_strides():
+    make = Tensors()
+    inputs = [make(64, 64, dtype=torch.half), make(64, 1029, dtype=torch.half)]
+    source = source_of(lambda a, b: a @ b, inputs, force_shape_pad=True)
+    assert_expected_inline(
+        allocations(source),
+        """\
+(64, 1032), (1088, 1)
+(64, 1032), (1032, 1)
+(64, 1029), (1029, 1)""",
+    )
+
+
+def test_stock_torch_promises_contiguous_for_the_same_convolution():
+    with strideguard.disabled():
+        fn, inputs = masked_convolution()
+        with an_h100(), inputs[0].fake_mode:
+            assert lies_in(fn(*inputs), range(4))
+
+
+@pytest.mark.parametrize("program", ["convolution", "padding"])
+def test_the_generated_kernels_compile_for_sm_90(program, tmp_path):
+    import runpy
+
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    source = (
+        source_of(*masked_convolution())
+        if program == "convolution"
+        else padded_batch(pad_outputs=True)
+    )
+    kernels = re.findall(
+        r"'signature': (\{.*?\}).*?(@triton.jit\ndef (\w+).*?)\n(?=\S)", source, re.DOTALL
+    )
+    assert kernels
+    for types, code, name in kernels:
+        signature = eval(types)
+        (tmp_path / f"{name}.py").write_text(
+            f"import triton\nimport triton.language as tl\n{code}\n"
+        )
+        kernel = runpy.run_path(str(tmp_path / f"{name}.py"))[name]
+        blocks = {arg: 32 for arg in kernel.arg_names if arg.endswith("BLOCK")}
+        built = triton.compile(
+            triton.compiler.ASTSource(kernel, signature, blocks), GPUTarget("cuda", 90, 32)
+        )
+        assert built.asm["cubin"] and "sm_90" in built.asm["ptx"]

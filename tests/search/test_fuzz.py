@@ -1,0 +1,87 @@
+import json
+
+import pytest
+import torch
+
+from strideguard import cli
+from strideguard.cli import UsageError
+from strideguard.search import fuzz
+from strideguard.search.case import BATCH, Case, Input
+from strideguard.search.generate import generate
+from strideguard.search.journal import Journal
+from strideguard.search.shrink import shrink
+from tests.support import python
+
+FAULTY = Case(
+    (Input("x0", (BATCH, 6), "permuted"),),
+    (
+        "v0 = x0.contiguous() + 1",
+        "v1 = v0[:, 2:]",
+        "v2 = v1.as_strided((2, 2), (6, 1))",
+        "v3 = v2.cos()",
+        "v4 = v0.sum(0)",
+    ),
+    ("v3",),
+    padding=True,
+)
+
+
+def test_programs_are_seeded_varied_and_run_in_eager():
+    cases = [generate(seed) for seed in range(60)]
+    assert cases[:5] == [generate(seed) for seed in range(5)]
+    assert {case.sizes for case in cases} == {"static", "dynamic", "unbacked"}
+    assert {"as_strided", "conv2d", "cat", "sense", "sense_", "cond", "matmul"} <= {
+        name for case in cases for name in case.operations()
+    }
+    for case in cases[:20]:
+        assert Case.from_dict(json.loads(json.dumps(case.to_dict()))) == case
+        for args, _ in case.calls("cpu") if "cond" not in case.operations() else ():
+            assert torch.utils._pytree.tree_leaves(case.function()(*args))
+
+
+def test_shrinking_keeps_only_what_the_failure_needs():
+    small = shrink(FAULTY, lambda case: "as_strided" in case.source())
+    assert small == Case(
+        (Input("x0", (BATCH, 6)),), ("v2 = x0.as_strided((2, 2), (6, 1))",), ("v2",)
+    )
+
+
+def test_a_seeded_slice_has_no_fault_with_the_patches(tmp_path, capsys):
+    assert (
+        cli.main(["fuzz", "--device=cpu", "--count=8", "--shrink=none", "--out", str(tmp_path)])
+        == 0
+    )
+    assert "8 programs" in capsys.readouterr().out
+
+
+def test_a_finding_is_shrunk_written_and_kept_across_an_interruption(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fuzz, "generate", lambda seed: FAULTY)
+    arguments = ["fuzz", "--device=cpu", "--count=1", "--workers=1", "--out", str(tmp_path)]
+    add = Journal.add
+
+    def interrupted(self, seed, **fields):
+        add(self, seed, **fields)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Journal, "add", interrupted)
+        assert cli.main(arguments) == 130
+    with (tmp_path / "results.jsonl").open("a") as file:
+        file.write('{"seed": 0, "patc')
+    assert cli.main(arguments) == 0
+    assert "mended by the patches: wrong numbers, in as_strided" in capsys.readouterr().out
+    events = [json.loads(line) for line in (tmp_path / "results.jsonl").read_text().splitlines()]
+    assert [list(event)[1] for event in events[1:]] == ["stock", "patched", "shrunk"]
+    assert len(events[-1]["shrunk"]["lines"]) <= 3
+    assert "AssertionError" in python(tmp_path / "repro_0.py", check=False, PYTHONPATH="").stderr
+
+
+def test_results_of_another_run_or_damaged_ones_are_left_alone(tmp_path):
+    Journal(tmp_path, {"torch": "2.11"}).add(1, stock=None)
+    before = (tmp_path / "results.jsonl").read_bytes()
+    with pytest.raises(UsageError, match="holds results for .*2.11"):
+        Journal(tmp_path, {"torch": "2.12"})
+    assert (tmp_path / "results.jsonl").read_bytes() == before
+    (tmp_path / "results.jsonl").write_bytes(before + b"rubbish\n")
+    with pytest.raises(UsageError, match="line 3 of .* is damaged"):
+        Journal(tmp_path, {"torch": "2.11"})

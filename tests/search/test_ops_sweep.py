@@ -1,0 +1,22 @@
+import json
+
+import pytest
+
+from strideguard import cli
+
+pytest.importorskip("expecttest")
+
+
+def test_the_sweep_finds_stock_faults_forward_and_backward_and_none_patched(tmp_path, capsys):
+    names = ["-k", "channel_shuffle", "-k", "pad.replicate_negative", "-k", "module nn.LogSigmoid"]
+    arguments = ["ops", "--device=cpu", "--modules", "--backward", "--samples=2", *names]
+    assert cli.main([*arguments, "--stock", "--json", str(tmp_path / "ops.json")]) == 1
+    report = json.loads((tmp_path / "ops.json").read_text())
+    guilty = {fault["op"] for entry in report["ops"] for fault in entry["faults"]}
+    assert {
+        "aten.channel_shuffle.default",
+        "aten.replication_pad2d_backward.default",
+        "aten.log_sigmoid_forward.default",
+    } <= guilty
+    assert cli.main(arguments) == 0
+    assert "patched: 0 of 3 ops differ from eager" in capsys.readouterr().out
