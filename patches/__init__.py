@@ -21,9 +21,12 @@ NEWEST = (2, 16)
 class Patch(NamedTuple):
     stage: str = COMPILER
     requires: tuple[str, ...] = ()
-    broken_from: tuple[int, int] = OLDEST  # the first torch on which the demo fails
-    fixed_in: tuple[int, int] | None = None  # from this torch on, the patch is not applied
+    broken_from: tuple[int, int] = OLDEST  # the first torch that has the fault
+    fixed_in: tuple[int, int] | None = None  # the first after it that has not
     opt_in: bool = False  # applied only when asked for by its own name
+
+    def needed_on(self, version: tuple[int, ...]) -> bool:
+        return self.broken_from <= version and (self.fixed_in is None or version < self.fixed_in)
 
 
 # Machinery that patches depend on; users do not select it.
@@ -42,22 +45,22 @@ PATCHES = {
     "conv.lowering": Patch(requires=("shared.order",)),
     "conv.followers": Patch(TORCH, ("shared.order",)),
     "conv.format": Patch(TORCH, ("conv.lowering", "conv.followers", "view.outputs")),
-    "view.freeze": Patch(),
-    "view.reshape": Patch(),
+    "view.freeze": Patch(fixed_in=(2, 15)),
+    "view.reshape": Patch(broken_from=(2, 12), fixed_in=(2, 15)),
     "view.unfold": Patch(),
     "view.as_strided": Patch(requires=_PINS),
     "view.dtype": Patch(requires=_PINS),
     "view.control_flow": Patch(requires=_PINS),
-    "view.branches": Patch(TORCH, ("shared.order",)),
+    "view.branches": Patch(TORCH, ("shared.order",), fixed_in=(2, 14)),
     "view.outputs": Patch(requires=_PINS),
-    "view.tangents": Patch(),
+    "view.tangents": Patch(broken_from=(2, 12)),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),
     "ops.effects": Patch(requires=("shared.traced",)),
     "ops.fallbacks": Patch(requires=("shared.traced", "aten.results")),
     "ops.wrong_fake": Patch(),
     "padding.threshold": Patch(requires=_VIEWS),
-    "padding.backward": Patch(requires=_PINS),
+    "padding.backward": Patch(requires=_PINS, fixed_in=(2, 15)),
     "padding.dynamic_batch": Patch(requires=_VIEWS),
     "padding.intermediates": Patch(requires=("padding.dynamic_batch",), opt_in=True),
     "aten.results": Patch(),

@@ -107,12 +107,16 @@ def _obstacle(name: str) -> Status | None:
     """Why this torch does not get the patch, whatever else is wanted."""
     if not _watcher.imported(TORCH):
         return None
-    version, fixed_in = torch_version(), _ALL[name].fixed_in
+    version, patch = torch_version(), _ALL[name]
     if version < OLDEST:
         found = sys.modules["torch"].__version__
         return Status(name, UNAVAILABLE, "torch {} is older than {}.{}".format(found, *OLDEST))
-    if fixed_in and version >= fixed_in:
-        return Status(name, NOT_NEEDED, "fixed in torch {}.{}".format(*fixed_in))
+    if patch.fixed_in and version >= patch.fixed_in:
+        return Status(name, NOT_NEEDED, "fixed in torch {}.{}".format(*patch.fixed_in))
+    if not patch.needed_on(version):
+        return Status(
+            name, NOT_NEEDED, "the fault came with torch {}.{}".format(*patch.broken_from)
+        )
     if name in _failures:
         return Status(name, UNAVAILABLE, _failures[name])
     for need in selection.needs(name):

@@ -11,7 +11,6 @@ import torch
 import strideguard
 from strideguard.harness.demos import generated_code
 from strideguard.harness.setting import Compiled, Setting
-from strideguard.patches import PATCHES, torch_version
 from strideguard.selection import DEFAULT
 
 try:
@@ -46,11 +45,6 @@ def allocations(source):
     """A line for each buffer that the code allocates, with its symbols named alike."""
     found = re.findall(r"= empty_strided_\w+\((.*), torch\.\w+\)", source)
     return re.sub(r"\b([su])\d+\b", r"\1", "\n".join(found))
-
-
-def broken_here(name):
-    patch = PATCHES[name]
-    return patch.broken_from <= torch_version() < (patch.fixed_in or (99, 0))
 
 
 def python(*args, cwd=None, check=True, **variables):

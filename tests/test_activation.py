@@ -97,7 +97,9 @@ def test_a_family_or_a_patch_brings_only_what_it_needs():
     strideguard.activate("padding")
     assert {"ops.mutation", "padding.dynamic_batch", "view.freeze"} <= on()
     assert not {"padding.intermediates", "conv.format"} & on()
-    with pytest.raises(ValueError, match="unknown patch name 'veiw'. Valid names: all, conv, view"):
+    with pytest.raises(
+        ValueError, match=r"unknown patch name 'veiw'. Valid names: all, conv, view"
+    ):
         strideguard.activate("conv", "veiw")
     assert "conv.format" not in on()
 
@@ -154,7 +156,8 @@ def test_an_older_torch_gets_one_warning_and_a_newer_one_gets_the_patches(monkey
     strideguard.deactivate()
     monkeypatch.setattr(torch, "__version__", "2.10.1")
     assert caught_while_activating() == [
-        "strideguard: torch 2.10.1 is older than 2.11, so no patch is applied and torch behaves as stock"
+        "strideguard: torch 2.10.1 is older than 2.11, "
+        "so no patch is applied and torch behaves as stock"
     ]
     assert not on()
     monkeypatch.setattr(torch, "__version__", "2.30.0a0+git1234")

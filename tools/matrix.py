@@ -28,8 +28,7 @@ def build(home: Path, version: str) -> None:
 
 def cell(row: dict[str, str], version: str) -> tuple[str, bool]:
     """What the table says, and whether it is what the patch records."""
-    patch, number = PATCHES[row["patch"]], tuple(map(int, version.split(".")))
-    needed = patch.broken_from <= number < (patch.fixed_in or (99, 0))
+    needed = PATCHES[row["patch"]].needed_on(tuple(map(int, version.split("."))))
     if row["verdict"] == "mended":
         return f"{row['stock']}: mended", needed
     if row["verdict"] == "not broken here":

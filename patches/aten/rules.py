@@ -120,7 +120,7 @@ def _decomposition(original: Function, proxy_mode: Any, op: Any, args: Any, kwar
         fakes = iter(tree_leaves(op(*args, **kwargs)))
 
     def mend(result: Any) -> Any:
-        fake = next(fakes, None)
+        fake: Any = next(fakes, None)
         if not (_has_order(result) and _has_order(fake)):
             return result
         if example(fake.shape) != example(result.shape) or not lies_in(fake, order_of(fake)):

@@ -9,6 +9,7 @@ https://github.com/pytorch/pytorch/issues/82846
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +28,6 @@ from ..shared.edit import Edit, Function
 from ..shared.strides import evaluate, example, has_unbacked, is_strided, is_unbacked
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
-_asking = threading.local()
 
 
 def _python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any]) -> bool:
@@ -36,8 +36,8 @@ def _python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any
     return original(shape, strides)
 
 
-def _guard_bool(original: Function, self: Any, file: str, line: int) -> bool:
-    if getattr(_asking, "now", False):
+def _guess(thread: int, original: Function, self: Any, file: str, line: int) -> bool:
+    if threading.get_ident() == thread:
         return bool(evaluate(self.expr, self.shape_env))
     return original(self, file, line)
 
@@ -47,17 +47,15 @@ def _answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Any:
     tensor = original(*args, **kwargs)
     symbolic = tensor._has_symbolic_sizes_strides
     if symbolic and is_strided(tensor) and tensor.dim() in _FORMATS and has_unbacked(tensor):
-        _asking.now = True
-        try:
-            with _disable_current_modes(), no_dispatch():
-                torch.ops.aten.is_strides_like_format(tensor, _FORMATS[tensor.dim()])
-        finally:
-            _asking.now = False
+        guesses = Edit()
+        guesses.wrap(SymNode, "guard_bool", functools.partial(_guess, threading.get_ident()))
+        with guesses, _disable_current_modes(), no_dispatch():
+            torch.ops.aten.is_strides_like_format(tensor, _FORMATS[tensor.dim()])
     return tensor
 
 
 def _global_pool(original: Function, x: torch.Tensor, output_size: Sequence[Any]) -> torch.Tensor:
-    """ATen marks this result channels-last with `as_strided_`, which an unbacked size cannot take."""
+    """ATen makes this result channels-last with `as_strided_`, which needs a backed size."""
     rank = len(output_size) + 2
     is_global = rank == x.dim() and all(isinstance(n, int) and n == 1 for n in output_size)
     if (
@@ -73,7 +71,7 @@ def install(edit: Edit) -> None:
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool2d.default, _global_pool)
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool3d.default, _global_pool)
     edit.wrap(_prims_common, "are_strides_like_channels_last_or_false", _python_rule)
-    edit.wrap(SymNode, "guard_bool", _guard_bool)
+    edit.need(SymNode, "guard_bool")
     edit.wrap(FakeTensor, "__new__", _answer_in_advance)
     edit.wrap(FunctionalTensor, "__new__", _answer_in_advance)
 

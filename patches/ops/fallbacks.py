@@ -43,7 +43,7 @@ def _make_fallback(original: Function, op: Any, *args: Any, **kwargs: Any) -> An
 
 def _traced_strides(node: Node, *args: Any, **kwargs: Any) -> Any:
     def constrain(arg: Any, source: Any) -> Any:
-        like = traced.value(source) if isinstance(source, Node) else None
+        like: Any = traced.value(source) if isinstance(source, Node) else None
         return force(arg, like.stride()) if isinstance(arg, ir.IRNode) and is_strided(like) else arg
 
     sources = iter(tree_leaves((node.args, node.kwargs)))

@@ -70,7 +70,8 @@ static void strideguard_conform(Handle& tensor, const std::vector<int64_t>& size
             real += (d ? ", " : "") + std::to_string(strides[d]);
             fake += (d ? ", " : "") + std::to_string(stride[d]);
         }
-        std::fprintf(stderr, "strideguard: %s returned strides (%s), but its fake promised (%s). %s\\n",
+        std::fprintf(stderr,
+                     "strideguard: %s returned strides (%s), but its fake promised (%s). %s\\n",
                      op, real.c_str(), fake.c_str(), ADVICE);
     }
     int32_t dtype, device, index;

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -90,5 +90,5 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
     return sizes == example(b.shape) and agree(sizes, example(a.stride()), example(b.stride()))
 
 
-def is_strided(value: Any) -> bool:
+def is_strided(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested

@@ -28,7 +28,7 @@ class _Record(NamedTuple):
 def value(node: Node) -> Any:
     """The node's fake value with eager's strides."""
     current = node.meta.get("val")
-    traced = node.meta[_KEY].value if _KEY in node.meta else None
+    traced: Any = node.meta[_KEY].value if _KEY in node.meta else None
     if is_strided(traced) and is_strided(current) and traced.dtype == current.dtype:
         return traced if example(traced.shape) == example(current.shape) else current
     return current

@@ -1,33 +1,52 @@
-"""`torch.cond` refuses dense results with an unbacked size: "not a simple accumulative multiplication".
+"""`torch.cond` takes dense results with an unbacked size for slices, and refuses them.
 
-It rebuilds the strides from the sizes, and does not recognise `Max(1, n)` as `n`. Here it is
-shown results whose strides are plain products.
+To merge the branches' results it rebuilds their strides from the sizes, and does not recognise
+`Max(1, n)` as `n`. Results that are laid out alike need no merging.
 """
 
 from __future__ import annotations
 
+import functools
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..shared.demo import Demo, masks, rand
 from ..shared.edit import Edit, Function
-from ..shared.strides import dense, is_strided, is_unbacked, lies_in, order_of
+from ..shared.strides import has_unbacked, is_strided, lies_in, order_of
+
+_COND = "torch._higher_order_ops.cond"  # the package has a function of the same name
 
 
-def _with_plain_strides(value: Any) -> Any:
-    if not (is_strided(value) and is_unbacked(value.stride()) and lies_in(value, order_of(value))):
-        return value
-    return value.new_empty_strided(value.shape, dense(value.shape, order_of(value)))
+def _describe(tensor: torch.Tensor) -> list[Any]:
+    return [tensor.dtype, tensor.device, *map(str, tensor.shape), order_of(tensor)]
 
 
-def _merge_output(original: Function, *args: Any) -> Any:
-    return original(*torch.utils._pytree.tree_map(_with_plain_strides, args))
+def _merge(outer: Any, original: Function, a: Any, b: Any, mode: Any) -> Any:
+    from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+
+    dense = all(is_strided(t) and lies_in(t, order_of(t)) for t in (a, b))
+    if not dense or not has_unbacked(a) or _describe(a) != _describe(b):
+        return original(a, b, mode)
+    if not free_unbacked_symbols(a) <= free_unbacked_symbols(outer):  # one from inside a branch
+        return original(a, b, mode)
+    return a.new_empty_strided(a.shape, a.stride())
+
+
+def _fake(
+    original: Function, mode: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any
+) -> Any:
+    merging = Edit()
+    merging.wrap(import_module(_COND), "_merge_output", functools.partial(_merge, list(operands)))
+    with merging:
+        return original(mode, pred, true_fn, false_fn, operands)
 
 
 def install(edit: Edit) -> None:
-    edit.wrap(import_module("torch._higher_order_ops.cond"), "_merge_output", _merge_output)
+    Edit().wrap(import_module(_COND), "_merge_output", functools.partial(_merge, []))  # only checks
+    edit.wrap(torch.ops.higher_order.cond.python_key_table, FakeTensorMode, _fake)
 
 
 def demo(device: str) -> Demo:

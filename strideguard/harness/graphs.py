@@ -110,7 +110,8 @@ class Captured:
             if node.op != "placeholder" and (node is last or not inside.issuperset(node.users))
             if isinstance(value_of(node), (torch.Tensor, tuple, list))
         ]
-        graph, copies = Graph(), {}
+        graph = Graph()
+        copies: dict[Node, Node] = {}
         for node in nodes:
             if node in inside or name_of(node).endswith(_MODE_SWITCHES):
                 copies[node] = graph.node_copy(node, copies.__getitem__)

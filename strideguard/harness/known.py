@@ -56,7 +56,8 @@ def _entries(data: Any) -> list[dict[str, Any]]:
             raise ValueError(f'entry {n} has no "op"')
         if unknown := entry.keys() - _FIELDS:
             raise ValueError(
-                f"entry {n} has the unknown field {min(unknown)!r}; valid are {', '.join(sorted(_FIELDS))}"
+                f"entry {n} has the unknown field {min(unknown)!r}; "
+                f"valid are {', '.join(sorted(_FIELDS))}"
             )
         texts = [*_versions(entry), *(value for key, value in entry.items() if key != "torch")]
         if not all(isinstance(text, str) for text in texts):

@@ -14,9 +14,9 @@ from triton.runtime.interpreter import TensorHandle
 
 from ..patches.shared.edit import Edit
 
-_SAME_NAME = """acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2
-expm1 floor fmod hypot isinf isnan lgamma log log10 log1p log2 nextafter pow rsqrt signbit sin sinh
-sqrt tan tanh trunc""".split()  # noqa: SIM905
+_SAME_NAME = """acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp
+exp2 expm1 floor fmod hypot isinf isnan lgamma log log10 log1p log2 nextafter pow rsqrt signbit sin
+sinh sqrt tan tanh trunc""".split()  # noqa: SIM905
 _FUNCTIONS = {
     **{name: getattr(torch, name) for name in _SAME_NAME},
     "nearbyint": torch.round,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -55,9 +55,7 @@ def _whole(tensor: Tensor) -> Tensor:
 class OpTrials:
     """A job for `isolated`."""
 
-    def __init__(
-        self, op: Callable[..., Any], call: Call, layouts: list[str], interpret: bool
-    ) -> None:
+    def __init__(self, op: Any, call: Call, layouts: list[str], interpret: bool) -> None:
         self.op, self.call, self.interpret = op, call, interpret
         self.has_schema = isinstance(op, torch._ops.OpOverload)
         if self.has_schema:

@@ -182,9 +182,9 @@ class Program:
             ):
                 message = f"{name} has other strides than in eager"
                 yield Fault("strides", message, argument=name, eager=eager, compiled=compiled)
-            before, after = want.shares_with.get(name), got.shares_with.get(name)
+            before, after = (run.shares_with.get(name, "nothing") for run in (want, got))
             if "aliasing" not in ignore and before != after:
-                message = f"{name} shares memory with {after or 'nothing'}, in eager with {before or 'nothing'}"
+                message = f"{name} shares memory with {after}, in eager with {before}"
                 yield Fault("aliasing", message, argument=name)
 
 

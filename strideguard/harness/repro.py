@@ -43,7 +43,7 @@ def _tensor(tensor: Tensor, most_values: int = _MOST_VALUES) -> str:
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     whole = empty.set_(tensor.untyped_storage())
     drawn = tensor.is_complex() or (tensor.is_floating_point() and len(whole) > most_values)
-    values = whole.tolist() if not drawn else len(whole)
+    values: Any = whole.tolist() if not drawn else len(whole)
     if tensor.is_floating_point() and not drawn:
         values = [float(f"{value:.7g}") for value in values]
     parts = [tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype]

@@ -98,7 +98,7 @@ def against_contiguous(op: Any, args: Any, kwargs: Any, gradients: Any = None) -
 
     def observe(args: Any, kwargs: Any, gradients: Any) -> Any:
         named = dict(zip((a.name for a in op._schema.arguments), args, strict=False), **kwargs)
-        fixed = [named.get(a.name) for a in op._schema.arguments if not a.alias_info]
+        fixed: Any = [named.get(a.name) for a in op._schema.arguments if not a.alias_info]
         fixed = [t for t in tree_leaves(fixed) if isinstance(t, torch.Tensor)]
         before = [t.detach().clone() for t in fixed]
         results = [t for t in tree_leaves(op(*args, **kwargs)) if isinstance(t, torch.Tensor)]

@@ -55,7 +55,8 @@ class Summary:
         known = sum(bool(self.known.reason_for(fault)) for fault in distinct)
         lines.append(
             f"{count(len(distinct) - known, 'fault')}{f' and {known} known' if known else ''}; "
-            f"checked {count(self.counts['op_calls'], 'call')} of {count(len(self.ops), 'custom op')} "
+            f"checked {count(self.counts['op_calls'], 'call')} "
+            f"of {count(len(self.ops), 'custom op')} "
             f"in {count(self.counts['layouts'], 'layout')}, "
             f"and {count(self.counts['compiled_calls'], 'call')} of compiled graphs"
             + ("; Triton kernels were interpreted on the CPU" if self.interpreted else "")

@@ -112,8 +112,8 @@ def _search(options: argparse.Namespace, journal: Journal, seeds: range) -> None
         if (worst := _worst(journal.records[seed])) and "shrunk" not in journal.records[seed]
         if worst[0] in wanted and not excuse_for(generate(seed), worst[1])
     ]
-    work = functools.partial(_shrink, options)
-    results = isolated(work, failures, 20 * options.timeout, options.workers, tasks_each=3)
+    shrink_one = functools.partial(_shrink, options)
+    results = isolated(shrink_one, failures, 20 * options.timeout, options.workers, tasks_each=3)
     for (seed, *_), result in with_progress(results, len(failures), "shrinking"):
         if not isinstance(result, Died):
             journal.add(seed, shrunk=result[0].to_dict(), shrunk_failure=result[1])

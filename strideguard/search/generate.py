@@ -103,7 +103,7 @@ class Builder(random.Random):
             ):
                 raise ValueError("too small or too large")
             if self.case.grad:  # an update may have spoilt what backward needs
-                sum(t.sum() for n, t in scopes[-1].items() if n[0] == "v").backward()
+                torch.autograd.backward([t.sum() for n, t in scopes[-1].items() if n[0] == "v"])
         self.scopes = scopes
 
     def _start(self) -> None:

@@ -33,7 +33,8 @@ def permute(b: Builder, x: Variable) -> str:
 
 @_move(4)
 def subscript(b: Builder, x: Variable) -> str:
-    return f"{x}[{':, ' * b.randrange(x.rank)}{b.choice(['1:', ':-1', '::2', '1::2', '1', ':2', 'None'])}]"
+    skipped = ":, " * b.randrange(x.rank)
+    return f"{x}[{skipped}{b.choice(['1:', ':-1', '::2', '1::2', '1', ':2', 'None'])}]"
 
 
 @_move(1)
@@ -182,7 +183,8 @@ def join_or_split(b: Builder, x: Variable) -> str:
         return (
             f"torch.{b.choice(['cat', 'cat', 'stack'])}([{x}, {b.like(x)}], {b.randrange(x.rank)})"
         )
-    return f"{x}.{b.choice(['chunk(2, {})', 'split(2, {})', 'unbind({})']).format(b.fixed_dim(x))}[{b.randint(0, 1)}]"
+    pieces = b.choice(["chunk(2, {})", "split(2, {})", "unbind({})"]).format(b.fixed_dim(x))
+    return f"{x}.{pieces}[{b.randint(0, 1)}]"
 
 
 @_move(4)

@@ -76,7 +76,7 @@ def _has_a_layout(sample: Sample) -> bool:
 
 
 class _Trials(OpTrials):
-    """Only strides are compared: some of torch's ops rightly depend on the layout of their input."""
+    """Only strides are compared: the values of some of torch's ops rightly depend on layout."""
 
     def traced_strides(self, step: Step) -> Result:
         call = self.arguments(step)
@@ -87,7 +87,7 @@ class _Trials(OpTrials):
         except Exception:  # it does not take this layout
             return Result(checked=False)
         try:
-            fault = fakes.first_difference(self.op, *layouts.copied(call), real)
+            fault = fakes.first_difference(self.op, call[0], call[1], real)
         except Exception as error:
             return Result(
                 notes=[f"a sample that does not trace: {type(error).__name__}"], checked=False
@@ -125,10 +125,8 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
                 for text in result.notes:
                     note(report, text)
                 for fault in result.faults:
-                    fault.op, fault.source = (
-                        fault.op if fault.op.startswith("aten.") else name,
-                        None,
-                    )  # type: ignore[union-attr]
+                    fault.op = fault.op if str(fault.op).startswith("aten.") else name
+                    fault.source = None
                     add(report, fault, str(step))
     return report
 
@@ -172,13 +170,13 @@ def main(options: argparse.Namespace) -> int:
                 if fault.traced and fault.eager
                 else ""
             )
-            print(
-                f"  {fault.op}, {fault.seen_with[0] if fault.seen_with else fault.kind}: {fault.message}{strides}"
-            )
+            step = fault.seen_with[0] if fault.seen_with else fault.kind
+            print(f"  {fault.op}, {step}: {fault.message}{strides}")
     checked = sum(bool(report.checked or report.faults) for report in reports)
     print(
         f"torch {torch.__version__}, {'stock' if options.stock else 'patched'}: {len(faulty)} of "
-        f"{count(checked, 'op')} differ from eager; {len(reports) - checked} more have no sample with a layout that traces"
+        f"{count(checked, 'op')} differ from eager; "
+        f"{len(reports) - checked} more have no sample with a layout that traces"
     )
     if options.json:
         head = {"format": FORMAT, "torch": torch.__version__, "patched": not options.stock}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import re
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from .case import Case
 
@@ -20,7 +22,8 @@ def _defined(line: str) -> str | None:
 
 def _tidy(case: Case) -> Case:
     """Without the lines and inputs that neither an output nor an update needs."""
-    needed, lines = set(case.outputs), []
+    needed = set(case.outputs)
+    lines: list[str] = []
     for line in reversed(case.lines):
         if _defined(line) in (*needed, None):
             needed.update(_words(line))
@@ -32,7 +35,9 @@ def _tidy(case: Case) -> Case:
 
 
 def _simpler(case: Case) -> Iterator[Case]:
-    change = lambda **parts: _tidy(dataclasses.replace(case, **parts))  # noqa: E731
+    def change(**parts: Any) -> Case:
+        return _tidy(dataclasses.replace(case, **parts))
+
     for output in case.outputs if len(case.outputs) > 1 else ():
         yield change(outputs=(output,))
     for n, line in reversed(list(enumerate(case.lines))):
@@ -40,10 +45,8 @@ def _simpler(case: Case) -> Iterator[Case]:
         if name is None:
             yield change(lines=rest)
         else:  # what used the line's result uses its first operand
-            bypass = lambda texts, name=name, line=line: tuple(
-                re.sub(rf"\b{name}\b", _words(line)[1], t) for t in texts
-            )
-            yield change(lines=bypass(rest), outputs=bypass(case.outputs))
+            bypass = functools.partial(re.sub, rf"\b{name}\b", _words(line)[1])
+            yield change(lines=tuple(map(bypass, rest)), outputs=tuple(map(bypass, case.outputs)))
     if case.grad:
         yield change(grad=False)
     if case.padding:

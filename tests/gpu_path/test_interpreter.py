@@ -103,7 +103,8 @@ def test_the_plugin_interprets(kernels, tmp_path):
     (tmp_path / "test_it.py").write_text(
         "import torch\nfrom tests.gpu_path import kernels\n"
         "def test_op():\n    kernels.scale_rows_op(torch.randn(4, 6))\n"
-        "def test_compiled():\n    torch.compile(lambda x: kernels.double_jit(x.sin()))(torch.randn(4, 6))\n"
+        "def test_compiled():\n"
+        "    torch.compile(lambda x: kernels.double_jit(x.sin()))(torch.randn(4, 6))\n"
     )
     output = python("-m", "pytest", "--strideguard-interpret", cwd=tmp_path, check=False).stdout
     assert "1 failed, 1 passed" in output, output

@@ -4,8 +4,7 @@ import pytest
 
 from strideguard import selection
 from strideguard.harness.demos import symptom
-from strideguard.patches import PATCHES
-from tests.support import broken_here
+from strideguard.patches import PATCHES, torch_version
 
 pytestmark = pytest.mark.short
 
@@ -18,4 +17,4 @@ def test_the_demo_passes_with_the_patch_alone(name, device):
 @pytest.mark.parametrize("name", PATCHES)
 def test_the_demo_fails_without_it_on_the_recorded_versions(name):
     others = frozenset(n for n in selection.DEFAULT if name not in selection.with_needs([n]))
-    assert (symptom(name, "cpu", others) is not None) == broken_here(name)
+    assert (symptom(name, "cpu", others) is not None) == PATCHES[name].needed_on(torch_version())

@@ -79,9 +79,9 @@ def test_a_finding_is_shrunk_written_and_kept_across_an_interruption(tmp_path, m
 def test_results_of_another_run_or_damaged_ones_are_left_alone(tmp_path):
     Journal(tmp_path, {"torch": "2.11"}).add(1, stock=None)
     before = (tmp_path / "results.jsonl").read_bytes()
-    with pytest.raises(UsageError, match="holds results for .*2.11"):
+    with pytest.raises(UsageError, match=r"holds results for .*2.11"):
         Journal(tmp_path, {"torch": "2.12"})
     assert (tmp_path / "results.jsonl").read_bytes() == before
     (tmp_path / "results.jsonl").write_bytes(before + b"rubbish\n")
-    with pytest.raises(UsageError, match="line 3 of .* is damaged"):
+    with pytest.raises(UsageError, match=r"line 3 of .* is damaged"):
         Journal(tmp_path, {"torch": "2.11"})
