@@ -22,10 +22,11 @@ from .graphs import value_of
 from .layouts import copied
 from .program import Call, really_eager
 from .report import Fault, Layout, Unchecked
+from .schema import named_arguments
 from .setting import Setting
 from .trees import named_tensors, tensors
 from .trial import trial
-from .watch import Observer, Watch, named_arguments
+from .watch import Observer, Watch
 
 
 def _argument_layouts(op: Any, args: Any, kwargs: Any) -> dict[str, Layout]:

@@ -12,7 +12,12 @@ import sympy
 import torch
 from torch import Tensor
 from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensorMode, UnsupportedOperatorException
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
@@ -33,7 +38,12 @@ def is_custom(op: Any) -> bool:
 
 
 def has_no_fake(error: Exception) -> bool:
-    return isinstance(error, UnsupportedOperatorException) or "no fake impl" in str(error)
+    kinds = (
+        UnsupportedOperatorException,
+        DataDependentOutputException,
+        DynamicOutputShapeException,
+    )
+    return isinstance(error, kinds) or "no fake impl" in str(error)
 
 
 @contextmanager

@@ -58,6 +58,8 @@ def _serve(work: Work, pipe: Connection) -> None:
             result = work(task)
         except Exception:
             result = _Raised(traceback.format_exc())
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # after a bad access this raises, and so ends the worker
         pipe.send(result)
 
 

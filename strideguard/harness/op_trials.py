@@ -1,10 +1,8 @@
-"""The steps of `check_op`: one call of the op for each layout of each argument."""
+"""One step of `check_op`: the call, against its fake, its schema and the contiguous call."""
 
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,24 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import closeness, fakes, repro, source, state
+from . import closeness, fakes, repro, schema, source, state
 from .layouts import GIVEN, Copier, derive, is_out_of_memory, layout_for
-from .program import Call, seeds_for
+from .op_steps import GRADIENT, Plan, Step
+from .program import seeds_for
 from .report import YOUR_KERNEL, Fault, Layout, Unchecked, brief
 from .trees import map_tensors, named_tensors, tensors
-from .watch import named_arguments, written_arguments
+from .watch import Observer, Watch
 
-EVERY, GRADIENT = "every argument", "the incoming gradient"
 _FIX = "read it by its strides, or call .contiguous() on it first, or raise an error for it"
-
-
-@dataclass(frozen=True)
-class Step:
-    layout: str
-    argument: str = EVERY
-
-    def __str__(self) -> str:
-        return f"{self.argument} {'as given' if self.layout == GIVEN else self.layout}"
 
 
 @dataclass
@@ -41,278 +30,172 @@ class Result:
 
 @dataclass
 class _Run:
-    call: Call
-    results: Any
-    before: list[Tensor]  # each argument's whole storage
-    seeds: list[Tensor] | None
-    values: dict[tuple[str, str], Tensor]
+    inputs: dict[str, Tensor]
+    before: dict[str, Tensor]  # each input's memory
+    results: Any = None
+    seeds: list[Tensor] | None = None
+    values: dict[tuple[str, str], Tensor] = field(default_factory=dict)
+    wrong_fakes: list[Fault] = field(default_factory=list)  # of the ops that backward calls
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+def kernel_fault(
+    plan: Plan, step: Step, kind: str, message: str, argument: str | None = None, fix: str = _FIX
+) -> Fault:
+    argument = argument or step.argument
+    tensor = plan.inputs(plan.arguments(step)).get(argument)
+    name, code = getattr(plan.op, "__qualname__", None), plan.op
+    if plan.has_schema:
+        in_backward = kind == "gradient" or argument == GRADIENT
+        name, code = (
+            str(plan.op),
+            (source.backward_of if in_backward else source.kernel_of)(plan.op),
+        )
+    layout = None if tensor is None else Layout.of(tensor)
+    where = source.of_function(code)
+    return Fault(kind, message, name, argument, where, layout, owner=YOUR_KERNEL, fix=fix)
 
 
-class OpTrials:
-    """A job for `isolated`."""
+def try_step(plan: Plan, interpret: bool, step: Step) -> Result:
+    scope: Any = nullcontext()
+    if interpret:
+        from .interpreter import interpreting
 
-    def __init__(self, op: Any, call: Call, layouts: list[str], interpret: bool) -> None:
-        self.op, self.call, self.interpret = op, call, interpret
-        self.has_schema = isinstance(op, torch._ops.OpOverload)
-        if self.has_schema:
-            named = named_arguments(op, *call)
-        else:
-            named = {**{f"args[{n}]": arg for n, arg in enumerate(call[0])}, **call[1]}
-        pairs = [(key, *pair) for key, value in named.items() for pair in named_tensors(value, key)]
-        self.names = [name for _, name, _ in pairs]
-        written = written_arguments(op) if self.has_schema else set(named)
-        self.written = {name for key, name, _ in pairs if key in written}
-        self.steps = list(self._plan(layouts))
+        scope = interpreting()
+    try:
+        with scope as launches:
+            return _Trial(plan, step, launches).result()
+    except Exception as error:
+        if not _is_a_limit(error):
+            raise
+        return Result(notes=[f"{step}: {brief(error)}"], checked=False)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "op": str(self.op) if self.has_schema else self.op}
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields)
-        if self.has_schema:
-            self.op = functools.reduce(getattr, fields["op"].split("."), torch.ops)
+def _is_a_limit(error: Exception) -> bool:
+    return is_out_of_memory(error) or isinstance(error, Unchecked)
 
-    def _plan(self, layouts: list[str]) -> Iterator[Step]:
-        yield Step("contiguous")
-        arguments = dict(zip(self.names, tensors(self.call), strict=True))
-        if GIVEN in layouts and any(
-            layout_for(t, "contiguous") != Layout.of(t) for t in arguments.values()
-        ):
-            yield Step(GIVEN)
-        for layout in layouts:
-            if layout in (GIVEN, "contiguous"):
-                continue
-            names = [
-                name
-                for name, tensor in arguments.items()
-                if layout_for(tensor, layout)
-                and not (layout == "broadcast" and self.has_schema and name in self.written)
-            ]
-            yield from (Step(layout, name) for name in names)
-            if len(names) > 1 and layout in ("permuted", "channels_last"):
-                yield Step(layout)
-        if torch.is_grad_enabled() and any(t.requires_grad for t in arguments.values()):
-            yield from (
-                Step(name, GRADIENT) for name in layouts if name not in (GIVEN, "contiguous")
-            )
 
-    def __len__(self) -> int:
-        return len(self.steps)
+class _Trial:
+    def __init__(self, plan: Plan, step: Step, launches: Any) -> None:
+        self.plan, self.step, self.launches = plan, step, launches
+        self.op, self.call = plan.op, plan.arguments(step)
+        self.fault = functools.partial(kernel_fault, plan, step)
+        self.notes: list[str] = []
 
-    def arguments(self, step: Step) -> Call:
-        if step.layout == GIVEN:
-            return self.call
-        names = iter(self.names)
+    def _run(self, dense: bool, seed: int = 0, widen: bool = False) -> _Run:
+        copier, names = Copier(widen), iter(self.plan.names)
 
-        def relay(tensor: Tensor) -> Tensor:
-            chosen = step.argument in (EVERY, next(names)) and layout_for(tensor, step.layout)
-            return derive(tensor, step.layout if chosen else "contiguous")
+        def fresh(tensor: Tensor) -> Tensor:
+            grad = next(names) not in self.plan.written and tensor.requires_grad
+            tensor = derive(tensor, "contiguous") if dense else tensor
+            return copier(tensor.detach()).requires_grad_(grad)
 
-        return map_tensors(relay, self.call)
-
-    def _run(
-        self, call: Call, seed_layout: str, dense: bool, seed: int = 0, widen: bool = False
-    ) -> _Run:
-        copier = Copier(widen)
-        if dense:
-            call = map_tensors(lambda t: derive(t, "contiguous"), call)
-        call = map_tensors(lambda t: copier(t.detach().requires_grad_(t.requires_grad)), call)
-        inputs = dict(zip(self.names, tensors(call), strict=True))
-        before = [_whole(t).clone() for t in inputs.values()]
+        call = map_tensors(fresh, self.call)
+        inputs = self.plan.inputs(call)
+        run = _Run(inputs, {name: schema.memory_of(t).clone() for name, t in inputs.items()})
         with state.seeded(seed):
-            results = self.op(*call[0], **call[1])
-        outputs = dict(named_tensors(results, "result"))
-        values = {("values", name): t.detach() for name, t in outputs.items()}
-        values.update({("mutation", name): t.detach() for name, t in inputs.items()})
+            run.results = self.op(*call[0], **call[1])
+        outputs = dict(named_tensors(run.results, "result"))
+        run.values.update({("values", name): t.detach() for name, t in outputs.items()})
+        run.values.update({("mutation", name): t.detach() for name, t in inputs.items()})
         ends = [t for t in outputs.values() if t.requires_grad]
         leaves = {name: t for name, t in inputs.items() if t.requires_grad}
-        seeds = None
-        if ends and leaves and self._has_backward:
-            seeds = [derive(derive(s, "contiguous"), seed_layout) for s in seeds_for(ends)]
-            seeds = [derive(s, "contiguous") for s in seeds] if dense else seeds
-            grads = torch.autograd.grad(ends, list(leaves.values()), seeds, materialize_grads=True)
-            values.update(
-                {
-                    ("gradient", f"the gradient of {n}"): g
-                    for n, g in zip(leaves, grads, strict=True)
-                }
-            )
-        return _Run(call, results, before, seeds, values)
+        if ends and leaves and (not self.plan.has_schema or schema.has_backward(self.op)):
+            layout = self.step.layout if self.step.argument == GRADIENT else "contiguous"
+            seeds = [derive(derive(seed, "contiguous"), layout) for seed in seeds_for(ends)]
+            run.seeds = [derive(seed, "contiguous") for seed in seeds] if dense else seeds
+            watch = Watch([])
+            with nullcontext() if dense else Observer(watch):
+                grads = torch.autograd.grad(
+                    ends, [*leaves.values()], run.seeds, materialize_grads=True
+                )
+            run.wrong_fakes = watch.wrong_fakes
+            for name, grad in zip(leaves, grads, strict=True):
+                run.values["gradient", f"the gradient of {name}"] = grad
+        return run
 
-    @functools.cached_property
-    def _has_backward(self) -> bool:
-        definition = self.has_schema and torch._library.custom_ops.OPDEFS.get(self.op.name())
-        if definition:
-            return definition._backward_fn is not None
-        has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-        keys = ("Autograd", "AutogradCPU", "AutogradCUDA", "CompositeImplicitAutograd")
-        return not self.has_schema or any(has_kernel(self.op.name(), key) for key in keys)
-
-    def __call__(self, index: int) -> Result:
-        step = self.steps[index]
-        scope: Any = nullcontext()
-        if self.interpret:
-            from .interpreter import interpreting
-
-            scope = interpreting()
-        try:
-            with scope as launches:
-                return self._compare(step, launches)
-        except Exception as error:
-            if not (is_out_of_memory(error) or isinstance(error, Unchecked)):
-                raise
-            return Result(notes=[f"{step}: {brief(error)}"], checked=False)
-
-    def _compare(self, step: Step, launches: Any) -> Result:
-        call = self.arguments(step)
-        seed_layout = step.layout if step.argument == GRADIENT else "contiguous"
+    def result(self) -> Result:
         runs = []
         for dense in (True, False):
             try:
-                runs.append(self._run(call, seed_layout, dense))
+                runs.append(self._run(dense))
             except Exception as error:
-                if is_out_of_memory(error) or isinstance(error, Unchecked):
+                if _is_a_limit(error) or "CUDA error" in str(error):  # the device is lost
                     raise
-                if dense and step.layout == GIVEN:  # it takes only the layout that it was given
-                    continue
-                if not dense and self.has_schema and torch.Tag.flexible_layout in self.op.tags:
-                    message = f"it is tagged flexible_layout, but refuses this one: {brief(error)}"
-                    return Result([self.fault(step, "crash", message)])
-                if launches and isinstance(error, IndexError) and (suspect := launches.suspect()):
-                    fault = self.fault(step, "crash", str(error))
-                    fault.source = suspect[2]
-                    return Result([fault])
-                what = "fails in eager" if dense else "refuses this layout"
-                return Result(notes=[f"{step}: the op {what}: {brief(error)}"], checked=False)
+                if not (dense and self.step.layout == GIVEN):  # it may take only that layout
+                    return self._raised(error, dense)
         want, got = runs[0], runs[-1]
-        if step.argument == GRADIENT and not any(
-            layout_for(s, step.layout) for s in got.seeds or ()
-        ):
+        of_gradient = self.step.argument == GRADIENT
+        if of_gradient and not any(layout_for(s, self.step.layout) for s in got.seeds or ()):
             return Result(checked=False)
-        result = Result()
-        if step.argument != GRADIENT:
-            self._against_fake(call, got, result)
-        if self.has_schema:
-            result.faults += self._against_schema(step, got)
-        result.faults += self._against_contiguous(step, seed_layout, call, want, got, result.notes)
-        for fault in result.faults:
-            fault.repro = repro.of_call(
-                self.op, *call, fault, got.seeds if fault.kind != "fake" else None
-            )
-            if fault.kind != "fake" and launches and (suspect := launches.suspect()):
-                fault.source = suspect[2]
-        return result
+        faults = [
+            None if of_gradient else self._against_fake(got),
+            self._against_contiguous(want, got),
+        ]
+        if self.plan.has_schema:
+            writes = schema.stray_writes(got.inputs, got.before, self.plan.written)
+            breaches = [*writes, *schema.hidden_aliases(self.op, got.inputs, got.results)]
+            faults[1:1] = [self.fault(*breach) for breach in breaches]
+        found = [self._complete(fault, got.seeds) for fault in faults if fault]
+        return Result(found + got.wrong_fakes, self.notes)
 
-    def _against_fake(self, call: Call, got: _Run, result: Result) -> None:
-        if not self.has_schema:
-            return
+    def _complete(self, fault: Fault, seeds: list[Tensor] | None = None) -> Fault:
+        if fault.kind == "fake":
+            seeds = None
+        elif self.launches and (suspect := self.launches.suspect()):
+            fault.source = suspect[2]
+        if seeds and fault.argument == GRADIENT:
+            fault.eager = Layout.of(seeds[0])
+        fault.repro = repro.of_call(self.op, *self.call, fault, seeds)
+        return fault
+
+    def _raised(self, error: Exception, dense: bool) -> Result:
+        if breach := schema.breach_in(error):
+            fault = self.fault(*breach)
+        elif self.launches and isinstance(error, IndexError):
+            fault = self.fault("crash", str(error))
+        elif not dense and self.plan.has_schema and torch.Tag.flexible_layout in self.op.tags:
+            fault = self.fault("crash", f"it is tagged flexible_layout, but raises {brief(error)}")
+        else:
+            what = "fails in eager" if dense else "refuses this layout"
+            return Result(notes=[f"{self.step}: the op {what}: {brief(error)}"], checked=False)
+        return Result([self._complete(fault)])
+
+    def _against_fake(self, got: _Run) -> Fault | None:
+        if not self.plan.has_schema:
+            return None
         try:
-            fault = fakes.first_difference(self.op, *call, got.results)
+            fault = fakes.first_difference(self.op, *self.call, got.results)
         except Exception as error:
             if fakes.has_no_fake(error):
-                result.notes.append("the fake, because the op has none")
-                return
-            fault = fakes.fake_fault(
-                self.op, f"the fake raises, and the kernel does not: {brief(error)}"
-            )
+                self.notes.append("the fake, because the op has none")
+                return None
+            message = f"the fake raises, and the kernel does not: {brief(error)}"
+            fault = fakes.fake_fault(self.op, message)
         if fault:
             fault.source = source.of_function(source.fake_of(self.op))
-            result.faults.append(fault)
+        return fault
 
-    def _against_schema(self, step: Step, got: _Run) -> Iterator[Fault]:
-        inputs = list(zip(self.names, tensors(got.call), got.before, strict=True))
-        writable = {t.untyped_storage()._cdata for name, t, _ in inputs if name in self.written}
-        for name, tensor, before in inputs:
-            changed = _whole(tensor) != before if len(before) == len(_whole(tensor)) else None
-            if changed is None or not changed.any():
-                continue
-            if tensor.untyped_storage()._cdata not in writable:
-                fix = "list it in mutates_args, or write to a copy"
-                yield self.fault(
-                    step,
-                    "mutation",
-                    f"it writes to {name}, and its schema does not say so",
-                    name,
-                    fix,
-                )
-            elif step.layout != GIVEN:
-                changed = changed.view(-1, tensor.itemsize).any(1)
-                changed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(
-                    False
-                )
-                if changed.any():
-                    yield self.fault(
-                        step, "mutation", f"it writes between the elements of {name}", name
-                    )
-        if any(result.alias_info for result in self.op._schema.returns):
-            return
-        owners = {t.untyped_storage()._cdata: name for name, t, _ in inputs if t.numel()}
-        for name, tensor in named_tensors(got.results, "result"):
-            if (
-                tensor.numel()
-                and (owner := owners.setdefault(tensor.untyped_storage()._cdata, name)) != name
-            ):
-                message = f"{name} shares memory with {owner}, and its schema does not say so"
-                yield self.fault(step, "aliasing", message, owner, "return a clone")
-
-    def _against_contiguous(
-        self, step: Step, seed_layout: str, call: Call, want: _Run, got: _Run, notes: list[str]
-    ) -> Iterator[Fault]:
+    def _against_contiguous(self, want: _Run, got: _Run) -> Fault | None:
         @functools.cache
         def rerun(**how: Any) -> dict[tuple[str, str], Tensor]:
             try:
-                return self._run(call, seed_layout, dense=True, **how).values
+                return self._run(dense=True, **how).values
             except Exception:  # not every op has a float64 kernel
                 return {}
 
-        def differences(key: tuple[str, str], expected: Tensor) -> str | None:
-            tol = closeness.tolerance([expected.dtype, *(t.dtype for t in tensors(call))])
-            how = closeness.difference(
-                got.values[key], expected, tol, lambda: rerun(widen=True).get(key)
-            )
+        def exact(key: tuple[str, str]) -> Tensor | None:
+            return rerun(widen=True).get(key)
+
+        inputs = tensors(self.call)
+        for key, expected in want.values.items():
+            kind, name = key
+            if key not in got.values:
+                return self.fault(kind, f"against the contiguous run, {name} is missing")
+            tol = closeness.tolerance([expected.dtype, *(t.dtype for t in inputs)])
+            reference, scale = functools.partial(exact, key), closeness.scale_of(inputs)
+            how = closeness.difference(got.values[key], expected, tol, reference, scale)
             if how and closeness.difference(rerun(seed=1).get(key, expected), expected, tol):
-                notes.append(f"the values of {key[1]}, which change from call to call")
-                return None
-            return how
-
-        found = (
-            (key, differences(key, expected))
-            for key, expected in want.values.items()
-            if key in got.values
-        )
-        for (kind, name), how in itertools.islice(((k, how) for k, how in found if how), 1):
-            yield self.fault(
-                step, kind, f"against the contiguous run, {name} {how}", seeds=got.seeds
-            )
-
-    def fault(
-        self,
-        step: Step,
-        kind: str,
-        message: str,
-        argument: str | None = None,
-        fix: str = _FIX,
-        seeds: Any = None,
-    ) -> Fault:
-        """A fault of the kernel's, met in this step."""
-        argument = argument or step.argument
-        inputs = dict(zip(self.names, tensors(self.arguments(step)), strict=True))
-        tensor = seeds[0] if seeds and argument == GRADIENT else inputs.get(argument)
-        code = self.op
-        if self.has_schema:
-            in_backward = kind == "gradient" or argument == GRADIENT
-            code = (source.backward_of if in_backward else source.kernel_of)(self.op)
-        return Fault(
-            kind,
-            message,
-            str(self.op) if self.has_schema else getattr(self.op, "__qualname__", None),
-            argument,
-            source.of_function(code),
-            eager=None if tensor is None else Layout.of(tensor),
-            owner=YOUR_KERNEL,
-            fix=fix,
-        )
+                self.notes.append(f"the values of {name}, which change from call to call")
+            elif how:
+                return self.fault(kind, f"against the contiguous run, {name} {how}")
+        return None

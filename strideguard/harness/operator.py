@@ -12,7 +12,8 @@ from . import fakes, repro, source
 from . import layouts as derived
 from .busy import checking
 from .isolate import CannotIsolate, Died, can_fork, isolated
-from .op_trials import EVERY, GRADIENT, OpTrials, Result
+from .op_steps import EVERY, GRADIENT, Plan, Step
+from .op_trials import Result, kernel_fault, try_step
 from .program import Call, as_call
 from .report import Report, add, conclude, note
 
@@ -75,11 +76,13 @@ def check_op(
     if problem := derived.obstacle([call], interpret):
         note(report, f"anything, because {problem}")
         return conclude(report, raise_exception)
-    trials = OpTrials(op, call, names, interpret)
-    isolate = can_fork() if isolate is None else isolate
+    plan = Plan(op, call, names)
+    work = functools.partial(try_step, plan, interpret)
+    apart = can_fork() if isolate is None else isolate
     with checking():
-        results = _results(report, trials, timeout) if isolate else map(trials, range(len(trials)))
-        _collect(report, trials, results)
+        _collect(
+            report, plan, _isolated(report, plan, work, timeout) if apart else map(work, plan.steps)
+        )
     if compile and report.ok:
         from .compiled import check
 
@@ -87,7 +90,7 @@ def check_op(
             lambda *a, **k: op(*a, **k),
             *call,
             raise_exception=False,
-            layouts=[name for name in names if name != "broadcast" or not trials.written] or None,
+            layouts=[name for name in names if name != "broadcast" or not plan.written] or None,
             interpret=interpret,
         )
         report.faults += runs.faults
@@ -104,29 +107,31 @@ def _warm_up() -> None:
     fakes.fake_call(torch.add, (torch.ones(1), 1), {})
 
 
-def _results(report: Report, trials: OpTrials, timeout: float) -> Iterator[Result | Died]:
+def _isolated(
+    report: Report, plan: Plan, work: Callable[[Step], Result], timeout: float
+) -> Iterator[Result | Died]:
     def prelude() -> str:
-        return repro.script("Defines the op", repro.definitions([trials.op] * trials.has_schema))
+        return repro.script("Defines the op", repro.definitions([plan.op] * plan.has_schema))
 
     _warm_up()
     done = 0
     try:
-        for _, result in isolated(trials, range(len(trials)), timeout, prelude=prelude):
+        for _, result in isolated(work, plan.steps, timeout, prelude=prelude):
             done += 1
             yield result
     except CannotIsolate as error:
         note(report, f"segfaults and hangs, because the op ran in this process: {error}")
-        yield from map(trials, range(done, len(trials)))
+        yield from map(work, plan.steps[done:])
 
 
-def _collect(report: Report, trials: OpTrials, results: Iterator[Result | Died]) -> None:
+def _collect(report: Report, plan: Plan, results: Iterator[Result | Died]) -> None:
     here = source.here()
-    for step, result in zip(trials.steps, results, strict=True):
+    for step, result in zip(plan.steps, results, strict=True):
         if isinstance(result, Died):
             what = "hangs" if result.kind == "hang" else "kills the process"
-            fault = trials.fault(step, result.kind, f"the op {what}: {result.how}")
+            fault = kernel_fault(plan, step, result.kind, f"the op {what}: {result.how}")
             if step.argument != GRADIENT:
-                fault.repro = repro.of_call(trials.op, *trials.arguments(step), fault)
+                fault.repro = repro.of_call(plan.op, *plan.arguments(step), fault)
             result = Result([fault])
         if result.checked:
             report.checked.append(str(step))
@@ -137,9 +142,5 @@ def _collect(report: Report, trials: OpTrials, results: Iterator[Result | Died])
             if fault.argument == EVERY and any(f.kind == fault.kind for f in report.faults):
                 continue  # an argument has been named for it already
             add(report, fault, str(step))
-        if not report.checked and step is trials.steps[0] and not _has_given(trials):
+        if not report.checked and Step(derived.GIVEN) not in plan.steps:
             return  # it fails on the sample itself
-
-
-def _has_given(trials: OpTrials) -> bool:
-    return any(step.layout == derived.GIVEN for step in trials.steps)

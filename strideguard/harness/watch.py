@@ -14,16 +14,7 @@ from torch.utils._pytree import tree_leaves
 from ..patches.shared.strides import is_strided
 from . import fakes, repro, source
 from .report import Fault, Layout
-
-
-def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = (argument.name for argument in op._schema.arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
-def written_arguments(op: Any) -> set[str]:
-    arguments = op._schema.arguments
-    return {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
+from .schema import named_arguments, written_arguments
 
 
 def _tensors(tree: Any) -> list[Tensor]:

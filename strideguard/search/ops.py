@@ -18,7 +18,8 @@ from .. import registry, selection
 from ..cli import UsageError
 from ..harness import fakes, layouts
 from ..harness.isolate import Died, isolated
-from ..harness.op_trials import GRADIENT, OpTrials, Result, Step
+from ..harness.op_steps import GRADIENT, Plan, Step
+from ..harness.op_trials import Result
 from ..harness.program import Call, Program
 from ..harness.report import Fault, Report, add, brief, count, note
 from ..harness.trees import tensors
@@ -75,27 +76,25 @@ def _has_a_layout(sample: Sample) -> bool:
     )
 
 
-class _Trials(OpTrials):
+def _traced_strides(plan: Plan, step: Step) -> Result:
     """Only strides are compared: the values of some of torch's ops rightly depend on layout."""
-
-    def traced_strides(self, step: Step) -> Result:
-        call = self.arguments(step)
-        try:
-            copy = layouts.copied(call)
-            with torch.no_grad():
-                real = self.op(*copy[0], **copy[1])
-        except Exception:  # it does not take this layout
-            return Result(checked=False)
-        try:
-            fault = fakes.first_difference(self.op, call[0], call[1], real)
-        except Exception as error:
-            return Result(
-                notes=[f"a sample that does not trace: {type(error).__name__}"], checked=False
-            )
-        if fault or torch.is_grad_enabled():  # op by op, to name the guilty one and to see backward
-            inner = Program(self.op, call, builtins_too=True).watch.wrong_fakes
-            return Result(inner or [fault] if fault else inner)
-        return Result()
+    call = plan.arguments(step)
+    try:
+        copy = layouts.copied(call)
+        with torch.no_grad():
+            real = plan.op(*copy[0], **copy[1])
+    except Exception:  # it does not take this layout
+        return Result(checked=False)
+    try:
+        fault = fakes.first_difference(plan.op, call[0], call[1], real)
+    except Exception as error:
+        return Result(
+            notes=[f"a sample that does not trace: {type(error).__name__}"], checked=False
+        )
+    if fault or torch.is_grad_enabled():  # op by op, to name the guilty one and to see backward
+        inner = Program(plan.op, call, builtins_too=True).watch.wrong_fakes
+        return Result(inner or [fault] if fault else inner)
+    return Result()
 
 
 def check_entry(options: argparse.Namespace, name: str) -> Report:
@@ -117,10 +116,10 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
             note(report, f"its samples, which fail to build: {brief(error)}")
             return report
         for op, call in chance.sample(samples, min(len(samples), options.samples)):
-            trials = _Trials(op, call, _LAYOUTS, interpret=False)
-            first, *rest = (step for step in trials.steps if step.argument != GRADIENT)
+            plan = Plan(op, call, _LAYOUTS)
+            first, *rest = (step for step in plan.steps if step.argument != GRADIENT)
             for step in [first, *chance.sample(rest, min(len(rest), _STEPS))]:
-                result = trials.traced_strides(step)
+                result = _traced_strides(plan, step)
                 report.checked += [str(step)] * result.checked
                 for text in result.notes:
                     note(report, text)

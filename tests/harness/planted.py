@@ -110,6 +110,14 @@ gradient_ignores_strides.register_autograd(lambda ctx, grad: as_if_contiguous(gr
 
 
 @op
+def backward_fake_follows_input(x: Tensor) -> Tensor:
+    return dense(x) * 2
+
+
+backward_fake_follows_input.register_autograd(lambda ctx, grad: fake_follows_input(grad))
+
+
+@op
 def writes_its_input(x: Tensor) -> Tensor:
     return dense(x if x.is_contiguous() else x.mul_(1.5) / 1.5)
 

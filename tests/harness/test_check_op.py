@@ -44,6 +44,7 @@ def test_a_sound_op_passes_every_layout_and_its_sample_is_untouched(dtype, devic
             "your kernel",
         ),
         ("writes_its_input", "mutation", "x", "x permuted", "your kernel"),
+        ("returns_its_input", "aliasing", "x", "x offset", "your kernel"),
         ("loses_the_write", "mutation", "x", "x permuted", "your kernel"),
     ],
 )
@@ -53,6 +54,13 @@ def test_a_planted_fault_is_named(name, kind, argument, layout, owner, device):
     assert (fault.kind, fault.argument, fault.owner) == (kind, argument, owner)
     assert layout in fault.seen_with
     assert fault.op == f"planted.{name}.default" and fault.source.startswith(planted.__file__)
+
+
+def test_the_fakes_of_the_ops_in_backward_are_checked_too(device):
+    op = planted.backward_fake_follows_input
+    (fault,) = check_op(op, (sample(device, grad=True),), raise_exception=False).faults
+    assert (fault.kind, fault.op) == ("fake", "planted.fake_follows_input.default")
+    assert "the incoming gradient permuted" in fault.seen_with
 
 
 def test_an_alias_that_the_schema_lacks():
