@@ -49,6 +49,7 @@ PATCHES = {
     "view.reshape": Patch(broken_from=(2, 12), fixed_in=(2, 15)),
     "view.unfold": Patch(),
     "view.as_strided": Patch(requires=_PINS),
+    "view.input_offset": Patch(requires=("view.as_strided",)),
     "view.dtype": Patch(requires=_PINS),
     "view.control_flow": Patch(requires=_PINS),
     "view.branches": Patch(TORCH, ("shared.order",), fixed_in=(2, 14)),

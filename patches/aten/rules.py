@@ -22,7 +22,7 @@ from ..shared.composite import wrap_composite
 from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
 from ..shared.marks import reordered
-from ..shared.strides import agree, dense, example, has_unbacked, is_strided, lies_in, order_of
+from ..shared.strides import agree, dense, example, is_strided, lies_in, order_of
 from .layouts import elementwise_strides, suggests_channels_last
 from .table import ANY_DEVICE, CPU_ONLY
 
@@ -113,11 +113,15 @@ def _decomposition(original: Function, proxy_mode: Any, op: Any, args: Any, kwar
         or not all(is_strided(t) and hasattr(t, "fake_mode") for t in tensors)
         or all(map(_plainly_contiguous, tensors))
         or _UNREPEATABLE.intersection(op.tags)
-        or (any(map(has_unbacked, tensors)) and torch.Tag.pointwise not in op.tags)
     ):
         return results
-    with proxy_tensor.disable_proxy_modes_tracing():
-        fakes = iter(tree_leaves(op(*args, **kwargs)))
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    try:
+        with proxy_tensor.disable_proxy_modes_tracing():
+            fakes = iter(tree_leaves(op(*args, **kwargs)))
+    except GuardOnDataDependentSymNode:  # only the decomposition can take this size
+        return results
 
     def mend(result: Any) -> Any:
         fake: Any = next(fakes, None)

@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._inductor import ir, lowering
+from torch._inductor import freezing, ir, lowering
 from torch._inductor.fx_passes import post_grad
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -96,6 +96,8 @@ def install(edit: Edit) -> None:
     need_pinning(edit)
     edit.wrap(GraphLowering, "run_node", _run_node)
     edit.wrap(post_grad, "same_meta", _same_meta)
+    # Its copy of the direct input would hide the base, whose pin does the same job.
+    edit.wrap(freezing, "enforce_as_strided_input_layout", lambda original, gm: None)
     for op in (_READ, _COPY, _SCATTER):
         edit.wrap(lowering.lowerings, op, _lower)
 

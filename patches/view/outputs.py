@@ -11,7 +11,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torch._inductor import config
+from torch._inductor import config, freezing
 from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 
@@ -49,7 +49,15 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
     return lower_pinned(original, self, n, like, allow_padding=seen and config.pad_outputs)
 
 
+def _before_freezing(original: Function, gm: Any) -> None:
+    """torch's way to keep the outputs' strides cannot name an unbacked size. The pins can."""
+    values = (node.meta.get("val") for node in gm.graph.output_node().all_input_nodes)
+    if not any(is_strided(value) and is_unbacked(value.stride()) for value in values):
+        original(gm)
+
+
 def install(edit: Edit) -> None:
+    edit.wrap(freezing, "enforce_output_layout", _before_freezing)
     need_pinning(edit)
     edit.wrap(GraphLowering, "run_node", _run_node)
 

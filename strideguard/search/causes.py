@@ -34,6 +34,9 @@ class Excuse(NamedTuple):
 
 
 EXCUSES = [
+    Excuse(
+        "an adaptive pool needs a known size", r"specialized integer.*lowering of aten._adaptive"
+    ),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",

@@ -6,6 +6,7 @@ import argparse
 import collections
 import functools
 import logging
+import re
 import resource
 import warnings
 from pathlib import Path
@@ -48,7 +49,9 @@ def failure_of(case: Case, side: str, device: str) -> Failure | None:
         warnings.simplefilter("ignore")
         with torch._inductor.config.patch(_QUICK):
             outcome = trial(case.function(), case.calls(device), case.setting(_PATCHES[side]))
-    return next((Failure(f.kind, f.message) for f in outcome.differences), None)
+    lowering = re.search(r"target: (\S+)", str(outcome.error))
+    where = f", in the lowering of {lowering[1]}" if lowering else ""
+    return next((Failure(f.kind, f.message + where) for f in outcome.differences), None)
 
 
 def _in_worker(options: argparse.Namespace, case: Case, side: str) -> Failure | None:

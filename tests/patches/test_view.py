@@ -60,6 +60,27 @@ def test_as_strided_on_a_convolution_in_backward_too(device):
     same(fn, (rand(device, 2, 4, 5, 5, grad=True), rand(device, 4, 4, 3, 3, grad=True)))
 
 
+def test_freezing_keeps_eagers_strides_for_windows_and_unbacked_outputs(device):
+    conv = torch.nn.Conv2d(4, 4, 3, padding=1, device=device).eval()
+
+    def fn(x, keep):
+        window = conv(x).sin()[:, 1:].as_strided((3, 4), (9, 2)) + 1
+        return window, conv(x[..., keep]).relu()
+
+    x = rand(device, 2, 4, 5, 7)
+    same(fn, *[(x, keep) for keep in masks(device, 7, 3, 5)], config={"freezing": True})
+
+
+def test_the_disk_caches_tell_an_inputs_offsets_apart(device):
+    def fn(x):
+        return x.as_strided((3, 2), (4, 1), 9) * 2
+
+    compiled = torch.compile(fn, fullgraph=True)
+    for offset in (4, 8, 0):
+        x = rand(device, 35 + offset)[offset:]
+        torch.testing.assert_close(compiled(x), fn(x))
+
+
 def test_pinning_a_base_adds_no_buffer(device):
     (source,) = code_of(WINDOWS["past_a_slice"], (rand(device, 4, 6),))
     assert len(allocations(source).splitlines()) <= 2
