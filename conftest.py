@@ -13,6 +13,10 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.g
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
+# The command line needs rich, which a bare GPU machine may lack.
+collect_ignore = [] if importlib.util.find_spec("rich") else ["tests/test_cli.py", "tests/search"]
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--device", default="cpu", choices=["cpu", "cuda"], help="cuda: only the device tests"

@@ -46,8 +46,10 @@ def _strideguard_conform(tensor: Any, size: Any, stride: Any, op: Any, advice: s
 _PYTHON = inspect.getsource(_strideguard_conform).replace(": Any", "").replace(" -> Any", "")
 
 _CPP = """
+#ifndef STRIDEGUARD_CONFORM
+#define STRIDEGUARD_CONFORM
+#include <algorithm>
 #include <cstdio>
-#include <set>
 #include <string>
 #include <vector>
 template <typename Handle>
@@ -63,8 +65,9 @@ static void strideguard_conform(Handle& tensor, const std::vector<int64_t>& size
         differ |= size[d] > 1 && strides[d] != stride[d];
     }
     if (!differ) return;
-    static thread_local std::set<std::string> warned;
-    if (*op && warned.insert(op).second) {
+    static thread_local std::vector<std::string> warned;
+    if (*op && !std::count(warned.begin(), warned.end(), op)) {
+        warned.push_back(op);
         std::string real, fake;
         for (int64_t d = 0; d < rank; ++d) {
             real += (d ? ", " : "") + std::to_string(strides[d]);
@@ -85,6 +88,7 @@ static void strideguard_conform(Handle& tensor, const std::vector<int64_t>& size
     AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy, tensor, 0));
     tensor = std::move(copy);
 }
+#endif
 """.replace("ADVICE", json.dumps(_ADVICE))
 
 

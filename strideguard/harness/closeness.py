@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 # Relative to the size of the values: about 1,000 rounding steps for float32, 2 for half types.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SLACK = 4  # times eager's own error
-_CHUNK = 2**22
+_CHUNK = 2**20
 
 
 def tolerance(dtypes: Iterable[torch.dtype]) -> float:
@@ -41,12 +41,22 @@ def scale_of(inputs: Iterable[Tensor]) -> float:
     return max((_rms(_flat(sample).nan_to_num(0, 0, 0)) for sample in samples), default=0)
 
 
-def _apart(got: Tensor, want: Tensor, tol: float) -> Tensor:
-    if not want.is_floating_point():
-        return got != want
-    chunks = list(zip(got.split(_CHUNK), want.split(_CHUNK), strict=True))
-    atol = tol * max(_rms(w.nan_to_num(0, 0, 0)) for _, w in chunks)
-    return torch.cat([~torch.isclose(g, w, tol, atol, equal_nan=True) for g, w in chunks])
+def _pieces(tensor: Tensor) -> Iterator[Tensor]:
+    """The elements a few at a time, so that a comparison needs little memory of its own."""
+    if tensor.numel() <= _CHUNK:
+        yield _flat(tensor)
+        return
+    longest = max(range(tensor.dim()), key=tensor.size)
+    for half in tensor.chunk(2, longest):
+        yield from _pieces(half)
+
+
+def _apart(got: Tensor, want: Tensor, tol: float) -> Iterator[Tensor]:
+    """For each piece, which elements are outside the tolerance."""
+    inexact = want.is_floating_point() or want.is_complex()
+    atol = tol * max(_rms(w.nan_to_num(0, 0, 0)) for w in _pieces(want)) if inexact else 0
+    for g, w in zip(_pieces(got), _pieces(want), strict=True):
+        yield ~torch.isclose(g, w, tol, atol, equal_nan=True) if inexact else g != w
 
 
 def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float, scale: float) -> bool:
@@ -54,7 +64,11 @@ def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float, scal
         flips = int((want != exact).sum())
         return flips <= len(want) / 10 and int((got != exact).sum()) <= _SLACK * flips
     finite = got.isfinite() & want.isfinite() & exact.isfinite()
-    odd = ~finite & _apart(got, want, tol) & _apart(got.double(), exact, tol)
+    odd = (
+        ~finite
+        & torch.cat([*_apart(got, want, tol)])
+        & torch.cat([*_apart(got.double(), exact, tol)])
+    )
     if odd.any():
         return False
     exact = exact[finite]
@@ -64,9 +78,8 @@ def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float, scal
     cancelled = _rms(exact) < 0.1 * _rms(eagers)  # the true value is 0, and eager's is rounding
     if not cancelled and _rms(eagers) > 100 * tol * _rms(exact):
         return False  # in float64 it is another program, so that run proves nothing
-    return _rms(ours) <= _SLACK * _rms(eagers) + tol * _rms(exact) and _largest(
-        ours
-    ) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
+    on_average = _rms(ours) <= _SLACK * _rms(eagers) + tol * _rms(exact)
+    return on_average and _largest(ours) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
 
 
 def difference(
@@ -88,10 +101,10 @@ def difference(
     )
     if got.numel() and (last + 1) * got.itemsize > got.untyped_storage().nbytes():
         return "reaches beyond the end of its memory"
-    flat_got, flat_want = _flat(got), _flat(want)
-    apart = _apart(flat_got, flat_want, tol)
-    if not apart.any():
+    if got is want or not any(piece.any() for piece in _apart(got, want, tol)):
         return None
+    flat_got, flat_want = _flat(got), _flat(want)
+    apart = torch.cat([*_apart(flat_got, flat_want, tol)])
     reference = exact()
     usable = reference is not None and reference.shape == want.shape
     if usable and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol, scale):

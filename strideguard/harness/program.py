@@ -16,6 +16,7 @@ from . import closeness, state
 from .layouts import Copier
 from .modes import Float64
 from .report import Fault, Layout
+from .schema import memory_of
 from .trees import map_tensors, named_tensors, tensors
 from .watch import Observer, Watch
 
@@ -124,7 +125,9 @@ class Program:
             for name, tensor in outputs.items():
                 outside = tensor.untyped_storage()._cdata in self.watch.written
                 run.values["values", name] = (Copier()(tensor) if outside else tensor).detach()
-            run.values.update({("mutation", n): t.detach() for n, t in inputs.items()})
+            for (name, copy), original in zip(inputs.items(), tensors(self.call), strict=True):
+                untouched = not widen and torch.equal(memory_of(copy), memory_of(original))
+                run.values["mutation", name] = original if untouched else copy.detach()
             run.values.update({("mutation", n): t.detach().clone() for n, t in written.items()})
             for name, grad in zip(leaves, grads, strict=False):
                 run.values["gradient", f"the gradient of {name}"] = grad.to_dense()

@@ -131,6 +131,16 @@ def test_a_package_restrides_when_the_kernel_changes_with_the_batch(device):
     same(fn, *[(x, weight, keep) for keep in masks(device, 5, 3, 1)], strides=False, export=True)
 
 
+def test_a_package_that_folds_a_convolution_of_constants_at_run_time(device):
+    image, weight = rand(device, 1, 4, 5, 5), rand(device, 4, 4, 3, 3)
+
+    def fn(x):
+        return F.conv2d(x, weight) + F.conv2d(image, weight)
+
+    folding = {"aot_inductor.use_runtime_constant_folding": True}
+    same(fn, (rand(device, 2, 4, 5, 5),), export=True, config=folding)
+
+
 def test_a_masked_stack_stays_channels_last_without_copies(device):
     def fn(x, weight, keep):
         return F.conv2d(F.conv2d(kept(x, keep), weight).relu(), weight).relu()
