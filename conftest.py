@@ -25,8 +25,13 @@ def pytest_addoption(parser):
 
 
 def pytest_sessionstart(session):
-    import torch
+    import torch._inductor.config
 
+    from strideguard.harness.isolate import can_fork
+
+    can_fork()  # before the first compile can spoil it
+    # Layouts are settled before C++ is generated, and without vector code that compiles faster.
+    torch._inductor.config.cpp.simdlen = 1
     if session.config.getoption("device") == "cuda" and not torch.cuda.is_available():
         raise pytest.UsageError("--device cuda was given, but torch sees no CUDA device")
 

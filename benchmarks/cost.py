@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import gc
 import importlib.util
 import re
@@ -30,6 +31,11 @@ def _counts(built: Build) -> tuple[int, int]:
     )
 
 
+def _run_all(builds: list[Build]) -> None:
+    for each in builds:
+        each.run()
+
+
 def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
     rows = [("model", "allocations, stock → patched", "kernels", "compile time", "run time")]
     for name, model, x in models(options.device, options.offline):
@@ -42,7 +48,9 @@ def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
                 builds[patches].append(build(model, [x], patches))
         stock, patched = (min(each, key=lambda b: b.seconds) for each in builds.values())
         compile_time = patched.seconds / stock.seconds
-        run_time = ratios({"stock": stock.run, "patched": patched.run}, options.seconds)["patched"]
+        # Every build of a side is timed: where its buffers happen to lie is worth a percent or two.
+        sides = {str(bool(p)): functools.partial(_run_all, each) for p, each in builds.items()}
+        _, run_time = ratios(sides, options.seconds).values()
         pairs = list(zip(_counts(stock), _counts(patched), strict=True))
         rows.append(
             (name, *(f"{a} → {b}" for a, b in pairs), f"{compile_time:.3f}", f"{run_time:.3f}")
@@ -108,7 +116,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--offline", action="store_true", help="random weights, and no download")
-    parser.add_argument("--compiles", type=int, default=3, help="of each model on each side")
+    parser.add_argument("--compiles", type=int, default=4, help="of each model on each side")
     parser.add_argument("--seconds", type=float, default=12, help="of timing for each ratio")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():

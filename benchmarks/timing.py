@@ -33,7 +33,7 @@ def build(
     fn: Callable[..., Any], args: Sequence[Any], patches: frozenset[str], **config: Any
 ) -> Build:
     """Compile with the graph caches off, and make the first call."""
-    compiled = Compiled(fn, Setting(patches, fullgraph=True))
+    compiled = Compiled(fn, Setting(patches, "static", fullgraph=True))
     torch._subclasses.FakeTensorMode.cache_clear()
     with (
         registry.only(patches),

@@ -141,7 +141,7 @@ def test_a_changed_seam_skips_the_patch_whole_with_those_that_need_it(monkeypatc
     stock = lowering.lowerings[torch.ops.aten.as_strided.default]
     monkeypatch.setattr(torch._inductor.fx_passes.post_grad, "same_meta", lambda a, b, c: False)
     (message,) = caught_while_activating()
-    assert message.startswith("strideguard: skipped view.as_strided, ops.mutation, padding.")
+    assert message.startswith("strideguard: skipped view.as_strided, view.input_offset, ops.")
     assert lowering.lowerings[torch.ops.aten.as_strided.default] is stock
     rows = {row.name: row for row in strideguard.status()}
     assert rows["view.dtype"].state == "active" and rows["ops.mutation"].state == "unavailable"

@@ -9,6 +9,7 @@ https://github.com/pytorch/pytorch/issues/82846
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import threading
 from collections.abc import Sequence
@@ -42,14 +43,24 @@ def _guess(thread: int, original: Function, self: Any, file: str, line: int) -> 
     return original(self, file, line)
 
 
+def _guesses() -> Edit:
+    guesses = Edit()
+    guesses.wrap(SymNode, "guard_bool", functools.partial(_guess, threading.get_ident()))
+    return guesses
+
+
+def _frozen_convolution(original: Function, x: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The meta of the op that freezing puts in asks the C++ rule about a tensor of its own."""
+    with _guesses() if has_unbacked(x) else contextlib.nullcontext():
+        return original(x, *args, **kwargs)
+
+
 def _answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Any:
     """The C++ rule cannot be wrapped, but each tensor remembers its first answer."""
     tensor = original(*args, **kwargs)
     symbolic = tensor._has_symbolic_sizes_strides
     if symbolic and is_strided(tensor) and tensor.dim() in _FORMATS and has_unbacked(tensor):
-        guesses = Edit()
-        guesses.wrap(SymNode, "guard_bool", functools.partial(_guess, threading.get_ident()))
-        with guesses, _disable_current_modes(), no_dispatch():
+        with _guesses(), _disable_current_modes(), no_dispatch():
             torch.ops.aten.is_strides_like_format(tensor, _FORMATS[tensor.dim()])
     return tensor
 
@@ -68,6 +79,10 @@ def _global_pool(original: Function, x: torch.Tensor, output_size: Sequence[Any]
 
 
 def install(edit: Edit) -> None:
+    if hasattr(torch.ops.mkldnn, "_convolution_pointwise"):
+        frozen = torch.ops.mkldnn._convolution_pointwise.default
+        edit.wrap(frozen.py_kernels, torch._C.DispatchKey.Meta, _frozen_convolution)
+        edit.refresh(frozen._dispatch_cache.clear)
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool2d.default, _global_pool)
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool3d.default, _global_pool)
     edit.wrap(_prims_common, "are_strides_like_channels_last_or_false", _python_rule)

@@ -56,7 +56,7 @@ def install(edit: Edit) -> None:
 def demo(device: str) -> Demo:
     def fn(x: Any, weight: Any, length: Any) -> Any:
         steps = torch.arange(length.item(), device=x.device)
-        return torch.conv1d(x[:, :, steps], weight, padding=1).relu()
+        return torch.conv1d(x[steps][:, :, steps], weight, padding=1).relu()
 
-    x, weight = rand(device, 2, 4, 12), rand(device, 6, 4, 3)
+    x, weight = rand(device, 12, 4, 12), rand(device, 6, 4, 3)
     return Demo(fn, [(x, weight, torch.tensor(n)) for n in (7, 1, 12)])

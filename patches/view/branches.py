@@ -1,4 +1,4 @@
-"""`torch.cond` takes dense results with an unbacked size for slices, and refuses them.
+"""`torch.cond` takes dense results of a symbolic size for slices, and refuses them.
 
 To merge the branches' results it rebuilds their strides from the sizes, and does not recognise
 `Max(1, n)` as `n`. Results that are laid out alike need no merging.
@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ..shared.demo import Demo, masks, rand
 from ..shared.edit import Edit, Function
-from ..shared.strides import has_unbacked, is_strided, lies_in, order_of
+from ..shared.strides import is_strided, lies_in, order_of
 
 _COND = "torch._higher_order_ops.cond"  # the package has a function of the same name
 
@@ -28,7 +28,7 @@ def _merge(outer: Any, original: Function, a: Any, b: Any, mode: Any) -> Any:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     dense = all(is_strided(t) and lies_in(t, order_of(t)) for t in (a, b))
-    if not dense or not has_unbacked(a) or _describe(a) != _describe(b):
+    if not dense or not a._has_symbolic_sizes_strides or _describe(a) != _describe(b):
         return original(a, b, mode)
     if not free_unbacked_symbols(a) <= free_unbacked_symbols(outer):  # one from inside a branch
         return original(a, b, mode)

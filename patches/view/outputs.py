@@ -33,6 +33,8 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
     seen = any(view in visible for view in outputs)
     if not outputs:
         return original(self, n)
+    if self.is_const_graph:  # the main graph takes a folded constant to have eager's strides
+        return lower_pinned(original, self, n, traced.value(n))
     # Gradients may come in any order of strides, in eager too: autograd lays them out again.
     like = traced.value(n) if seen and not self.is_backward else current
     if seen and config.pad_outputs:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import io
 import multiprocessing
 import os
@@ -41,9 +42,34 @@ class _Raised(str):
     """The traceback of an exception in a worker."""
 
 
+def _fork() -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+        return os.fork()
+
+
+def _a_backward() -> None:
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), requires_grad=True, device="cpu").neg().backward()
+
+
+@functools.cache
 def can_fork() -> bool:
-    """Neither CUDA nor the autograd threads of a machine that has a GPU survive a fork."""
-    return sys.platform == "linux" and not torch.accelerator.is_available()
+    """Neither CUDA nor autograd's device threads survive a fork.
+
+    The first backward starts those threads if it sees a device, and to a CUDA build of torch a
+    fake tensor mode looks like one. So ask early: the answer holds for the life of the process.
+    """
+    if sys.platform != "linux" or torch.accelerator.is_available():
+        return False
+    _a_backward()
+    if pid := _fork():
+        return os.waitpid(pid, 0)[1] == 0
+    try:
+        _a_backward()
+        os._exit(0)
+    finally:
+        os._exit(1)
 
 
 def _serve(work: Work, pipe: Connection) -> None:
@@ -86,9 +112,7 @@ class _Worker:
             self._pid = self._process.pid if self._process else self._fork(work, theirs)
 
     def _fork(self, work: Work, pipe: Connection) -> int:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
-            pid = os.fork()
+        pid = _fork()
         if not pid:
             try:
                 self.pipe.close()

@@ -19,6 +19,7 @@ from . import fakes, layouts, source
 from .blame import blame_graph
 from .busy import checking, is_checking
 from .graphs import Captured, source_of
+from .isolate import can_fork
 from .operator import check_op, overload_of
 from .program import Program
 from .report import Fault, Layout, Report, add, brief, note
@@ -88,6 +89,7 @@ class Monitor:
         return findings
 
     def __enter__(self) -> Monitor:
+        can_fork()  # before the program's first compile can spoil it
         edit = Edit()
         for kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
             edit.wrap(kind, "__call__", self._call_op)

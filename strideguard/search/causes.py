@@ -35,6 +35,11 @@ class Excuse(NamedTuple):
 
 EXCUSES = [
     Excuse(
+        "max_pool1d needs a known length",
+        r"^crash: UserError: Could not extract specialized",
+        r"(?s)keep.*max_pool1d",
+    ),
+    Excuse(
         "an adaptive pool needs a known size", r"specialized integer.*lowering of aten._adaptive"
     ),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),

@@ -17,7 +17,7 @@ import torch
 from .. import registry, selection
 from ..cli import UsageError
 from ..harness import fakes, layouts
-from ..harness.isolate import Died, isolated
+from ..harness.isolate import Died, can_fork, isolated
 from ..harness.op_steps import GRADIENT, Plan, Step
 from ..harness.op_trials import Result
 from ..harness.program import Call, Program
@@ -151,6 +151,7 @@ def main(options: argparse.Namespace) -> int:
         raise UsageError(f"torch has no dtype {options.dtype!r}")
     options.dtype = dtype
     names = _names(options)
+    can_fork()  # before the first fake tensor can spoil it
     fakes.decomposed_call(torch.neg, (torch.ones(1),), {})  # its imports, once for all workers
     results = isolated(functools.partial(check_entry, options), names, _SECONDS, options.workers)
     reports = [

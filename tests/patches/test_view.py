@@ -99,6 +99,15 @@ def test_cond_over_a_padded_view(device):
     same(fn, *[(a, b, torch.tensor(flag, device=device)) for flag in (True, False)], padding=True)
 
 
+def test_cond_over_a_slice_of_a_dynamic_size(device):
+    def fn(x, flag):
+        return torch.cond(
+            flag, lambda y: y.new_ones(y.shape), lambda y: y.new_zeros(y.shape), (x[:, 1::2],)
+        )
+
+    same(fn, *[(rand(device, 3, n), torch.tensor(n == 5, device=device)) for n in (5, 7, 9)])
+
+
 OUTPUTS = {
     "chunks": lambda a, b: (a @ b).chunk(2),
     "unbind": lambda a, b: (a @ b).sin().unbind(1)[:2],
