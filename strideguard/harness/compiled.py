@@ -117,7 +117,9 @@ def _sweep(
 ) -> None:
     tried: list[list[Layout]] = []
     blamed: dict[tuple[Any, ...], Fault] = {}
-    for name in names:  # one layout in memory at a time
+    for name in names:
+        relaid: list[Call] = []  # one layout in memory at a time
+        derived.release(calls)
         try:
             relaid = map_tensors(functools.partial(derived.derive, name=name), calls)
         except (MemoryError, RuntimeError) as error:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from collections.abc import Callable, Iterable
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from ..patches.shared.strides import channels_last_order, dense
 from .report import Layout
-from .trees import map_tensors, named_tensors
+from .trees import map_tensors, named_tensors, tensors
 
 Size = tuple[int, ...]
 
@@ -127,6 +128,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "allocate memory" in str(
         error
     )
+
+
+def release(calls: Any) -> None:
+    """Free the copies of large inputs that the compiler's reference cycles still hold."""
+    if sum(tensor.untyped_storage().nbytes() for tensor in tensors(calls)) > 2**24:
+        gc.collect()
 
 
 def lay(tensor: Tensor, layout: Layout) -> Tensor:

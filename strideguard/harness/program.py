@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..patches.shared.strides import is_strided
 from . import closeness, state
-from .layouts import Copier
+from .layouts import Copier, release
 from .modes import Float64
 from .report import Fault, Layout
 from .schema import memory_of
@@ -101,6 +101,7 @@ class Program:
         return {self._names.get(id(t), f"outside tensor {n}"): t for n, (t, *_) in enumerate(found)}
 
     def run(self, fn: Callable[..., Any], seed: int = 0, widen: bool = False) -> Run:
+        release(self.call)
         copier = Copier(widen)
         call = map_tensors(copier, self.call)
         with self._fresh(seed):

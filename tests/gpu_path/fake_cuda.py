@@ -71,6 +71,7 @@ def an_h100():
         (_triton, "triton_hash_with_backend", "none"),
         (scheduler, "has_triton", True),
         (pad_mm, "has_triton", True),
+        (pad_mm, "has_triton_for_device", True),
         (pad_mm, "_pad_pass_measured", True),
     ]
     with ExitStack() as stack:
