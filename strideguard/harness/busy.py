@@ -10,13 +10,13 @@ _local = threading.local()
 
 
 def is_checking() -> bool:
-    return getattr(_local, "depth", 0) > 0
+    return getattr(_local, "on", False)
 
 
 @contextmanager
-def checking() -> Iterator[None]:
-    _local.depth = getattr(_local, "depth", 0) + 1
+def checking(on: bool = True) -> Iterator[None]:
+    before, _local.on = is_checking(), on
     try:
         yield
     finally:
-        _local.depth -= 1
+        _local.on = before

@@ -196,7 +196,8 @@ class Monitor:
         program = Program(lambda *a: graph.gm(*(a[n] for n in graph.positions)), (args, {}))
         padded = setting.config.get("pad_outputs", torch._inductor.config.pad_outputs)
         try:
-            want = program.eager()
+            with checking(False):  # so that the graph's custom ops are checked like any others
+                want = program.eager()
         except Exception as error:
             note(report, f"anything, because it fails in eager: {brief(error)}")
             self._keep(report)

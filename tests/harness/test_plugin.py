@@ -61,6 +61,9 @@ def test_side_effects_happen_once():
 def test_compiled():
     torch.compile(lambda x: planted.wrongly_flexible((x.t() + 1).contiguous()))(x)
 
+def test_op_in_a_graph():
+    torch.compile(lambda x: planted.ignores_row_padding(x))(x)
+
 def test_fixture(strideguard):
     assert strideguard.check_op(planted.sound, (x, x)).ok
 """
@@ -87,14 +90,15 @@ def test_faults_fail_the_tests_that_met_them(workers, tmp_path):
         "test_wrong_fake_again": "FAILED",
         "test_segfault": "FAILED",
         "test_compiled": "FAILED",
+        "test_op_in_a_graph": "FAILED",
         "test_bad_marker": "ERROR",
     }, done.stdout
-    assert len(verdicts) == 11 and done.returncode == 1
+    assert len(verdicts) == 12 and done.returncode == 1
     for text in (
         "and 1 more",
         "known: a [b] <c>",
-        "3 faults and 1 known; checked",
-        "2 calls of compiled graphs",
+        "4 faults and 1 known; checked",
+        "3 calls of compiled graphs",
         "Its options are enabled, ops",
     ):
         assert text in done.stdout

@@ -71,6 +71,7 @@ BUILTINS = {
     "fmax": lambda x: torch.fmax(x, x.contiguous()),
     "cat_of_unit_dimensions": lambda x: torch.cat([x[:, :, :1, :1] + 1] * 2, 3),
     "one_channel": lambda x: F.conv2d(x[:, :1].sin(), x.new_ones(2, 1, 2, 2)),
+    "quantize": lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
     "idle_dropout": lambda x: F.dropout(x[:, ::2], training=False),
     "max_pool1d": lambda x: F.max_pool1d(x[0].permute(1, 0, 2), 2),
     "unique": lambda x: torch.unique(x[0, 0], dim=1),
@@ -84,6 +85,8 @@ BUILTINS = {
 @pytest.mark.parametrize("layout", ["permuted", "channels_last", "stepped"])
 @pytest.mark.parametrize("name", BUILTINS)
 def test_fake_and_decomposition_have_eagers_strides(name, layout):
+    if name == "quantize" and not torch.ops.aten.quantize_per_tensor.default.py_kernels:
+        pytest.skip("this torch has no fake for it")
     x = derive(torch.randn(2, 4, 3, 6), layout)
     assert fakes.first_difference(BUILTINS[name], (x,), {}, BUILTINS[name](x)) is None
 
@@ -96,15 +99,6 @@ def test_the_strides_reach_a_view_and_a_custom_op():
         return BUILTINS["batch_norm"](x).view(-1), [sense(BUILTINS[name](x)) for name in names]
 
     same(fn, (rand("cpu", 2, 4, 3, 6, last=True),))
-
-
-def test_quantize_per_tensor_feeds_a_custom_op():
-    def fn(x):
-        return torch.quantize_per_tensor(x, 0.1, 0, torch.qint8)
-
-    for layout in ("permuted", "channels_last"):
-        x = derive(torch.randn(2, 4, 3, 6), layout)
-        assert lies_in(fn(x), layouts.suggested(0)([x], x))
 
 
 def test_a_corrected_op_costs_no_buffer_where_nothing_looks():
