@@ -100,7 +100,7 @@ def _show(rows: list[Row], where: str) -> None:
 
 def main(options: argparse.Namespace) -> int:
     device = device_for("cpu" if options.interpret else options.device)
-    from .harness.layouts import cannot_interpret
+    from .harness.limits import cannot_interpret
 
     if options.interpret and (problem := cannot_interpret()):
         raise UsageError(problem)

@@ -13,7 +13,7 @@ from typing import Any
 
 from .cli import UsageError
 from .harness.known import KnownFailures
-from .harness.layouts import cannot_interpret
+from .harness.limits import cannot_interpret
 from .harness.monitor import Monitor, Options
 from .harness.summary import Summary
 

@@ -136,15 +136,19 @@ class Edit:
             if _Slot(owner, key).visible() is _MISSING:
                 raise SeamError(f"{_Slot(owner, key)} is missing")
 
-    def wrap(self, owner: Any, key: Any, wrapper: Function) -> None:
-        """Route calls through `wrapper(original, ...)`, whose parameters have torch's names."""
+    def need_wrappable(self, owner: Any, key: Any, wrapper: Function) -> None:
+        """Declare a function that the patch wraps later, for a while."""
         self.need(owner, key)
         slot = _Slot(owner, key)
         original = _function(slot.visible())
         if not callable(original):
             raise SeamError(f"{slot} is not a function")
         _check_signature(slot, original, wrapper)
-        self._wraps.append((slot, wrapper))
+
+    def wrap(self, owner: Any, key: Any, wrapper: Function) -> None:
+        """Route calls through `wrapper(original, ...)`, whose parameters have torch's names."""
+        self.need_wrappable(owner, key, wrapper)
+        self._wraps.append((_Slot(owner, key), wrapper))
 
     def replace(self, owner: Any, key: Any, function: Function) -> None:
         """Put `function` in the slot, whether or not there is one in it."""

@@ -45,7 +45,7 @@ def _fake(
 
 
 def install(edit: Edit) -> None:
-    Edit().wrap(import_module(_COND), "_merge_output", functools.partial(_merge, []))  # only checks
+    edit.need_wrappable(import_module(_COND), "_merge_output", functools.partial(_merge, []))
     edit.wrap(torch.ops.higher_order.cond.python_key_table, FakeTensorMode, _fake)
 
 

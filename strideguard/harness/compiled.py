@@ -14,6 +14,7 @@ from .. import registry, selection
 from . import layouts as derived
 from .blame import blame
 from .busy import checking
+from .limits import obstacle, release
 from .program import Call, as_call
 from .report import Fault, Layout, Report, Unchecked, add, brief, conclude, note
 from .setting import SIZES, Setting
@@ -95,7 +96,7 @@ def check(
         )
     ]
     report = Report(getattr(fn, "__qualname__", type(fn).__name__), interpreted=interpret)
-    problem = derived.obstacle(calls, interpret)
+    problem = obstacle(calls, interpret)
     if interpret and any(setting.export for setting in settings):
         problem = "an AOTInductor package cannot be interpreted"
     if problem:
@@ -119,7 +120,7 @@ def _sweep(
     blamed: dict[tuple[Any, ...], Fault] = {}
     for name in names:
         relaid: list[Call] = []  # one layout in memory at a time
-        derived.release(calls)
+        release(calls)
         try:
             relaid = map_tensors(functools.partial(derived.derive, name=name), calls)
         except (MemoryError, RuntimeError) as error:

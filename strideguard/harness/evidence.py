@@ -18,8 +18,8 @@ from ..patches.shared.force import expr
 from ..patches.shared.order import guess
 from ..patches.shared.strides import is_strided
 from . import fakes
+from .copies import copied
 from .graphs import value_of
-from .layouts import copied
 from .program import Call, really_eager
 from .report import Fault, Layout, Unchecked
 from .schema import named_arguments

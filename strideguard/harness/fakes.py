@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import sympy
@@ -94,7 +93,7 @@ def layout_of_fake(fake: Tensor, real: Tensor) -> Layout | None:
     known: dict[Any, Any] = {}
     for n, value in pairs:
         if isinstance(n, torch.SymInt) and len(free := (n.node.expr.subs(known)).free_symbols) == 1:
-            with contextlib.suppress(NotImplementedError, ValueError):  # not every size inverts
+            with suppress(NotImplementedError, ValueError):  # not every size inverts
                 known[next(iter(free))], *_ = sympy.solve(n.node.expr.subs(known) - value)
 
     def number(value: Any) -> Any:

@@ -12,7 +12,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..patches.shared.strides import is_unbacked
 from . import source
-from .layouts import copied
+from .copies import copied
 from .program import Call, Program
 from .setting import Compiled, Setting
 

@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 
 from .. import registry
 from ..patches.shared.edit import Edit, Function
-from . import fakes, layouts, source
+from . import fakes, layouts, limits, source
 from .blame import blame_graph
 from .busy import checking, is_checking
 from .graphs import Captured, source_of
@@ -130,7 +130,7 @@ class Monitor:
             self._findings.ops.add(str(op))
             if _is_effectful(op):
                 self._note(f"{op}, because it has effects, which would happen again")
-            elif problem := layouts.obstacle([call]):
+            elif problem := limits.obstacle([call]):
                 self._note(f"{op}, because {problem}")
             else:
                 self._check_distinct(op, call)
@@ -186,7 +186,7 @@ class Monitor:
     ) -> None:
         where = next(filter(None, map(source_of, graph.steps)), None) or source.here()
         report = Report(f"the graph at {where}")
-        problem = layouts.obstacle([(args, {})])
+        problem = limits.obstacle([(args, {})])
         if problem or _has_side_effects(graph.gm):
             note(
                 report, f"anything, because {problem or 'it has effects, which would happen again'}"

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from . import closeness, fakes, repro, schema, source, state
-from .layouts import GIVEN, Copier, derive, is_out_of_memory, layout_for
+from .copies import Copier
+from .layouts import GIVEN, derive, layout_for
+from .limits import is_out_of_memory
 from .op_steps import GRADIENT, Plan, Step
 from .program import seeds_for
 from .report import YOUR_KERNEL, Fault, Layout, Unchecked, brief

@@ -12,6 +12,7 @@ from . import fakes, repro, source
 from . import layouts as derived
 from .busy import checking
 from .isolate import CannotIsolate, Died, can_fork, isolated
+from .limits import obstacle
 from .op_steps import EVERY, GRADIENT, Plan, Step
 from .op_trials import Result, kernel_fault, try_step
 from .program import Call, as_call
@@ -73,7 +74,7 @@ def check_op(
         if torch.Tag.needs_contiguous_strides in op.tags:
             names = [name for name in names if name in _CONTIGUOUS]
             note(report, "other layouts, because the op is tagged needs_contiguous_strides")
-    if problem := derived.obstacle([call], interpret):
+    if problem := obstacle([call], interpret):
         note(report, f"anything, because {problem}")
         return conclude(report, raise_exception)
     plan = Plan(op, call, names)

@@ -10,8 +10,8 @@ from typing import Any
 
 import pytest
 
-from . import layouts
 from .known import KnownFailures
+from .limits import cannot_interpret
 from .monitor import Monitor, Options
 from .report import Fault
 from .summary import Summary
@@ -49,7 +49,7 @@ class Plugin:
         try:
             self.options = _options(config)
             self.summary = Summary(KnownFailures(_path(config, "known")), interpret)
-            if interpret and (problem := layouts.cannot_interpret()):
+            if interpret and (problem := cannot_interpret()):
                 raise ValueError(problem)
         except ValueError as error:
             raise pytest.UsageError(f"strideguard: {error}") from error

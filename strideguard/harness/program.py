@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ..patches.shared.strides import is_strided
 from . import closeness, state
-from .layouts import Copier, release
+from .copies import Copier
+from .limits import release
 from .modes import Float64
 from .report import Fault, Layout
 from .schema import memory_of
@@ -168,9 +169,7 @@ class Program:
             tol = closeness.tolerance([expected.dtype, *[torch.float16] * self.watch.uses_tf32])
             exact = functools.partial(lambda key: self._exact.values.get(key), key)
             how = closeness.difference(got.values[key], expected, tol, exact, scale)
-            if (
-                how and not self._exact.values
-            ):  # without a reference, allow for half precision inside
+            if how and not self._exact.values:  # no reference: allow for half precision inside
                 tol = closeness.tolerance([expected.dtype, *self.watch.dtypes])
                 how = closeness.difference(got.values[key], expected, tol)
             if how:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .layouts import is_out_of_memory
+from .limits import is_out_of_memory
 from .modes import without_dropout
 from .program import Call, Program, Run
 from .report import Fault, Unchecked, brief

@@ -17,7 +17,7 @@ from .report import Fault, Layout
 from .schema import named_arguments, written_arguments
 
 
-def _tensors(tree: Any) -> list[Tensor]:
+def _strided(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if is_strided(leaf)]
 
 
@@ -64,11 +64,11 @@ class Watch:
         self._compared: set[str] = set()
 
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
-        inputs = _tensors((args, kwargs))
+        inputs = _strided((args, kwargs))
         if op is not torch.ops.aten.lift_fresh.default:
             self._note_outsiders(op, named_arguments(op, args, kwargs))
         result = op(*args, **kwargs)
-        for tensor in _tensors(result):
+        for tensor in _strided(result):
             self.dtypes.add(tensor.dtype)
             if tensor.untyped_storage()._cdata not in self._outside:
                 self._own.add(tensor.untyped_storage()._cdata)
@@ -86,7 +86,7 @@ class Watch:
         # Batch norm updates its running statistics, and its schema does not say so.
         written = written_arguments(op) | {"running_mean", "running_var"}
         for name, value in named.items():
-            for tensor in _tensors(value):
+            for tensor in _strided(value):
                 storage = tensor.untyped_storage()
                 if storage._cdata in self._own:
                     continue

@@ -5,82 +5,36 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import functools
-import itertools
 import json
 import random
 import warnings
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from .. import registry, selection
 from ..cli import UsageError
-from ..harness import fakes, layouts
+from ..harness import fakes
+from ..harness.copies import copied
 from ..harness.isolate import Died, can_fork, isolated
 from ..harness.op_steps import GRADIENT, Plan, Step
 from ..harness.op_trials import Result
-from ..harness.program import Call, Program
+from ..harness.program import Program
 from ..harness.report import Fault, Report, add, brief, count, note
-from ..harness.trees import tensors
 from ..terminal import device_for, with_progress
+from .samples import MODULE, databases, samples_of
 
 FORMAT = 1
 _LAYOUTS = ["permuted", "channels_last", "stepped"]
 _STEPS = 7  # for each sample, besides the contiguous one
 _SECONDS = 300
-Sample = tuple[Callable[..., Any], Call]
-
-
-@functools.cache
-def _databases() -> dict[str, Any]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            from torch.testing._internal.common_methods_invocations import op_db
-            from torch.testing._internal.common_modules import module_db
-        except ModuleNotFoundError as error:
-            raise UsageError(
-                f"torch's samples need a package that is missing: pip install {error.name}"
-            ) from error
-    return {
-        **{info.full_name: info for info in op_db},
-        **{f"module {info.name}": info for info in module_db},
-    }
-
-
-def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator[Sample]:
-    info = _databases()[name]
-    if not name.startswith("module "):
-        for sample in info.sample_inputs(
-            device, dtype, requires_grad=grad and info.supports_autograd
-        ):
-            yield info.op, ((sample.input, *sample.args), sample.kwargs)
-        return
-    for sample in info.module_inputs_func(
-        info, device=device, dtype=dtype, requires_grad=grad, training=False
-    ):
-        if sample.forward_input is not None and not info.is_lazy:
-            made = sample.constructor_input
-            module = info.module_cls(*made.args, **made.kwargs).to(device, dtype).eval()
-            yield module, (sample.forward_input.args, sample.forward_input.kwargs)
-
-
-def _has_a_layout(sample: Sample) -> bool:
-    inputs = tensors(sample[1])
-    small = all(t.numel() < 100_000 for t in inputs)
-    return (
-        small
-        and not layouts.obstacle([sample[1]])
-        and any(sum(n > 1 for n in t.shape) > 1 for t in inputs)
-    )
 
 
 def _traced_strides(plan: Plan, step: Step) -> Result:
     """Only strides are compared: the values of some of torch's ops rightly depend on layout."""
     call = plan.arguments(step)
     try:
-        copy = layouts.copied(call)
+        copy = copied(call)
         with torch.no_grad():
             real = plan.op(*copy[0], **copy[1])
     except Exception:  # it does not take this layout
@@ -108,10 +62,7 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
         warnings.simplefilter("ignore")
         torch.manual_seed(0)
         try:
-            found = itertools.islice(
-                _samples(name, options.device, options.dtype, options.backward), 100
-            )
-            samples = list(filter(_has_a_layout, found))
+            samples = samples_of(name, options.device, options.dtype, options.backward)
         except Exception as error:
             note(report, f"its samples, which fail to build: {brief(error)}")
             return report
@@ -132,12 +83,12 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
 
 def _names(options: argparse.Namespace) -> list[str]:
     def wanted(name: str, info: Any) -> bool:
-        if name.startswith("module ") and not options.modules:
+        if name.startswith(MODULE) and not options.modules:
             return False
         supported = info.supported_dtypes(options.device.partition(":")[0])
         return options.dtype in supported and any(text in name for text in options.k or [""])
 
-    names = [name for name, info in _databases().items() if wanted(name, info)]
+    names = [name for name, info in databases().items() if wanted(name, info)]
     if not names:
         raise UsageError(
             f"no op of torch's samples takes {options.dtype} and matches {options.k or 'anything'}"

@@ -10,7 +10,8 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 import strideguard
 from strideguard import LayoutError, check
 from strideguard.harness import closeness
-from strideguard.harness.layouts import LAYOUTS, copied, derive
+from strideguard.harness.copies import copied
+from strideguard.harness.layouts import LAYOUTS, derive
 from strideguard.harness.program import Program
 from strideguard.harness.report import Layout
 from strideguard.patches.shared.demo import WIDE, rand

@@ -1,0 +1,77 @@
+"""Copies that keep a tensor's layout exactly."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .trees import map_tensors
+
+
+def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
+    """Carry over what `mark_dynamic` and its kin have written on a tensor."""
+    marks = {
+        k: v
+        for k, v in vars(tensor).items()
+        if k.startswith(("_dynamo", "_has_dynamo", "_specialize"))
+    }
+    vars(copy).update({k: v.copy() if hasattr(v, "copy") else v for k, v in marks.items()})
+    return copy
+
+
+def _over(storage: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    empty = torch.empty(0, dtype=dtype or like.dtype, device=like.device)
+    copy = empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+    return copy.conj() if like.is_conj() else copy._neg_view() if like.is_neg() else copy
+
+
+class _NoLeaf(torch.autograd.Function):
+    """A copy with the same layout that may be changed in place, as the original may."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return _over(leaf.untyped_storage().clone(), leaf)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class Copier:
+    """Copies tensors with their strides, offsets, and the memory that they share."""
+
+    def __init__(self, widen: bool = False) -> None:
+        self.widen = widen  # to float64
+        self.leaves: dict[int, Tensor] = {}  # by the id of the copy
+        self._storages: dict[tuple[int, Any], Any] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor, with_marks(self._copy(tensor), tensor)
+        return self._copies[id(tensor)][1]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        dtype = torch.float64 if self.widen and tensor.is_floating_point() else tensor.dtype
+        storage = tensor.untyped_storage()
+        key = (storage._cdata, tensor.dtype if self.widen else None)
+        if key not in self._storages:
+            whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+            same = dtype == tensor.dtype
+            self._storages[key] = storage.clone() if same else whole.to(dtype).untyped_storage()
+        leaf = copy = _over(self._storages[key], tensor, dtype)
+        if isinstance(tensor, torch.nn.Parameter):
+            leaf = copy = torch.nn.Parameter(copy, tensor.requires_grad)
+        if tensor.requires_grad:
+            leaf.requires_grad_()
+            if not tensor.is_leaf:
+                with torch.enable_grad():
+                    copy = _NoLeaf.apply(leaf)
+            self.leaves[id(copy)] = leaf
+        return copy
+
+
+def copied(tree: Any) -> Any:
+    return map_tensors(Copier(), tree)

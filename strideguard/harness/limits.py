@@ -1,0 +1,72 @@
+"""What keeps a check from running: unusual tensors, a missing package, a lack of memory."""
+
+from __future__ import annotations
+
+import gc
+import math
+import os
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from .trees import named_tensors, tensors
+
+_LARGE = 2**24  # bytes
+
+
+def obstacle(calls: list[Any], interpret: bool = False) -> str | None:
+    """Why these calls cannot be checked, if so."""
+    named = [
+        pair
+        for args, kwargs in calls
+        for pair in (*named_tensors(args, "args"), *named_tensors(kwargs, "kwargs"))
+    ]
+    if not named:
+        return "there is no tensor among the arguments"
+    for name, tensor in named:
+        if tensor.is_nested or tensor.layout != torch.strided:
+            kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+            return f"{name} is a {kind} tensor, which has no strides"
+        wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+        if tensor.is_meta or tensor.is_quantized or wrapper:
+            return f"{name} is a meta, quantized or wrapper tensor, which has no plain data"
+        if interpret and tensor.device.type != "cpu":
+            return f"Triton's interpreter is for CPU tensors, and {name} is on {tensor.device}"
+    return cannot_interpret() if interpret else None
+
+
+def cannot_interpret() -> str | None:
+    missing = [name for name in ("triton", "numpy") if not find_spec(name)]
+    return f"interpreting needs a package that is not installed: {missing[0]}" if missing else None
+
+
+def _free_bytes(device: torch.device) -> float:
+    if device.type != "cpu":
+        return math.inf  # the device's allocator raises by itself, where Linux would kill us
+    try:
+        with open("/proc/meminfo") as lines:
+            return next(int(x.split()[1]) for x in lines if x.startswith("MemAvailable")) * 1024
+    except (OSError, StopIteration):
+        return (
+            os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            if os.name == "posix"
+            else math.inf
+        )
+
+
+def need_room(size: int, device: torch.device, what: str) -> None:
+    """Raise MemoryError unless so many bytes fit twice."""
+    if size > _LARGE and 2 * size > _free_bytes(device):
+        raise MemoryError(f"{what} needs {size / 2**30:.1f} GiB")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    kinds = (MemoryError, torch.OutOfMemoryError)
+    return isinstance(error, kinds) or "allocate memory" in str(error)
+
+
+def release(calls: Any) -> None:
+    """Free the copies of large inputs that the compiler's reference cycles still hold."""
+    if sum(tensor.untyped_storage().nbytes() for tensor in tensors(calls)) > _LARGE:
+        gc.collect()

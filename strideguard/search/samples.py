@@ -1,0 +1,66 @@
+"""The sample calls in torch's OpInfo and ModuleInfo databases."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ..cli import UsageError
+from ..harness.limits import obstacle
+from ..harness.program import Call
+from ..harness.trees import tensors
+
+MODULE = "module "  # starts the name of an entry of ModuleInfo
+Sample = tuple[Callable[..., Any], Call]
+
+
+@functools.cache
+def databases() -> dict[str, Any]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            from torch.testing._internal.common_methods_invocations import op_db
+            from torch.testing._internal.common_modules import module_db
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"torch's samples need a package that is missing: pip install {error.name}"
+            ) from error
+    return {
+        **{info.full_name: info for info in op_db},
+        **{MODULE + info.name: info for info in module_db},
+    }
+
+
+def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator[Sample]:
+    info = databases()[name]
+    if not name.startswith(MODULE):
+        for sample in info.sample_inputs(
+            device, dtype, requires_grad=grad and info.supports_autograd
+        ):
+            yield info.op, ((sample.input, *sample.args), sample.kwargs)
+        return
+    for sample in info.module_inputs_func(
+        info, device=device, dtype=dtype, requires_grad=grad, training=False
+    ):
+        if sample.forward_input is not None and not info.is_lazy:
+            made = sample.constructor_input
+            module = info.module_cls(*made.args, **made.kwargs).to(device, dtype).eval()
+            yield module, (sample.forward_input.args, sample.forward_input.kwargs)
+
+
+def _has_a_layout(sample: Sample) -> bool:
+    inputs = tensors(sample[1])
+    small = all(t.numel() < 100_000 for t in inputs)
+    return (
+        small and not obstacle([sample[1]]) and any(sum(n > 1 for n in t.shape) > 1 for t in inputs)
+    )
+
+
+def samples_of(name: str, device: str, dtype: torch.dtype, grad: bool) -> list[Sample]:
+    """Of the entry's first hundred samples, the small ones that can be laid out in other ways."""
+    return list(filter(_has_a_layout, itertools.islice(_samples(name, device, dtype, grad), 100)))
