@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from .case import Case
 
+# A kind of failure: eager agrees with compiled code once its own gradients are made contiguous.
+EAGER_VARIES = "eager varies"
+
 
 class Failure(NamedTuple):
     kind: str
@@ -22,11 +25,11 @@ class Failure(NamedTuple):
                     :90
                 ].strip()
             )
-        return self.kind if self.kind in ("strides", "aliasing", "hang") else "wrong numbers"
+        return "wrong numbers" if self.kind in ("values", "mutation", "gradient") else self.kind
 
 
 class Excuse(NamedTuple):
-    """A failure of torch's that no layout causes. docs/search.md has the reason and a repro."""
+    """No layout fault of the compiler. docs/search.md has the reason and a repro."""
 
     name: str
     message: str  # a pattern for "kind: message"
@@ -34,6 +37,7 @@ class Excuse(NamedTuple):
 
 
 EXCUSES = [
+    Excuse("eager has two gradients", f"^{EAGER_VARIES}: "),
     Excuse(
         "max_pool1d needs a known length",
         r"^crash: UserError: Could not extract specialized",

@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import argparse
-import collections
 import functools
 import logging
-import re
 import resource
-import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .. import selection
 from ..harness.demos import warm_up
 from ..harness.isolate import Died, can_fork, isolated
-from ..harness.report import Unchecked, count
-from ..harness.trial import trial
+from ..harness.report import Unchecked
 from ..terminal import device_for, with_progress
 from .case import Case
-from .causes import Failure, cause, excuse_for
+from .causes import Failure
+from .findings import SIDES, Finding, is_checked, report
 from .generate import generate
 from .journal import Journal
+from .judge import failure_of
 from .shrink import shrink
 
-_PATCHES = {"stock": frozenset[str](), "patched": selection.DEFAULT}
-# Layouts are settled before C++ is generated, and without vector code that compiles faster.
-_QUICK = {"compile_threads": 1, "cpp.simdlen": 1}
 _TASKS_EACH = 40  # a worker's memory grows with each compile
 
 
@@ -43,23 +37,12 @@ def _limit_memory(gibibytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit if hard < 0 else min(limit, hard), hard))
 
 
-def failure_of(case: Case, side: str, device: str) -> Failure | None:
-    """Raises Unchecked if the program does not run in eager."""
-    with warnings.catch_warnings(), torch.set_grad_enabled(case.grad):
-        warnings.simplefilter("ignore")
-        with torch._inductor.config.patch(_QUICK):
-            outcome = trial(case.function(), case.calls(device), case.setting(_PATCHES[side]))
-    lowering = re.search(r"target: (\S+)", str(outcome.error))
-    where = f", in the lowering of {lowering[1]}" if lowering else ""
-    return next((Failure(f.kind, f.message + where) for f in outcome.differences), None)
-
-
 def _in_worker(options: argparse.Namespace, case: Case, side: str) -> Failure | None:
     logging.disable(logging.CRITICAL)
     if options.device == "cpu":
         _limit_memory(options.memory)
     try:
-        return failure_of(case, side, options.device)
+        return failure_of(case, SIDES[side], options.device)
     except Unchecked as why:
         return Failure("unchecked", str(why))
 
@@ -94,26 +77,30 @@ def _shrink(options: argparse.Namespace, task: tuple[int, str, Failure]) -> tupl
     return case, failures[case]
 
 
-def _worst(record: dict[str, Any]) -> tuple[str, Failure] | None:
-    """The failure to report for a program: that with the patches on, if there is one."""
-    failures = ((side, Failure(*record[side])) for side in ("patched", "stock") if record[side])
-    return next(((side, f) for side, f in failures if f.kind != "unchecked"), None)
+def _finished(journal: Journal, seeds: range) -> dict[int, dict[str, Any]]:
+    records = {seed: journal.records.get(seed, {}) for seed in seeds}
+    return {seed: record for seed, record in records.items() if record.keys() >= SIDES.keys()}
+
+
+def _findings(journal: Journal, seeds: range) -> dict[int, Finding]:
+    return {
+        seed: Finding.of(generate(seed), record)
+        for seed, record in _finished(journal, seeds).items()
+        if is_checked(record) and any(record[side] for side in SIDES)
+    }
 
 
 def _search(options: argparse.Namespace, journal: Journal, seeds: range) -> None:
-    tasks = [
-        (s, side) for s in seeds for side in _PATCHES if side not in journal.records.get(s, {})
-    ]
+    tasks = [(s, side) for s in seeds for side in SIDES if side not in journal.records.get(s, {})]
     work = functools.partial(_try_seed, options)
     results = isolated(work, tasks, options.timeout, options.workers, _TASKS_EACH)
     for (seed, side), result in with_progress(results, len(tasks), "compiles"):
         journal.add(seed, **{side: _as_failure(result)})
-    wanted = {"all": _PATCHES, "patched": ["patched"], "none": []}[options.shrink]
+    wanted = {"all": SIDES, "patched": ["patched"], "none": []}[options.shrink]
     failures = [
-        (seed, *worst)
-        for seed in seeds
-        if (worst := _worst(journal.records[seed])) and "shrunk" not in journal.records[seed]
-        if worst[0] in wanted and not excuse_for(generate(seed), worst[1])
+        (seed, finding.side, finding.failure)
+        for seed, finding in _findings(journal, seeds).items()
+        if finding.side in wanted and not finding.shrunk
     ]
     shrink_one = functools.partial(_shrink, options)
     results = isolated(shrink_one, failures, 20 * options.timeout, options.workers, tasks_each=3)
@@ -123,47 +110,9 @@ def _search(options: argparse.Namespace, journal: Journal, seeds: range) -> None
 
 
 def _report(options: argparse.Namespace, journal: Journal, seeds: range) -> int:
-    groups: dict[tuple[str, str], list[tuple[int, Path]]] = collections.defaultdict(list)
-    totals: collections.Counter[str] = collections.Counter()
-    for seed in seeds:
-        record = journal.records.get(seed, {})
-        if not record.keys() >= _PATCHES.keys():
-            continue
-        unchecked = any(record[side] and record[side][0] == "unchecked" for side in _PATCHES)
-        totals["unchecked" if unchecked else "programs"] += 1
-        if unchecked or not (worst := _worst(record)):
-            continue
-        (side, failure), case = worst, generate(seed)
-        for each in _PATCHES:
-            totals[each] += bool(record[each]) and not excuse_for(case, Failure(*record[each]))
-        totals["excused"] += bool(record["patched"] and excuse_for(case, failure))
-        totals["broken"] += not record["stock"]
-        if "shrunk" in record:
-            case, failure = Case.from_dict(record["shrunk"]), Failure(*record["shrunk_failure"])
-        script = options.out / f"repro_{seed}.py"
-        # If stock torch fails the same way, the script is for upstream, and leaves us out.
-        same = record["stock"] and Failure(*record["stock"]).signature == failure.signature
-        patches = _PATCHES["stock" if same else side]
-        script.write_text(
-            case.script(": ".join(failure), options.device, patches), encoding="utf-8"
-        )
-        title = (
-            "mended by the patches"
-            if side == "stock"
-            else "fails either way"
-            if record["stock"]
-            else "BROKEN BY THE PATCHES"
-        )
-        groups[title, cause(case, failure, "shrunk" in record)].append((len(case.lines), script))
-    for (title, why), members in sorted(groups.items()):
-        print(f"{len(members):4}  {title}: {why}\n      {min(members)[1]}")
-    print(
-        f"torch {torch.__version__}, {count(totals['programs'], 'program')}: layout faults in "
-        f"{totals['stock']} on stock torch and {totals['patched']} with the patches, which break "
-        f"{totals['broken']}; {totals['excused']} fail for other reasons"
-        + (f"; {totals['unchecked']} more could not be checked" if totals["unchecked"] else "")
-    )
-    return int(bool(totals["patched"] or totals["broken"] or not totals["programs"]))
+    checked = [is_checked(record) for record in _finished(journal, seeds).values()]
+    findings = _findings(journal, seeds)
+    return report(findings, sum(checked), checked.count(False), options.out, options.device)
 
 
 def main(options: argparse.Namespace) -> int:

@@ -2,6 +2,7 @@
 
 A move is given the builder and a variable, and returns an expression, or a statement that
 starts with "do ". It need not be valid: the builder keeps only what eager accepts.
+Comparisons are with 0.1: the mean of a normalised tensor is 0, and its sign a matter of rounding.
 """
 
 from __future__ import annotations
@@ -83,7 +84,7 @@ def other_dtype(b: Builder, x: Variable) -> str:
     return b.choice(
         [
             f"torch.view_as_real({x}.view(torch.complex64))",
-            f"({x} > 0).float().view(torch.int16).float() / 9999",
+            f"({x} > 0.1).float().view(torch.int16).float() / 9999",
         ]
     )
 
@@ -110,7 +111,7 @@ def binary(b: Builder, x: Variable) -> str:
         "({} * {})",
         "torch.maximum({}, {})",
         "torch.logaddexp({}, {})",
-        "torch.where({0} > 0, {1}, {0})",
+        "torch.where({0} > 0.1, {1}, {0})",
     ]
     return b.choice(forms).format(*b.sample([str(x), str(other)], 2))
 
@@ -195,7 +196,7 @@ def update(b: Builder, x: Variable) -> str:
         "{0}.mul_(2)",
         "{0}.sin_()",
         "{0}.cumsum_(0)",
-        "{0}.masked_fill_({0} > 0, 0.5)",
+        "{0}.masked_fill_({0} > 0.1, 0.5)",
         "{0}.copy_({1}.cos())",
         "{0}[1:].zero_()",
     ]

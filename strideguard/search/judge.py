@@ -1,0 +1,63 @@
+"""Compiles one of the fuzzer's programs, and says how it fails."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..harness.trees import tensors
+from ..harness.trial import trial
+from .case import Case
+from .causes import EAGER_VARIES, Failure, excuse_for
+
+# Layouts are settled before C++ is generated, and without vector code that compiles faster.
+_QUICK = {"compile_threads": 1, "cpp.simdlen": 1}
+
+
+def _contiguous(gradients: Any) -> tuple[Any, ...]:
+    return tuple(None if each is None else each.contiguous() for each in gradients)
+
+
+def _with_contiguous_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """In eager, each step of its backward is handed contiguous gradients."""
+
+    def run(*args: Any) -> Any:
+        results = fn(*args)
+        if not torch.compiler.is_compiling():
+            queue, seen = [tensor.grad_fn for tensor in tensors(results)], set()
+            while queue:
+                if (step := queue.pop()) is not None and step not in seen:
+                    seen.add(step)
+                    step.register_prehook(_contiguous)
+                    queue += [before for before, _ in step.next_functions]
+        return results
+
+    return run
+
+
+def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | None:
+    """The first that has no excuse, if there is one. Raises Unchecked if eager fails too."""
+
+    def attempt(fn: Callable[..., Any], *ignore: str) -> list[Failure]:
+        with warnings.catch_warnings(), torch.set_grad_enabled(case.grad):
+            warnings.simplefilter("ignore")
+            with torch._inductor.config.patch(_QUICK):
+                outcome = trial(fn, case.calls(device), case.setting(patches), ignore)
+        lowering = re.search(r"target: (\S+)", str(outcome.error))
+        where = f", in the lowering of {lowering[1]}" if lowering else ""
+        return [Failure(fault.kind, fault.message + where) for fault in outcome.differences]
+
+    fn = case.function()
+    found = attempt(fn)
+    if found and found[0].kind == "gradient":
+        fn = _with_contiguous_gradients(case.function())
+        again = attempt(fn)
+        if not any(failure.kind == "gradient" for failure in again):
+            found = [Failure(EAGER_VARIES, found[0].message), *again]
+    if case.call_count > 1 and {failure.kind for failure in found} - {EAGER_VARIES} == {"aliasing"}:
+        found += attempt(fn, "aliasing")  # it may have stopped before the last call
+    return min(found, key=lambda failure: bool(excuse_for(case, failure)), default=None)
