@@ -1,0 +1,71 @@
+"""Gives the result of a decomposition the strides of the op that it stands for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental import proxy_tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from ..shared.edit import Function
+from ..shared.marks import reordered
+from ..shared.strides import example, is_strided, lies_in, order_of
+from .fakes import RULES, by_rule, has_order, tensors_in
+from .layouts import suggests_channels_last
+
+_UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+def _plainly_contiguous(tensor: Tensor) -> bool:
+    """Not channels-last as well, as a tensor with dimensions of size 1 can be."""
+    return lies_in(tensor, range(tensor.dim())) and not suggests_channels_last(tensor)
+
+
+def early(op: Any, original: Function, *args: Any, **kwargs: Any) -> Any:
+    """One that the Python dispatcher runs in place of the op, before any mode sees the op."""
+    return by_rule(op, args, kwargs, original(*args, **kwargs), reordered)
+
+
+def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    results = original(proxy_mode, op, args, kwargs)
+    if results is NotImplemented or not isinstance(op, torch._ops.OpOverload):
+        return results
+    if op._name in RULES:
+        with proxy_mode:
+            return by_rule(op, args, kwargs, results, reordered)
+    tensors = tensors_in((args, kwargs, results))
+    if (
+        proxy_mode.decomp_layers
+        or any(argument.alias_info for argument in op._schema.arguments)
+        or not all(is_strided(t) and hasattr(t, "fake_mode") for t in tensors)
+        or all(map(_plainly_contiguous, tensors))
+        or _UNREPEATABLE.intersection(op.tags)
+    ):
+        return results
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    try:
+        with proxy_tensor.disable_proxy_modes_tracing():
+            fakes = iter(tree_leaves(op(*args, **kwargs)))
+    except GuardOnDataDependentSymNode:  # only the decomposition can take this size
+        return results
+
+    def mend(result: Any) -> Any:
+        fake: Any = next(fakes, None)
+        if not (has_order(result) and has_order(fake)):
+            return result
+        if example(fake.shape) != example(result.shape) or not lies_in(fake, order_of(fake)):
+            return result
+        return reordered(result, order_of(fake))
+
+    with proxy_mode:
+        return tree_map(mend, results)
+
+
+def idle_dropout(original: Function, input: Tensor, p: float, train: bool | None) -> Tensor:
+    """Eager returns the input itself. The decomposition's clone would close its gaps."""
+    if (train and p != 0) or not is_strided(input) or lies_in(input, order_of(input)):
+        return original(input, p, train)
+    return torch.ops.aten.alias.default(input)
