@@ -54,6 +54,7 @@ PATCHES = {
     "view.control_flow": Patch(requires=_PINS),
     "view.branches": Patch(TORCH, ("shared.order",), fixed_in=(2, 14)),
     "view.outputs": Patch(requires=_PINS),
+    "view.overlap": Patch(),
     "view.tangents": Patch(broken_from=(2, 12)),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),

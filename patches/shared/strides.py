@@ -75,14 +75,18 @@ def lies_in(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return agree(sizes, example(tensor.stride()), dense(sizes, order))
 
 
-def may_overlap(tensor: torch.Tensor) -> bool:
+def overlaps(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     """False if each dimension steps over all of those inside it."""
     reach = 1
-    for stride, size in sorted(zip(example(tensor.stride()), example(tensor.shape), strict=True)):
+    for stride, size in sorted(zip(strides, sizes, strict=True)):
         if size > 1 and stride < reach:
             return True
         reach += stride * max(size - 1, 0)
     return False
+
+
+def may_overlap(tensor: torch.Tensor) -> bool:
+    return overlaps(example(tensor.shape), example(tensor.stride()))
 
 
 def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -43,7 +43,8 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
         pin = is_view or outputs != [n] or is_unbacked(like.stride())
         pin = pin or not same_layout(like, current)
     else:  # saved for backward, which is told the real strides only if they are backed
-        pin = n in outputs and is_unbacked(like.stride())
+        # Channels-last would put any size but the first into them.
+        pin = n in outputs and is_unbacked((*like.stride(), *like.shape[1:]))
     if not pin:
         return original(self, n)
     if n in visible:

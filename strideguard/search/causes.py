@@ -46,6 +46,9 @@ EXCUSES = [
     Excuse(
         "an adaptive pool needs a known size", r"specialized integer.*lowering of aten._adaptive"
     ),
+    Excuse(
+        "a clamped index has no range", r"^crash: InductorError.*vr must not be None", "replicate"
+    ),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",

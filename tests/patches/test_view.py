@@ -2,7 +2,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from strideguard.patches.shared.demo import WIDE, masks, rand
+from strideguard.patches.shared.demo import WIDE, masks, ops, rand
+from strideguard.search.case import NAMES
 from tests.support import allocations, assert_expected_inline, code_of, same
 
 RESHAPES = {
@@ -106,6 +107,40 @@ def test_cond_over_a_slice_of_a_dynamic_size(device):
         )
 
     same(fn, *[(rand(device, 3, n), torch.tensor(n == 5, device=device)) for n in (5, 7, 9)])
+
+
+def test_overlapping_windows_on_a_norm(device):
+    sense = ops().sense
+
+    def fn(x, weight, floor):
+        y = torch.logaddexp(floor, F.conv_transpose1d(x, weight))
+        return sense(F.instance_norm(y, eps=0.1).unfold(1, 2, 1))
+
+    same(fn, (rand(device, 4, 1, 6), rand(device, 1, 3, 3), rand(device, 8)))
+
+
+@pytest.mark.parametrize("window", [lambda n: 2, lambda n: n - 4], ids=["fixed", "growing"])
+def test_overlapping_windows_with_dynamic_sizes(window, device):
+    sense = ops().sense
+
+    def fn(x):
+        return sense((x.cumsum(0) * 2).unfold(0, window(x.size(0)), 1))
+
+    same(fn, *[(rand(device, n, 4),) for n in (6, 9)], sizes="dynamic")
+
+
+def test_a_saved_view_with_an_unbacked_inner_size(device):
+    sense = NAMES["sense"]  # the fuzzer's has a gradient
+
+    def fn(x, keep, flag, weight):
+        y = x[keep]
+        torch._check(y.size(0) >= 4)
+        y = torch.cond(flag, lambda t: sense(t), lambda t: sense(t * 2), (y,))
+        return F.conv_transpose2d(y.permute(1, 2, 0, 3), weight, stride=2)
+
+    x, weight = rand(device, 8, 6, 6, 6, grad=True), rand(device, 6, 3, 1, 1, grad=True)
+    flag = torch.tensor(True, device=device)
+    same(fn, *[(x, keep, flag, weight) for keep in masks(device, 8, 5, 7)])
 
 
 OUTPUTS = {

@@ -7,8 +7,10 @@ from strideguard import cli
 from strideguard.cli import UsageError
 from strideguard.search import fuzz
 from strideguard.search.case import BATCH, Case, Input
+from strideguard.search.causes import excuse_for
 from strideguard.search.generate import generate
 from strideguard.search.journal import Journal
+from strideguard.search.judge import failure_of
 from strideguard.search.shrink import shrink
 from tests.support import python
 
@@ -44,6 +46,19 @@ def test_shrinking_keeps_only_what_the_failure_needs():
     assert small == Case(
         (Input("x0", (BATCH, 6)),), ("v2 = x0.as_strided((2, 2), (6, 1))",), ("v2",)
     )
+
+
+def _excuse(*lines):
+    case = Case((Input("x0", (BATCH, 2, 6, 2)),), lines, ("v0",), grad=True)
+    failure = failure_of(case, frozenset(), "cpu")
+    assert failure
+    return excuse_for(case, failure)
+
+
+def test_a_wrong_gradient_of_eager_is_excused_and_hides_no_other_fault():
+    twice = "v0 = sense(F.instance_norm(x0, eps=0.1).permute(2, 3, 0, 1))"
+    assert _excuse(twice) == "eager has two gradients"
+    assert _excuse(twice, "v0 = (v0 + 1)[1:].as_strided((2, 2), (5, 1), 0) + v0.sum()") is None
 
 
 def test_a_seeded_slice_has_no_fault_with_the_patches(tmp_path, capsys):

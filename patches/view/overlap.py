@@ -1,0 +1,39 @@
+"""Overlapping windows on a computed tensor, as `unfold` makes, hold wrong numbers.
+
+To give them eager's strides, Inductor computes them into a buffer whose elements overlap. If that
+buffer takes over the memory of the kernel's input, an element is read again after it was written.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from torch._inductor import ir
+from torch._inductor.scheduler import SchedulerNode
+from torch._inductor.virtualized import V
+
+from ..shared.demo import Demo, ops, rand
+from ..shared.edit import Edit, Function
+from ..shared.strides import evaluate, overlaps
+
+
+def _may_overlap(layout: Any) -> bool:
+    at_example = partial(evaluate, shape_env=V.graph.sizevars.shape_env)
+    return overlaps([*map(at_example, layout.size)], [*map(at_example, layout.stride)])
+
+
+def _can_inplace(original: Function, self: Any, read_dep: Any) -> bool:
+    if not original(self, read_dep):
+        return False
+    layouts = (output.node.get_output_spec() for output in self.get_outputs())
+    return not any(isinstance(each, ir.FixedLayout) and _may_overlap(each) for each in layouts)
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(SchedulerNode, "can_inplace", _can_inplace)
+
+
+def demo(device: str) -> Demo:
+    sense = ops().sense
+    return Demo(lambda x: sense((x @ x.t()).cos().unfold(0, 2, 1)), [(rand(device, 4, 6),)])
