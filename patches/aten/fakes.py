@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..shared.edit import Function
 from ..shared.strides import agree, dense, example, is_strided, lies_in
-from .layouts import elementwise_strides
+from .layouts import ByArguments, elementwise_strides
 from .table import ANY_DEVICE, CPU_ONLY
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
@@ -33,7 +33,11 @@ def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
         return results
 
     def mend(result: Any) -> Any:
-        order = rule(inputs, result) if has_order(result) else None
+        if not has_order(result):
+            return result
+        order = (
+            rule.order(*args, **kwargs) if isinstance(rule, ByArguments) else rule(inputs, result)
+        )
         return result if order is None or lies_in(result, order) else relay(result, order)
 
     return tree_map(mend, results)

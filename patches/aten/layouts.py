@@ -7,7 +7,7 @@ dimensions in memory, outermost first, or None where it has nothing to say.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,6 +66,27 @@ def dense_or_suggested(position: int) -> Rule:
         return suggested(position)(inputs, result)
 
     return rule
+
+
+class ByArguments(NamedTuple):
+    """For an op whose layout also depends on arguments that are no tensors."""
+
+    order: Callable[..., Sequence[int]]  # takes the op's arguments
+
+
+def rolled(tensor: Tensor, shifts: Sequence[Any], dims: Sequence[int] = ()) -> Sequence[int]:
+    """Each roll joins two slices, and is channels-last if both of them look so."""
+    sizes, strides = example(tensor.shape), example(tensor.stride())
+    order: Sequence[int] = range(len(sizes))
+    for shift, dim in zip(example(shifts), dims, strict=False):
+        head, last = shift % max(sizes[dim], 1), True
+        for length in (head, sizes[dim] - head):
+            part = list(sizes)
+            part[dim] = length
+            last &= torch._prims_common.are_strides_like_channels_last_or_false(part, strides)
+        order = channels_last_order(len(sizes)) if last else range(len(sizes))
+        strides = dense(sizes, order)
+    return order
 
 
 def _belongs_outside(a: int, b: int, sizes: list[int], operands: list[list[int]]) -> bool | None:

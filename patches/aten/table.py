@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from .layouts import (
+    ByArguments,
     Rule,
     contiguous,
     contiguous_without_grad,
     counted_outermost,
     dense_or_suggested,
     follows,
+    rolled,
     suggested,
 )
 
@@ -40,7 +42,7 @@ ANY_DEVICE: dict[str, Rule] = {
 }
 
 # Seen on a CPU, where these ops have a kernel of their own.
-CPU_ONLY: dict[str, Rule] = {
+CPU_ONLY: dict[str, Rule | ByArguments] = {
     "_batch_norm_no_update": dense_or_suggested(0),
     "_batch_norm_with_update": dense_or_suggested(0),
     "_batch_norm_with_update_functional": dense_or_suggested(0),
@@ -76,6 +78,7 @@ CPU_ONLY: dict[str, Rule] = {
     "replication_pad2d_backward": suggested(1),
     "replication_pad3d": suggested(0),
     "replication_pad3d_backward": suggested(1),
+    "roll": ByArguments(rolled),
     "unique_consecutive": counted_outermost,
     "unique_dim": counted_outermost,
     "upsample_nearest1d": contiguous,

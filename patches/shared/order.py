@@ -1,4 +1,4 @@
-"""Lets Inductor put strides in order when they hold an unbacked size.
+"""Lets Inductor put strides in order when they hold a symbolic size.
 
 It sorts strides by comparing them, or by their hints, and both raise for a size that depends
 on the data. An order only chooses between layouts that are all correct, so a guess will do.
@@ -49,7 +49,10 @@ def _fill_order(original: Function, seq: Sequence[Any], *args: Any, **kwargs: An
         return original(example(seq))
     if not any(isinstance(s, torch.SymInt) for s in seq) and free_unbacked_symbols(list(seq)):
         return original([guess(s) for s in seq])
-    return original(seq, *args, **kwargs)
+    try:
+        return original(seq, *args, **kwargs)
+    except TypeError:  # sympy cannot tell which is the larger at every size, as of 2 and 2 * n - 2
+        return original([guess(s) for s in seq])
 
 
 def _same_ordered(original: Function, sizes: Sequence[Any], stride: Sequence[Any]) -> Any:

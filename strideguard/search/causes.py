@@ -49,6 +49,7 @@ EXCUSES = [
     Excuse(
         "a clamped index has no range", r"^crash: InductorError.*vr must not be None", "replicate"
     ),
+    Excuse("a norm needs more than one value", r"Could not guard .*, in _verify_\w+_size$"),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",

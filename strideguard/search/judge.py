@@ -39,6 +39,14 @@ def _with_contiguous_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
+def _where(error: str) -> str:
+    """The place in torch that the error names after its first line."""
+    if lowering := re.search(r"target: (\S+)", error):
+        return f", in the lowering of {lowering[1]}"
+    guard = re.search(r"Caused by: .*:\d+ in (\w+)\)", error)
+    return f", in {guard[1]}" if guard else ""
+
+
 def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | None:
     """The first that has no excuse, if there is one. Raises Unchecked if eager fails too."""
 
@@ -47,8 +55,7 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
             warnings.simplefilter("ignore")
             with torch._inductor.config.patch(_QUICK):
                 outcome = trial(fn, case.calls(device), case.setting(patches), ignore)
-        lowering = re.search(r"target: (\S+)", str(outcome.error))
-        where = f", in the lowering of {lowering[1]}" if lowering else ""
+        where = _where(str(outcome.error))
         return [Failure(fault.kind, fault.message + where) for fault in outcome.differences]
 
     fn = case.function()

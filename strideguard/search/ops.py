@@ -22,11 +22,12 @@ from ..harness.op_trials import Result
 from ..harness.program import Program
 from ..harness.report import Fault, Report, add, brief, count, note
 from ..terminal import device_for, with_progress
-from .samples import MODULE, databases, samples_of
+from .samples import MODULE, databases, images_for, samples_of
 
 FORMAT = 1
 _LAYOUTS = ["permuted", "channels_last", "stepped"]
 _STEPS = 7  # for each sample, besides the contiguous one
+_IMAGES = 3  # for each op
 _SECONDS = 300
 
 
@@ -66,7 +67,8 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
         except Exception as error:
             note(report, f"its samples, which fail to build: {brief(error)}")
             return report
-        for op, call in chance.sample(samples, min(len(samples), options.samples)):
+        chosen = chance.sample(samples, min(len(samples), options.samples))
+        for op, call in chosen + images_for(chosen)[:_IMAGES]:
             plan = Plan(op, call, _LAYOUTS)
             first, *rest = (step for step in plan.steps if step.argument != GRADIENT)
             for step in [first, *chance.sample(rest, min(len(rest), _STEPS))]:

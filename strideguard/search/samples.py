@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ..cli import UsageError
 from ..harness.limits import obstacle
@@ -59,6 +60,28 @@ def _has_a_layout(sample: Sample) -> bool:
     return (
         small and not obstacle([sample[1]]) and any(sum(n > 1 for n in t.shape) > 1 for t in inputs)
     )
+
+
+def _as_images(sample: Sample) -> Sample:
+    """With dimensions put before its first tensor, and those of that shape, to make them 4-d."""
+    op, call = sample
+    shape = tensors(call)[0].shape
+
+    def grown(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.shape != shape:
+            return tensor
+        copy = tensor.detach().expand(*(2, 3)[: 4 - len(shape)], *shape).contiguous()
+        return copy.requires_grad_(tensor.requires_grad)
+
+    return op, tree_map_only(torch.Tensor, grown, call)
+
+
+def images_for(samples: list[Sample]) -> list[Sample]:
+    """Many ops treat channels-last apart, and have no sample that could be laid out so."""
+    ranks = [tensors(call)[0].dim() for _, call in samples]
+    if 4 in ranks:
+        return []
+    return [_as_images(s) for s, rank in zip(samples, ranks, strict=True) if rank in (2, 3)]
 
 
 def samples_of(name: str, device: str, dtype: torch.dtype, grad: bool) -> list[Sample]:

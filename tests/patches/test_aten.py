@@ -67,6 +67,10 @@ BUILTINS = {
     "nearest_1d": lambda x: F.interpolate(x[0].permute(2, 0, 1), scale_factor=2.0),
     "batch_norm": lambda x: F.batch_norm(x.transpose(0, 3), None, None, training=True),
     "logsigmoid": F.logsigmoid,
+    "roll": lambda x: x.roll(1, 2),
+    "roll_twice": lambda x: x.roll((1, -2), (1, -1)),
+    "roll_full_circle": lambda x: x.roll(3, 2),
+    "roll_flat": lambda x: x.roll(1),
     "logical_and": lambda x: torch.logical_and(x[:, :, :1], x[:1]),
     "fmax": lambda x: torch.fmax(x, x.contiguous()),
     "cat_of_unit_dimensions": lambda x: torch.cat([x[:, :, :1, :1] + 1] * 2, 3),
@@ -99,6 +103,16 @@ def test_the_strides_reach_a_view_and_a_custom_op():
         return BUILTINS["batch_norm"](x).view(-1), [sense(BUILTINS[name](x)) for name in names]
 
     same(fn, (rand("cpu", 2, 4, 3, 6, last=True),))
+
+
+def test_a_roll_of_channels_last():
+    sense = ops().sense
+
+    def fn(x):
+        y = x.sin().roll(1, 2)
+        return y, sense(y), y.as_strided((3, 3), (6, 1))
+
+    same(fn, *[(rand("cpu", 6, 6, 2, n, last=True),) for n in (5, 7)])
 
 
 def test_a_corrected_op_costs_no_buffer_where_nothing_looks():

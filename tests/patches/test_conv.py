@@ -149,3 +149,12 @@ def test_a_masked_stack_stays_channels_last_without_copies(device):
     (source,) = code_of(fn, (x, weight, *masks(device, 6, 3)))
     assert "8, 5, 5), (200, 1, 40, 8)" in source
     assert "(200, 25, 5, 1)" not in source
+
+
+def test_strides_whose_order_depends_on_a_dynamic_size(device):
+    def fn(x, depthwise, bias, weight):
+        y = F.conv1d(x, depthwise, bias, groups=6)
+        return F.conv2d(y.view(6, 2, -1, y.size(2)), weight)
+
+    weights = [rand(device, *shape, grad=True) for shape in [(6, 1, 2), (6,), (6, 2, 1, 1)]]
+    same(fn, *[(rand(device, 6, 6, n, grad=True), *weights) for n in (5, 7)], sizes="dynamic")
