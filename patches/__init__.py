@@ -58,6 +58,7 @@ PATCHES = {
     "view.tangents": Patch(broken_from=(2, 12)),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),
+    "ops.early_copy": Patch(),
     "ops.effects": Patch(requires=("shared.traced",)),
     "ops.fallbacks": Patch(requires=("shared.traced", "aten.results")),
     "ops.wrong_fake": Patch(),

@@ -8,16 +8,22 @@ https://github.com/pytorch/pytorch/issues/133512
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
-from ..shared.marks import relaid
+from ..shared.marks import relaid, reordered
 from ..shared.strides import example, is_strided, same_layout
 from .updates import updated_by
+
+aten = torch.ops.aten
+_RESHAPES = (aten.view.default, aten._reshape_alias.default, aten._unsafe_view.default)
 
 
 def _value(tensor: FunctionalTensor) -> torch.Tensor:
@@ -25,11 +31,25 @@ def _value(tensor: FunctionalTensor) -> torch.Tensor:
     return torch._from_functional_tensor(tensor.elem)
 
 
+class _CopyToView(TorchDispatchMode):
+    """torch carries the result back to the base by views, which its strides may not allow."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _RESHAPES and not isinstance(args[0], FunctionalTensor):
+            try:
+                with disable_proxy_modes_tracing():
+                    func(*args)
+            except (ValueError, RuntimeError):
+                args = reordered(args[0], range(args[0].dim())), *args[1:]
+        return func(*args, **kwargs or {})
+
+
 def _dispatch(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     targets = [(t, _value(t)) for t in updated_by(func, args, kwargs) if is_strided(t)]
-    result = original(self, func, types, args, kwargs)
+    with _CopyToView() if targets else nullcontext():
+        result = original(self, func, types, args, kwargs)
     for target, before in targets:
         after = _value(target)
         resized = example(before.shape) != example(after.shape)

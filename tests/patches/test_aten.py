@@ -146,6 +146,16 @@ def test_an_update_never_moves_a_tensor(view, device):
 
 
 @pytest.mark.parametrize("grad", [False, True])
+def test_an_update_of_a_permuted_reshape(grad, device):
+    def fn(x, weight):
+        y = F.linear(x.permute(2, 4, 3, 1, 0), weight).permute(3, 4, 2, 1, 0)
+        z = weight.sin().repeat(6, 2).view(3, 10, 4).permute(1, 2, 0)
+        return y.cumsum_(0), z.cumsum_(0)
+
+    same(fn, (rand(device, 2, 4, 3, 1, 4, grad=grad), rand(device, 5, 2, grad=grad)))
+
+
+@pytest.mark.parametrize("grad", [False, True])
 def test_a_write_through_a_view_of_unfold(grad, device):
     def fn(x):
         y = x + 1
