@@ -50,6 +50,16 @@ EXCUSES = [
         "a clamped index has no range", r"^crash: InductorError.*vr must not be None", "replicate"
     ),
     Excuse("a norm needs more than one value", r"Could not guard .*, in _verify_\w+_size$"),
+    Excuse(
+        "a custom op cannot mutate a complex tensor",
+        r"^crash: InductorError.*auto_functionalized_v2 was not removed",
+        r"(?s)complex64.*sense_",
+    ),
+    Excuse(
+        "only rounding is left",
+        r"^values: .* by up to [\d.]+e-(0[7-9]|[1-9]\d)$",
+        r"(?s)_norm\(.*\.view\(torch\.|\.view\(torch\..*_norm\(",
+    ),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",
