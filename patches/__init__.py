@@ -55,6 +55,7 @@ PATCHES = {
     "view.branches": Patch(TORCH, ("shared.order",), fixed_in=(2, 14)),
     "view.outputs": Patch(requires=_PINS),
     "view.overlap": Patch(),
+    "view.identity": Patch(requires=("view.outputs",)),
     "view.tangents": Patch(broken_from=(2, 12)),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),

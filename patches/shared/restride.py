@@ -20,7 +20,7 @@ aten = torch.ops.aten
 _BY_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.view_as_complex, aten.resize)
 
 
-def _reads_strides(node: Node) -> bool:
+def reads_strides(node: Node) -> bool:
     return (
         isinstance(node.target, torch._ops.HigherOrderOperator)
         or node.target is aten.view.dtype
@@ -32,7 +32,7 @@ def _drop_copies(original: Function, gm: torch.fx.GraphModule, *args: Any, **kwa
     if any(marks.KEY in node.meta for node in gm.graph.nodes):
         upstream: set[Node] = set()
         for node in reversed(gm.graph.nodes):
-            if node in upstream or _reads_strides(node):
+            if node in upstream or reads_strides(node):
                 upstream.update(node.all_input_nodes)
             if node.op != "call_function" or marks.KEY not in node.meta or node in upstream:
                 continue

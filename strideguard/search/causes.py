@@ -60,6 +60,11 @@ EXCUSES = [
         r"^values: .* by up to [\d.]+e-(0[7-9]|[1-9]\d)$",
         r"(?s)_norm\(.*\.view\(torch\.|\.view\(torch\..*_norm\(",
     ),
+    Excuse(
+        "unbind needs a known size",
+        r"^crash: UserError: Could not (extract specialized.*, in decompose|.*, in unbind)$",
+        r"(?s)keep.*unbind",
+    ),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",

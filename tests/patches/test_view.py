@@ -143,6 +143,34 @@ def test_a_saved_view_with_an_unbacked_inner_size(device):
     same(fn, *[(x, keep, flag, weight) for keep in masks(device, 8, 5, 7)])
 
 
+IDENTITIES = {
+    "literal": lambda y: y * 1,
+    "constant": lambda y: torch.ones_like(y) * y,
+    "chain": lambda y: (y - torch.zeros_like(y)) / torch.ones_like(y),
+}
+
+
+@pytest.mark.parametrize("name", IDENTITIES)
+def test_a_window_and_its_identity_keep_their_own_strides(name, device):
+    sense = ops().sense
+
+    def fn(x, flag):
+        y = torch.cond(flag, lambda t: t.sin(), lambda t: t.cos(), (x,))
+        window, rows = y.as_strided((3, 4), (6, 1), 0), y[1:]
+        copy = IDENTITIES[name](rows)
+        return window, IDENTITIES[name](window), sense(rows), copy.as_strided((2, 2), (3, 1), 0) + 1
+
+    same(fn, (rand(device, 5, 4, 4), torch.tensor(True, device=device)))
+
+
+def test_an_identity_that_nothing_looks_at_is_still_dropped(device):
+    def fn(x, weight):
+        return (x[:, :4] + torch.zeros_like(x[:, :4])) @ weight
+
+    (source,) = code_of(fn, (rand(device, 6, 8), rand(device, 4, 3)))
+    assert allocations(source) == "(6, 3), (3, 1)"
+
+
 OUTPUTS = {
     "chunks": lambda a, b: (a @ b).chunk(2),
     "unbind": lambda a, b: (a @ b).sin().unbind(1)[:2],

@@ -1,0 +1,77 @@
+"""`x * 1` or `x + 0` of a slice and the slice itself get each other's strides.
+
+Inductor puts the operand in the place of such an op without looking at strides, and gives it the
+op's traced layout. Here the op stays if the two lie differently, and something can tell.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._inductor.fx_passes import joint_graph
+from torch.fx import Node
+
+from ..shared import traced
+from ..shared.demo import Demo, rand
+from ..shared.edit import Edit, Function
+from ..shared.restride import reads_strides
+from ..shared.strides import example, is_strided, same_layout
+
+aten = torch.ops.aten
+_NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
+
+
+def _operands(graph: Any, zeros: Any, ones: Any) -> dict[Node, Node]:
+    """For each op that torch may take for an identity, what would stand in for it."""
+    found = {}
+    for target, neutral in _NEUTRAL.items():
+        for node in graph.find_nodes(op="call_function", target=target):
+            for operand, other in (node.args, node.args[::-1]) if len(node.args) == 2 else ():
+                constant = isinstance(other, Node) and other in (zeros, ones)[neutral]
+                literal = isinstance(other, int | float) and other == neutral
+                if isinstance(operand, Node) and (constant or literal):
+                    found[node] = operand
+    return found
+
+
+def _matters(node: Node, operand: Node, identities: dict[Node, Node]) -> bool:
+    result, source = node.meta.get("val"), operand.meta.get("val")
+    if not (is_strided(result) and is_strided(source)):
+        return False
+    users = [user for each in (node, operand) for _, user in traced.readers(each)]
+    if traced.source(operand) is not None and any(map(reads_strides, users)):
+        return True  # a window on the operand may reach into its base
+    if same_layout(result, source) and example([source.storage_offset()]) == [0]:
+        return False
+    return any(
+        user.op == "output"
+        or reads_strides(user)
+        or getattr(user.target, "namespace", "aten") not in ("aten", "prims")
+        or (user is not node and user in identities)
+        for user in users
+    )
+
+
+def _remove_no_ops(original: Function, gm: Any, zeros: Any, ones: Any) -> Any:
+    identities = _operands(gm.graph, zeros, ones)
+    kept = {n: n.target for n, operand in identities.items() if _matters(n, operand, identities)}
+    for node in kept:
+        node.target = aten.maximum.default  # any op that the pass does not look for
+    try:
+        return original(gm, zeros, ones)
+    finally:
+        for node, target in kept.items():
+            node.target = target
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(joint_graph, "remove_no_ops", _remove_no_ops)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any) -> Any:
+        window = (x @ x.t())[:, ::2]
+        return window, window + torch.zeros_like(window)
+
+    return Demo(fn, [(rand(device, 4, 6),)])
