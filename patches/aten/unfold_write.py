@@ -20,17 +20,28 @@ from ..shared.edit import Edit, Function
 from .updates import updated_by
 
 aten = torch.ops.aten
-_BASE = "_strideguard_write_through"
+_BASE, _WINDOW = "_strideguard_base", "_strideguard_window"
+
+
+def _base(tensor: FunctionalTensor) -> FunctionalTensor:
+    """Autograd's `_base` misses views that the trace has, such as the one that ends a matmul."""
+    base = getattr(tensor, _BASE, tensor)
+    return base if torch._C._is_alias_of(base.elem, tensor.elem) else tensor
+
+
+def _is_window(tensor: FunctionalTensor) -> bool:
+    base = _base(tensor) if hasattr(tensor, _WINDOW) else tensor
+    return base is not tensor and base.dtype == tensor.dtype
 
 
 def _dispatch(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
-    unfolded = [t for t in updated_by(func, args, kwargs) if hasattr(t, _BASE)]
+    unfolded = [t for t in updated_by(func, args, kwargs) if _is_window(t)]
     if unfolded:
         with self:
             windows = {
-                id(t): getattr(t, _BASE).as_strided(t.shape, t.stride(), t.storage_offset())
+                id(t): _base(t).as_strided(t.shape, t.stride(), t.storage_offset())
                 for t in unfolded
             }
             args, kwargs = tree_map_only(
@@ -40,14 +51,15 @@ def _dispatch(
         back = {id(windows[id(t)]): t for t in unfolded}
         return tree_map_only(FunctionalTensor, lambda t: back.get(id(t), t), result)
     result = original(self, func, types, args, kwargs)
-    if getattr(func, "is_view", False) and isinstance(args[0], FunctionalTensor):
-        source = args[0]
-        on_a_view = func is aten.as_strided.default and source._base is not None
-        if func is aten.unfold.default or on_a_view or hasattr(source, _BASE):
-            base = getattr(source, _BASE, source if source._base is None else source._base)
-            for view in tree_leaves(result):
-                if isinstance(view, FunctionalTensor) and view.dtype == base.dtype:
-                    setattr(view, _BASE, base)
+    is_view = getattr(func, "is_view", False) or func is aten._unsafe_view.default
+    if is_view and isinstance(source := args[0], FunctionalTensor):
+        base = _base(source)
+        on_a_view = func is aten.as_strided.default and base is not source
+        for view in tree_leaves(result):
+            if isinstance(view, FunctionalTensor) and view is not base:
+                setattr(view, _BASE, base)
+                if func is aten.unfold.default or on_a_view or hasattr(source, _WINDOW):
+                    setattr(view, _WINDOW, True)
     return result
 
 

@@ -9,6 +9,8 @@ from .case import Case
 
 # A kind of failure: eager agrees with compiled code once its own gradients are made contiguous.
 EAGER_VARIES = "eager varies"
+# Another: the outputs are right unless backward may reuse the memory of what was saved for it.
+OVERWRITTEN = "overwritten"
 
 
 class Failure(NamedTuple):
@@ -65,6 +67,7 @@ EXCUSES = [
         r"^crash: UserError: Could not (extract specialized.*, in decompose|.*, in unbind)$",
         r"(?s)keep.*unbind",
     ),
+    Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",

@@ -12,7 +12,7 @@ import torch
 from ..harness.trees import tensors
 from ..harness.trial import trial
 from .case import Case
-from .causes import EAGER_VARIES, Failure, excuse_for
+from .causes import EAGER_VARIES, OVERWRITTEN, Failure, excuse_for
 
 # Layouts are settled before C++ is generated, and without vector code that compiles faster.
 _QUICK = {"compile_threads": 1, "cpp.simdlen": 1}
@@ -65,6 +65,14 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
         again = attempt(fn)
         if not any(failure.kind == "gradient" for failure in again):
             found = [Failure(EAGER_VARIES, found[0].message), *again]
-    if case.call_count > 1 and {failure.kind for failure in found} - {EAGER_VARIES} == {"aliasing"}:
+    if case.grad and found and found[0].kind == "values":
+        with torch._functorch.config.patch(donated_buffer=False):
+            again = attempt(fn)
+        if not any(failure.kind == "values" for failure in again):
+            found = [Failure(OVERWRITTEN, found[0].message), *again]
+    if case.call_count > 1 and {failure.kind for failure in found} - {
+        EAGER_VARIES,
+        OVERWRITTEN,
+    } == {"aliasing"}:
         found += attempt(fn, "aliasing")  # it may have stopped before the last call
     return min(found, key=lambda failure: bool(excuse_for(case, failure)), default=None)

@@ -163,3 +163,24 @@ def test_a_write_through_a_view_of_unfold(grad, device):
         return y
 
     same(fn, (rand(device, 3, 11, grad=grad),))
+
+
+BASES = {
+    "reshaped_copy": lambda x: x.sin().transpose(1, 2).reshape(-1, 6),
+    "matmul": lambda x: (x @ x[0].t())[0],
+    "detached": lambda x: x.sin()[1].detach(),
+}
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("name", BASES)
+def test_a_write_through_a_window_on_what_autograd_takes_for_a_base(name, inference, device):
+    def fn(x):
+        y = BASES[name](x)
+        y.unfold(1, 2, 3).neg_()
+        y.unfold(0, 2, 1).as_strided((3, 3), (6, 1))[1][1:].zero_()
+        return y
+
+    x = rand(device, 2, 4, 6)
+    with torch.inference_mode(inference):
+        torch.testing.assert_close(torch.compile(fn, fullgraph=True)(x), fn(x))

@@ -61,6 +61,10 @@ def test_a_wrong_gradient_of_eager_is_excused_and_hides_no_other_fault():
     assert _excuse(twice, "v0 = (v0 + 1)[1:].as_strided((2, 2), (5, 1), 0) + v0.sum()") is None
 
 
+def test_wrong_values_with_gradients_are_not_taken_for_an_overwritten_output():
+    assert _excuse("v0 = (x0 + 1)[1:].as_strided((2, 2), (5, 1), 0) * 2") is None
+
+
 def test_a_seeded_slice_has_no_fault_with_the_patches(tmp_path, capsys):
     assert (
         cli.main(["fuzz", "--device=cpu", "--count=8", "--shrink=none", "--out", str(tmp_path)])
