@@ -35,9 +35,15 @@ def reordered(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     if significant == sorted(significant):
         return _clone(tensor, torch.contiguous_format)
     if rank in (4, 5) and dense(sizes, order) == dense(sizes, channels_last_order(rank)):
-        return _clone(tensor, torch.channels_last if rank == 4 else torch.channels_last_3d)
+        return in_format(tensor, channels_last=True)
     copy = _clone(aten.permute.default(tensor, list(order)), torch.contiguous_format)
     return aten.permute.default(copy, [list(order).index(d) for d in range(rank)])
+
+
+def in_format(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
+    """A copy of a 4-d or 5-d tensor, with that format's strides for dimensions of size 1 too."""
+    last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
+    return _clone(tensor, last if channels_last else torch.contiguous_format)
 
 
 def relaid(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -81,6 +81,10 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
     return view_of(memory, part.shape, part.stride(), inset, x.get_dtype())
 
 
+def _is_functionalized(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator) and "functional" in op.name()
+
+
 def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
     """A copy of a slice is no no-op for a window on it, which counts from the copy's start."""
     if not original(node1, node2):
@@ -89,7 +93,9 @@ def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
     moved = is_strided(copy) and not statically_known_true(
         copy.storage_offset() == source.storage_offset()
     )
-    return not (moved and _windows_on(node1))
+    # A mutating op's stand-in later becomes windows on a copy of its argument.
+    updated = any(_is_functionalized(user.target) for _, user in traced.readers(node1))
+    return not (moved and (updated or _windows_on(node1)))
 
 
 def install(edit: Edit) -> None:

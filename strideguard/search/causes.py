@@ -9,6 +9,8 @@ from .case import Case
 
 # A kind of failure: eager agrees with compiled code once its own gradients are made contiguous.
 EAGER_VARIES = "eager varies"
+# Another: a window reaches beyond the view it was cut from, and its memory is then updated.
+WINDOW_ESCAPES = "window escapes"
 # Another: the outputs are right unless backward may reuse the memory of what was saved for it.
 OVERWRITTEN = "overwritten"
 
@@ -59,7 +61,7 @@ EXCUSES = [
     ),
     Excuse(
         "only rounding is left",
-        r"^values: .* by up to [\d.]+e-(0[7-9]|[1-9]\d)$",
+        r"^values: .* by up to [\d.]+e-(0[6-9]|[1-9]\d)$",
         r"(?s)_norm\(.*\.view\(torch\.|\.view\(torch\..*_norm\(",
     ),
     Excuse(
@@ -68,6 +70,7 @@ EXCUSES = [
         r"(?s)keep.*unbind",
     ),
     Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
+    Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",

@@ -8,11 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 from ..harness.trees import tensors
 from ..harness.trial import trial
 from .case import Case
-from .causes import EAGER_VARIES, OVERWRITTEN, Failure, excuse_for
+from .causes import EAGER_VARIES, OVERWRITTEN, WINDOW_ESCAPES, Failure, excuse_for
+from .moves import places
 
 # Layouts are settled before C++ is generated, and without vector code that compiles faster.
 _QUICK = {"compile_threads": 1, "cpp.simdlen": 1}
@@ -37,6 +39,30 @@ def _with_contiguous_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
         return results
 
     return run
+
+
+class _Windows(TorchFunctionMode):
+    """Collects the results of `as_strided` that hold elements which its argument does not."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.escaped: list[tuple[torch.Tensor, int]] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        cut = func is torch.Tensor.as_strided and result.requires_grad
+        if cut and not torch.isin(places(result).flatten(), places(args[0]).flatten()).all():
+            self.escaped.append((result, result._version))
+        return result
+
+
+def _updates_an_escaped_window(case: Case, device: str) -> bool:
+    if "as_strided" not in case.source():
+        return False
+    with torch.enable_grad(), _Windows() as windows:
+        for args, _ in case.calls(device):
+            case.function()(*args)
+    return any(window._version > version for window, version in windows.escaped)
 
 
 def _where(error: str) -> str:
@@ -65,6 +91,8 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
         again = attempt(fn)
         if not any(failure.kind == "gradient" for failure in again):
             found = [Failure(EAGER_VARIES, found[0].message), *again]
+        elif _updates_an_escaped_window(case, device):
+            found = [f._replace(kind=WINDOW_ESCAPES) if f.kind == "gradient" else f for f in found]
     if case.grad and found and found[0].kind == "values":
         with torch._functorch.config.patch(donated_buffer=False):
             again = attempt(fn)

@@ -190,7 +190,7 @@ def join_or_split(b: Builder, x: Variable) -> str:
 
 @_move(4)
 def update(b: Builder, x: Variable) -> str:
-    if any(map(_overlaps, x.values)):
+    if any(len(places(value).unique()) < value.numel() for value in x.values):
         raise ValueError("eager has no single answer for a write to overlapping elements")
     forms = [
         "{0}.mul_(2)",
@@ -205,10 +205,10 @@ def update(b: Builder, x: Variable) -> str:
     return "do " + b.choice(forms).format(x, b.like(x))
 
 
-def _overlaps(tensor: torch.Tensor) -> bool:
+def places(tensor: torch.Tensor) -> torch.Tensor:
+    """Where each element lies in the tensor's storage."""
     length = tensor.untyped_storage().nbytes() // tensor.itemsize
-    places = torch.arange(length).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-    return len(places.unique()) < tensor.numel()
+    return torch.arange(length).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 @_move(1)

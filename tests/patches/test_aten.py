@@ -115,6 +115,15 @@ def test_a_roll_of_channels_last():
     same(fn, *[(rand("cpu", 6, 6, 2, n, last=True),) for n in (5, 7)])
 
 
+def test_a_decomposition_keeps_the_format_of_one_channel():
+    sense = ops().sense
+
+    def fn(x, weight):
+        return sense(F.conv_transpose2d(torch.cat([x, x], 3), weight, stride=2))
+
+    same(fn, (rand("cpu", 5, 6, 4, 1).permute(0, 3, 1, 2), rand("cpu", 1, 3, 1, 1)))
+
+
 def test_a_corrected_op_costs_no_buffer_where_nothing_looks():
     def fn(x, weight):
         return F.logsigmoid(x.t()) @ weight

@@ -60,6 +60,17 @@ def test_unbacked_strides_cost_no_second_copy(device):
     assert allocations(code_of(fn, *calls)[0]).count("(4, u)") == 1
 
 
+def test_a_mutated_copy_of_an_input_with_an_offset(device):
+    sense_ = ops().sense_
+
+    def fn(x):
+        y = x.clone()
+        sense_(y)
+        return y.sin()
+
+    same(fn, (rand(device, 6, 2)[2:],))
+
+
 def test_mutated_views_between_convolutions(device):
     sense_ = ops().sense_
 

@@ -12,6 +12,7 @@ from strideguard.search.generate import generate
 from strideguard.search.journal import Journal
 from strideguard.search.judge import failure_of
 from strideguard.search.shrink import shrink
+from strideguard.selection import DEFAULT
 from tests.support import python
 
 FAULTY = Case(
@@ -63,6 +64,18 @@ def test_a_wrong_gradient_of_eager_is_excused_and_hides_no_other_fault():
 
 def test_wrong_values_with_gradients_are_not_taken_for_an_overwritten_output():
     assert _excuse("v0 = (x0 + 1)[1:].as_strided((2, 2), (5, 1), 0) * 2") is None
+
+
+def test_a_window_is_excused_only_if_it_leaves_its_view_and_is_updated():
+    def case(strides, update):
+        line = f"v0 = x0.sin()[0].as_strided((2, 2), {strides}){update}"
+        return Case((Input("x0", (BATCH, 4, 8)),), (line,), ("v0",), grad=True)
+
+    escaping = case((40, 1), ".mul_(2)")
+    failure = failure_of(escaping, DEFAULT, "cpu")
+    assert excuse_for(escaping, failure) == "a window beyond its view has two gradients"
+    assert failure_of(case((40, 1), ""), DEFAULT, "cpu") is None
+    assert failure_of(case((9, 1), ".mul_(2)"), DEFAULT, "cpu") is None
 
 
 def test_a_seeded_slice_has_no_fault_with_the_patches(tmp_path, capsys):
