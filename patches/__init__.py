@@ -71,6 +71,7 @@ PATCHES = {
     "aten.rules": Patch(TORCH, _RESTRIDE),
     "aten.inplace": Patch(TORCH, _RESTRIDE),
     "aten.unfold_write": Patch(TORCH, ("view.as_strided",)),
+    "aten.surroundings": Patch(TORCH, ("aten.unfold_write", "aten.inplace")),
 }
 
 FAMILIES = tuple(dict.fromkeys(name.partition(".")[0] for name in PATCHES))

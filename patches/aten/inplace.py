@@ -20,15 +20,10 @@ from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
 from ..shared.marks import relaid, reordered
 from ..shared.strides import example, is_strided, same_layout
-from .updates import updated_by
+from .updates import updated_by, value_of
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._reshape_alias.default, aten._unsafe_view.default)
-
-
-def _value(tensor: FunctionalTensor) -> torch.Tensor:
-    torch._sync(tensor)
-    return torch._from_functional_tensor(tensor.elem)
 
 
 class _CopyToView(TorchDispatchMode):
@@ -47,11 +42,11 @@ class _CopyToView(TorchDispatchMode):
 def _dispatch(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
-    targets = [(t, _value(t)) for t in updated_by(func, args, kwargs) if is_strided(t)]
+    targets = [(t, value_of(t)) for t in updated_by(func, args, kwargs) if is_strided(t)]
     with _CopyToView() if targets else nullcontext():
         result = original(self, func, types, args, kwargs)
     for target, before in targets:
-        after = _value(target)
+        after = value_of(target)
         resized = example(before.shape) != example(after.shape)
         if not resized and not same_layout(before, after):
             torch._functionalize_replace(target.elem, relaid(after, like=before))

@@ -17,21 +17,21 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..shared.demo import Demo, rand
 from ..shared.edit import Edit, Function
-from .updates import updated_by
+from .updates import BASE, base_of, updated_by, value_of
 
 aten = torch.ops.aten
-_BASE, _WINDOW = "_strideguard_base", "_strideguard_window"
-
-
-def _base(tensor: FunctionalTensor) -> FunctionalTensor:
-    """Autograd's `_base` misses views that the trace has, such as the one that ends a matmul."""
-    base = getattr(tensor, _BASE, tensor)
-    return base if torch._C._is_alias_of(base.elem, tensor.elem) else tensor
+_WINDOW = "_strideguard_window"
 
 
 def _is_window(tensor: FunctionalTensor) -> bool:
-    base = _base(tensor) if hasattr(tensor, _WINDOW) else tensor
+    base = base_of(tensor) if hasattr(tensor, _WINDOW) else tensor
     return base is not tensor and base.dtype == tensor.dtype
+
+
+def _as_window(tensor: FunctionalTensor) -> torch.Tensor:
+    base = base_of(tensor)
+    inset = value_of(tensor).storage_offset() - value_of(base).storage_offset()
+    return base.as_strided(tensor.shape, tensor.stride(), base.storage_offset() + inset)
 
 
 def _dispatch(
@@ -40,10 +40,7 @@ def _dispatch(
     unfolded = [t for t in updated_by(func, args, kwargs) if _is_window(t)]
     if unfolded:
         with self:
-            windows = {
-                id(t): _base(t).as_strided(t.shape, t.stride(), t.storage_offset())
-                for t in unfolded
-            }
+            windows = {id(t): _as_window(t) for t in unfolded}
             args, kwargs = tree_map_only(
                 FunctionalTensor, lambda t: windows.get(id(t), t), (args, kwargs or {})
             )
@@ -53,11 +50,11 @@ def _dispatch(
     result = original(self, func, types, args, kwargs)
     is_view = getattr(func, "is_view", False) or func is aten._unsafe_view.default
     if is_view and isinstance(source := args[0], FunctionalTensor):
-        base = _base(source)
+        base = base_of(source)
         on_a_view = func is aten.as_strided.default and base is not source
         for view in tree_leaves(result):
             if isinstance(view, FunctionalTensor) and view is not base:
-                setattr(view, _BASE, base)
+                setattr(view, BASE, base)
                 if func is aten.unfold.default or on_a_view or hasattr(source, _WINDOW):
                     setattr(view, _WINDOW, True)
     return result

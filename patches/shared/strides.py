@@ -75,6 +75,12 @@ def lies_in(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return agree(sizes, example(tensor.stride()), dense(sizes, order))
 
 
+def is_slice(tensor: torch.Tensor) -> bool:
+    """Whether it has an offset or gaps, and so other memory around its elements."""
+    whole = example([tensor.storage_offset()]) == [0] and lies_in(tensor, order_of(tensor))
+    return not whole and not may_overlap(tensor)
+
+
 def overlaps(sizes: Sequence[int], strides: Sequence[int]) -> bool:
     """False if each dimension steps over all of those inside it."""
     reach = 1

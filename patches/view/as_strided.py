@@ -11,20 +11,21 @@ from __future__ import annotations
 
 from typing import Any
 
+import sympy
 import torch
 from torch._inductor import freezing, ir, lowering
-from torch._inductor.fx_passes import post_grad
+from torch._inductor.fx_passes import post_grad, reinplace
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.fx import Node
+from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..shared import traced
 from ..shared.demo import Demo, rand
 from ..shared.edit import Edit, Function
-from ..shared.force import expr, force, view_of, write
+from ..shared.force import expr, force, placed, view_of, write
 from ..shared.pin import lower_pinned, need_pinning
-from ..shared.strides import is_strided
+from ..shared.strides import is_slice, is_strided
 
 aten = torch.ops.aten
 _READ, _COPY = aten.as_strided.default, aten.as_strided_copy.default
@@ -58,6 +59,25 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
     return _bases(self)[n]
 
 
+def _reach(base: Node, whole: Any) -> Any:
+    """The end, in the storage, of the base and of all windows on it and on its later values."""
+
+    def end(sizes: Any, strides: Any, offset: Any) -> Any:
+        steps = ((expr(n) - 1) * expr(stride) for n, stride in zip(sizes, strides, strict=True))
+        return expr(offset) + 1 + sum(steps)
+
+    ends = [end(whole.shape, whole.stride(), whole.storage_offset())]
+    for window in _windows_on(base):
+        seen = traced.value(window)
+        if window.target is _SCATTER:
+            sizes, strides, *rest = map_arg(window.args[2:], lambda node: node.meta["val"])
+            offset = rest[0] if rest and rest[0] is not None else seen.storage_offset()
+            ends += [end(sizes, strides, offset), _reach(window, seen)]
+        elif window.target is _READ:
+            ends.append(end(seen.shape, seen.stride(), seen.storage_offset()))
+    return sympy.Max(*ends)
+
+
 def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any) -> Any:
     node = V.graph.current_node
     base = traced.base(node.args[0]) if node.target in _WINDOWS else None
@@ -73,7 +93,11 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
     if node.target is not _SCATTER:
         window = view_of(memory, size, stride, offset - start, x.get_dtype())
         return lowering.clone(window) if node.target is _COPY else window
-    memory = force(ir.ExternKernel.copy_input(memory), whole.stride())
+    if is_slice(whole):  # later windows may read what lies around its elements
+        around = view_of(memory, [_reach(base, whole)], [1], -start)
+        memory = view_of(placed(around, [1]), whole.shape, whole.stride(), start)
+    else:
+        memory = force(ir.ExternKernel.copy_input(memory), whole.stride())
     write(args[1], view_of(memory, size, stride, offset - start, x.get_dtype()))
     if base is node.args[0]:
         return memory
@@ -98,7 +122,25 @@ def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
     return not (moved and (updated or _windows_on(node1)))
 
 
+def _by_mutating_a_clone(original: Function, node: Node) -> bool:
+    """The clone of a slice has neither its offset nor what lies around its elements."""
+    base, _, views = node.args
+    whole = traced.value(base)  # type: ignore[arg-type]
+    through_window = any(view.target is _READ for view in views)  # type: ignore[union-attr]
+    return original(node) and not (through_window and is_strided(whole) and is_slice(whole))
+
+
+def _as_scatters(original: Function, graph: Any, node: Any) -> Any:
+    """An earlier scatter has left a clone's layout on its result, which is too small for this."""
+    base = node.args[0]
+    if is_strided(whole := traced.value(base)) and is_slice(whole):
+        base.meta["val"] = whole
+    return original(graph, node)
+
+
 def install(edit: Edit) -> None:
+    edit.wrap(reinplace, "_decompose_scatter_functional", _as_scatters)
+    edit.wrap(reinplace, "scatter_always_uses_mutation", _by_mutating_a_clone)
     need_pinning(edit)
     edit.wrap(GraphLowering, "run_node", _run_node)
     edit.wrap(post_grad, "same_meta", _same_meta)

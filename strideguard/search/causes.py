@@ -65,9 +65,9 @@ EXCUSES = [
         r"(?s)_norm\(.*\.view\(torch\.|\.view\(torch\..*_norm\(",
     ),
     Excuse(
-        "unbind needs a known size",
-        r"^crash: UserError: Could not (extract specialized.*, in decompose|.*, in unbind)$",
-        r"(?s)keep.*unbind",
+        "the number of pieces needs a known size",
+        r"^crash: UserError: Could not (extract specialized.*, in decompose|.*, in (unbind|split))$",
+        r"(?s)keep.*(unbind|chunk|split)",
     ),
     Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
     Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),

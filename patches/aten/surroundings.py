@@ -1,0 +1,89 @@
+"""`as_strided` on an input that is a slice reads garbage once the input has been updated.
+
+The trace replaces the input by a new tensor, without its offset and the memory around its
+elements. Here, if a window is cut from it, the new values are put back among the old.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.utils._pytree import tree_leaves
+
+from ..shared.demo import Demo, rand
+from ..shared.edit import Edit, Function
+from ..shared.strides import example, is_slice, is_strided
+from .updates import base_of, updated_by, value_of
+
+aten = torch.ops.aten
+_MEMORY, _IN_WINDOW = "_strideguard_memory", "_strideguard_in_window"
+
+
+@dataclass
+class _Memory:
+    whole: torch.Tensor  # the last value of the slice that had its surroundings
+    has_window: bool = False
+
+
+def _memory(tensor: FunctionalTensor) -> _Memory | None:
+    base = base_of(tensor)
+    if not hasattr(base, _MEMORY):
+        value = value_of(base)
+        setattr(base, _MEMORY, _Memory(value) if is_strided(value) and is_slice(value) else None)
+    return getattr(base, _MEMORY)
+
+
+def _put_back(base: FunctionalTensor, memory: _Memory) -> None:
+    old, new = memory.whole, value_of(base)
+    if new is not old and example(new.shape) == example(old.shape):
+        place = old.shape, old.stride(), old.storage_offset()
+        torch._functionalize_replace(base.elem, aten.as_strided_scatter.default(old, new, *place))
+        torch._functionalize_commit_update(base.elem)
+        memory.whole = value_of(base)
+
+
+def _dispatch(
+    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    cuts = func is aten.as_strided.default and isinstance(args[0], FunctionalTensor)
+    if cuts and (memory := _memory(args[0])):
+        memory.has_window = True
+        _put_back(base_of(args[0]), memory)
+    updated = [(tensor, _memory(tensor)) for tensor in updated_by(func, args, kwargs)]
+    result = original(self, func, types, args, kwargs)
+    for tensor, memory in updated:
+        if memory and hasattr(tensor, _IN_WINDOW):  # torch's own scatter keeps the surroundings
+            memory.whole = value_of(base_of(tensor))
+        elif memory and memory.has_window:
+            _put_back(base_of(tensor), memory)
+    if cuts or (getattr(func, "is_view", False) and hasattr(args[0], _IN_WINDOW)):
+        for view in tree_leaves(result):
+            setattr(view, _IN_WINDOW, True)
+    return result
+
+
+def _fake(
+    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    """torch's fake takes the number of a slice's elements for the size of its storage."""
+    if func is not aten.as_strided_scatter.default or not is_slice(x := args[0]):
+        return original(self, func, types, args, kwargs or {})
+    with self:
+        memory = x.new_empty([x.untyped_storage().nbytes() // x.itemsize])
+        return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(FakeTensorMode, "dispatch", _fake)  # above the cache, which forgets offsets
+    edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Any) -> Any:
+        return x.mul_(2).as_strided((2, 3), (7, 1), 8) + 1
+
+    return Demo(fn, [(rand(device, 6, 6)[1:],)])
