@@ -117,7 +117,7 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--offline", action="store_true", help="random weights, and no download")
     parser.add_argument("--compiles", type=int, default=4, help="of each model on each side")
-    parser.add_argument("--seconds", type=float, default=12, help="of timing for each ratio")
+    parser.add_argument("--seconds", type=float, default=40, help="of timing for each ratio")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no CUDA device")

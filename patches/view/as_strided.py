@@ -125,8 +125,8 @@ def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
 def _by_mutating_a_clone(original: Function, node: Node) -> bool:
     """The clone of a slice has neither its offset nor what lies around its elements."""
     base, _, views = node.args
-    whole = traced.value(base)  # type: ignore[arg-type]
-    through_window = any(view.target is _READ for view in views)  # type: ignore[union-attr]
+    whole = traced.value(base)
+    through_window = any(view.target is _READ for view in views)
     return original(node) and not (through_window and is_strided(whole) and is_slice(whole))
 
 

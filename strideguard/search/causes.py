@@ -66,7 +66,7 @@ EXCUSES = [
     ),
     Excuse(
         "the number of pieces needs a known size",
-        r"^crash: UserError: Could not (extract specialized.*, in decompose|.*, in (unbind|split))$",
+        r"^crash: UserError: Could not (extract.*, in decompose|.*, in (unbind|split))$",
         r"(?s)keep.*(unbind|chunk|split)",
     ),
     Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
