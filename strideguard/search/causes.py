@@ -71,6 +71,11 @@ EXCUSES = [
     ),
     Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
     Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
+    Excuse(
+        "a write through unbind needs known sizes",
+        r"^crash: BackendCompilerFailed.*Could not extract specialized",
+        r"(?s)keep.*unbind.*_\(",
+    ),
     Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",
