@@ -116,7 +116,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--offline", action="store_true", help="random weights, and no download")
-    parser.add_argument("--compiles", type=int, default=4, help="of each model on each side")
+    parser.add_argument("--compiles", type=int, default=8, help="of each model on each side")
     parser.add_argument("--seconds", type=float, default=40, help="of timing for each ratio")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
