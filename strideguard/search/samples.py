@@ -81,7 +81,9 @@ def images_for(samples: list[Sample]) -> list[Sample]:
     ranks = [tensors(call)[0].dim() for _, call in samples]
     if 4 in ranks:
         return []
-    return [_as_images(s) for s, rank in zip(samples, ranks, strict=True) if rank in (2, 3)]
+    small = [sample for sample, rank in zip(samples, ranks, strict=True) if rank in (2, 3)]
+    # A grown sample may be invalid, and an op told to skip its checks would read out of bounds.
+    return [_as_images(sample) for sample in small if not sample[1][1].get("unsafe")]
 
 
 def samples_of(name: str, device: str, dtype: torch.dtype, grad: bool) -> list[Sample]:
