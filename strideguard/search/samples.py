@@ -82,7 +82,7 @@ def images_for(samples: list[Sample]) -> list[Sample]:
     if 4 in ranks:
         return []
     small = [sample for sample, rank in zip(samples, ranks, strict=True) if rank in (2, 3)]
-    # A grown sample may be invalid, and an op that leaves checks to its caller would read out of bounds.
+    # A grown sample may be invalid, and an op that trusts its caller would read out of bounds.
     return [_as_images(sample) for sample in small if "unsafe" not in sample[1][1]]
 
 
