@@ -35,6 +35,7 @@ SUPPORT = {
     "shared.traced": Patch(),
     "shared.order": Patch(),
     "shared.restride": Patch(requires=("shared.traced",)),
+    "shared.updates": Patch(TORCH),
 }
 
 _PINS = ("shared.traced", "shared.order")
@@ -69,8 +70,8 @@ PATCHES = {
     "padding.intermediates": Patch(requires=("padding.dynamic_batch",), opt_in=True),
     "aten.results": Patch(),
     "aten.rules": Patch(TORCH, _RESTRIDE),
-    "aten.inplace": Patch(TORCH, _RESTRIDE),
-    "aten.unfold_write": Patch(TORCH, ("view.as_strided",)),
+    "aten.inplace": Patch(TORCH, ("shared.updates", *_RESTRIDE)),
+    "aten.unfold_write": Patch(TORCH, ("shared.updates", "view.as_strided")),
     "aten.surroundings": Patch(TORCH, ("aten.unfold_write", "aten.inplace")),
 }
 

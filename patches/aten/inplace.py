@@ -20,7 +20,7 @@ from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
 from ..shared.marks import relaid, reordered
 from ..shared.strides import example, is_strided, same_layout
-from .updates import updated_by, value_of
+from ..shared.updates import set_value, updated_by, value_of
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._reshape_alias.default, aten._unsafe_view.default)
@@ -49,14 +49,11 @@ def _dispatch(
         after = value_of(target)
         resized = example(before.shape) != example(after.shape)
         if not resized and not same_layout(before, after):
-            torch._functionalize_replace(target.elem, relaid(after, like=before))
-            torch._functionalize_commit_update(target.elem)
-            torch._sync(target)
+            set_value(target, relaid(after, like=before))
     return result
 
 
 def install(edit: Edit) -> None:
-    edit.need(torch, "_functionalize_replace", "_functionalize_commit_update", "_sync")
     edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
 
 

@@ -12,15 +12,14 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.utils._pytree import tree_leaves
 
 from ..shared.demo import Demo, rand
 from ..shared.edit import Edit, Function
 from ..shared.strides import example, is_slice, is_strided
-from .updates import base_of, updated_by, value_of
+from ..shared.updates import base_of, set_value, steps_to, updated_by, value_of
 
 aten = torch.ops.aten
-_MEMORY, _IN_WINDOW = "_strideguard_memory", "_strideguard_in_window"
+_MEMORY = "_strideguard_memory"
 
 
 @dataclass
@@ -41,8 +40,7 @@ def _put_back(base: FunctionalTensor, memory: _Memory) -> None:
     old, new = memory.whole, value_of(base)
     if new is not old and example(new.shape) == example(old.shape):
         place = old.shape, old.stride(), old.storage_offset()
-        torch._functionalize_replace(base.elem, aten.as_strided_scatter.default(old, new, *place))
-        torch._functionalize_commit_update(base.elem)
+        set_value(base, aten.as_strided_scatter.default(old, new, *place))
         memory.whole = value_of(base)
 
 
@@ -56,13 +54,10 @@ def _dispatch(
     updated = [(tensor, _memory(tensor)) for tensor in updated_by(func, args, kwargs)]
     result = original(self, func, types, args, kwargs)
     for tensor, memory in updated:
-        if memory and hasattr(tensor, _IN_WINDOW):  # torch's own scatter keeps the surroundings
-            memory.whole = value_of(base_of(tensor))
+        if memory and aten.as_strided.default in steps_to(tensor):
+            memory.whole = value_of(base_of(tensor))  # torch's own scatter keeps the surroundings
         elif memory and memory.has_window:
             _put_back(base_of(tensor), memory)
-    if cuts or (getattr(func, "is_view", False) and hasattr(args[0], _IN_WINDOW)):
-        for view in tree_leaves(result):
-            setattr(view, _IN_WINDOW, True)
     return result
 
 

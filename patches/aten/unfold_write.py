@@ -13,19 +13,19 @@ from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from ..shared.demo import Demo, rand
 from ..shared.edit import Edit, Function
-from .updates import BASE, base_of, updated_by, value_of
+from ..shared.updates import base_of, steps_to, updated_by, value_of
 
 aten = torch.ops.aten
-_WINDOW = "_strideguard_window"
 
 
 def _is_window(tensor: FunctionalTensor) -> bool:
-    base = base_of(tensor) if hasattr(tensor, _WINDOW) else tensor
-    return base is not tensor and base.dtype == tensor.dtype
+    steps = steps_to(tensor)
+    cut = aten.unfold.default in steps or aten.as_strided.default in steps[1:]
+    return cut and base_of(tensor).dtype == tensor.dtype
 
 
 def _as_window(tensor: FunctionalTensor) -> torch.Tensor:
@@ -38,26 +38,16 @@ def _dispatch(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     unfolded = [t for t in updated_by(func, args, kwargs) if _is_window(t)]
-    if unfolded:
-        with self:
-            windows = {id(t): _as_window(t) for t in unfolded}
-            args, kwargs = tree_map_only(
-                FunctionalTensor, lambda t: windows.get(id(t), t), (args, kwargs or {})
-            )
-            result = func(*args, **kwargs)
-        back = {id(windows[id(t)]): t for t in unfolded}
-        return tree_map_only(FunctionalTensor, lambda t: back.get(id(t), t), result)
-    result = original(self, func, types, args, kwargs)
-    is_view = getattr(func, "is_view", False) or func is aten._unsafe_view.default
-    if is_view and isinstance(source := args[0], FunctionalTensor):
-        base = base_of(source)
-        on_a_view = func is aten.as_strided.default and base is not source
-        for view in tree_leaves(result):
-            if isinstance(view, FunctionalTensor) and view is not base:
-                setattr(view, BASE, base)
-                if func is aten.unfold.default or on_a_view or hasattr(source, _WINDOW):
-                    setattr(view, _WINDOW, True)
-    return result
+    if not unfolded:
+        return original(self, func, types, args, kwargs)
+    with self:
+        windows = {id(t): _as_window(t) for t in unfolded}
+        args, kwargs = tree_map_only(
+            FunctionalTensor, lambda t: windows.get(id(t), t), (args, kwargs or {})
+        )
+        result = func(*args, **kwargs)
+    back = {id(windows[id(t)]): t for t in unfolded}
+    return tree_map_only(FunctionalTensor, lambda t: back.get(id(t), t), result)
 
 
 def install(edit: Edit) -> None:

@@ -88,11 +88,16 @@ def write(source: Any, target: Any) -> None:
         ir.MutationLayoutSHOULDREMOVE.realize_into(source, target.data)
 
 
+def end_of(sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
+    """The place in the storage just after the last element."""
+    steps = ((expr(n) - 1) * expr(stride) for n, stride in zip(sizes, strides, strict=True))
+    return expr(offset) + 1 + sum(steps)
+
+
 def placed(x: Any, strides: Sequence[Any], offset: Any = 0) -> Any:
     """A copy of `x` in new memory, with these strides and this storage offset."""
-    sizes, strides = x.get_size(), [expr(s) for s in strides]
-    extent = 1 + sum((n - 1) * s for n, s in zip(sizes, strides, strict=True))
-    length = expr(offset) + extent
+    sizes = x.get_size()
+    length = end_of(sizes, strides, offset)
     if not V.graph.sizevars.statically_known_geq(length, 0):  # an empty tensor
         length = sympy.Max(length, 0)
     memory = lowering.empty_strided([length], [1], dtype=x.get_dtype(), device=x.get_device())

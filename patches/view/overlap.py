@@ -6,21 +6,19 @@ buffer takes over the memory of the kernel's input, an element is read again aft
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from torch._inductor import ir
 from torch._inductor.scheduler import SchedulerNode
-from torch._inductor.virtualized import V
 
 from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
-from ..shared.strides import evaluate, overlaps
+from ..shared.order import guess
+from ..shared.strides import overlaps
 
 
 def _may_overlap(layout: Any) -> bool:
-    at_example = partial(evaluate, shape_env=V.graph.sizevars.shape_env)
-    return overlaps([*map(at_example, layout.size)], [*map(at_example, layout.stride)])
+    return overlaps([*map(guess, layout.size)], [*map(guess, layout.stride)])
 
 
 def _can_inplace(original: Function, self: Any, read_dep: Any) -> bool:

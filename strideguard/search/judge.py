@@ -73,6 +73,13 @@ def _where(error: str) -> str:
     return f", in {guard[1]}" if guard else ""
 
 
+def _explained(found: list[Failure], again: list[Failure], kind: str) -> list[Failure]:
+    """If the first failure was gone at a second try, it is of this kind, and that try counts."""
+    if any(failure.kind == found[0].kind for failure in again):
+        return found
+    return [found[0]._replace(kind=kind), *again]
+
+
 def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | None:
     """The first that has no excuse, if there is one. Raises Unchecked if eager fails too."""
 
@@ -88,19 +95,13 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
     found = attempt(fn)
     if found and found[0].kind == "gradient":
         fn = _with_contiguous_gradients(case.function())
-        again = attempt(fn)
-        if not any(failure.kind == "gradient" for failure in again):
-            found = [Failure(EAGER_VARIES, found[0].message), *again]
-        elif _updates_an_escaped_window(case, device):
+        found = _explained(found, attempt(fn), EAGER_VARIES)
+        if found[0].kind == "gradient" and _updates_an_escaped_window(case, device):
             found = [f._replace(kind=WINDOW_ESCAPES) if f.kind == "gradient" else f for f in found]
     if case.grad and found and found[0].kind == "values":
         with torch._functorch.config.patch(donated_buffer=False):
-            again = attempt(fn)
-        if not any(failure.kind == "values" for failure in again):
-            found = [Failure(OVERWRITTEN, found[0].message), *again]
-    if case.call_count > 1 and {failure.kind for failure in found} - {
-        EAGER_VARIES,
-        OVERWRITTEN,
-    } == {"aliasing"}:
+            found = _explained(found, attempt(fn), OVERWRITTEN)
+    unexplained = {failure.kind for failure in found} - {EAGER_VARIES, OVERWRITTEN}
+    if case.call_count > 1 and unexplained == {"aliasing"}:
         found += attempt(fn, "aliasing")  # it may have stopped before the last call
     return min(found, key=lambda failure: bool(excuse_for(case, failure)), default=None)

@@ -1,0 +1,58 @@
+"""Keeps Inductor's graph passes from changing the memory that a window is cut from."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._inductor import freezing
+from torch._inductor.fx_passes import post_grad, reinplace
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from ..shared import traced
+from ..shared.edit import Edit, Function
+from ..shared.strides import is_slice, is_strided
+from .windows import READ, windows_on
+
+
+def _is_functionalized(op: Any) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator) and "functional" in op.name()
+
+
+def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
+    """A copy of a slice is no no-op for a window on it, which counts from the copy's start."""
+    if not original(node1, node2):
+        return False
+    copy, source = node1.meta["val"], node2.meta["val"]
+    if not is_strided(copy) or statically_known_true(
+        copy.storage_offset() == source.storage_offset()
+    ):
+        return True
+    # A mutating op's stand-in later becomes windows on a copy of its argument.
+    updated = any(_is_functionalized(user.target) for _, user in traced.readers(node1))
+    return not (updated or windows_on(node1))
+
+
+def _by_mutating_a_clone(original: Function, node: Node) -> bool:
+    """The clone of a slice has neither its offset nor what lies around its elements."""
+    base, _, views = node.args
+    whole = traced.value(base)
+    through_window = any(view.target is READ for view in views)
+    return original(node) and not (through_window and is_strided(whole) and is_slice(whole))
+
+
+def _as_scatters(original: Function, graph: Any, node: Any) -> Any:
+    """An earlier scatter has left a clone's layout on its result, which is too small for this."""
+    base = node.args[0]
+    if is_strided(whole := traced.value(base)) and is_slice(whole):
+        base.meta["val"] = whole
+    return original(graph, node)
+
+
+def restrain_passes(edit: Edit) -> None:
+    edit.wrap(post_grad, "same_meta", _same_meta)
+    edit.wrap(reinplace, "scatter_always_uses_mutation", _by_mutating_a_clone)
+    edit.wrap(reinplace, "_decompose_scatter_functional", _as_scatters)
+    # Its copy of the direct input would hide the base, whose pin does the same job.
+    edit.wrap(freezing, "enforce_as_strided_input_layout", lambda original, gm: None)
