@@ -10,10 +10,10 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from ..shared.edit import Function
-from ..shared.marks import in_format, reordered
-from ..shared.strides import channels_last_order, example, is_strided, lies_in, order_of
-from .fakes import RULES, by_rule, has_order, tensors_in
-from .layouts import suggests_channels_last
+from ..shared.marks import reordered
+from ..shared.strides import example, is_strided, lies_in, order_of, suggests_channels_last
+from .fakes import RULES, by_rule, has_order
+from .layouts import tensors_in
 
 _UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -58,11 +58,7 @@ def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any)
             return result
         if example(fake.shape) != example(result.shape) or not lies_in(fake, order_of(fake)):
             return result
-        result, last = reordered(result, order_of(fake)), suggests_channels_last(fake)
-        either = lies_in(fake, range(fake.dim())) and lies_in(fake, channels_last_order(fake.dim()))
-        if either and suggests_channels_last(result) != last:  # later ops pick their format by it
-            return in_format(result, last)
-        return result
+        return reordered(result, order_of(fake))
 
     with proxy_mode:
         return tree_map(mend, results)

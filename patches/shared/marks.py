@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .strides import channels_last_order, dense, example, lies_in, order_of
+from .strides import dense, example, has_format, lies_in, looks_channels_last, order_of
 
 KEY = "strideguard_restride"
 aten = torch.ops.aten
@@ -29,21 +29,15 @@ def _clone(tensor: torch.Tensor, memory_format: torch.memory_format) -> torch.Te
 def reordered(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """The tensor, dense and with its dimensions in `order`."""
     rank, sizes = tensor.dim(), example(tensor.shape)
-    if lies_in(tensor, order):
+    if has_format(tensor, order):
         return tensor
+    if looks_channels_last(sizes, dense(sizes, order)):
+        return _clone(tensor, torch.channels_last if rank == 4 else torch.channels_last_3d)
     significant = [d for d in order if sizes[d] != 1]
     if significant == sorted(significant):
         return _clone(tensor, torch.contiguous_format)
-    if rank in (4, 5) and dense(sizes, order) == dense(sizes, channels_last_order(rank)):
-        return in_format(tensor, channels_last=True)
     copy = _clone(aten.permute.default(tensor, list(order)), torch.contiguous_format)
     return aten.permute.default(copy, [list(order).index(d) for d in range(rank)])
-
-
-def in_format(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
-    """A copy of a 4-d or 5-d tensor, with that format's strides for dimensions of size 1 too."""
-    last = torch.channels_last if tensor.dim() == 4 else torch.channels_last_3d
-    return _clone(tensor, last if channels_last else torch.contiguous_format)
 
 
 def relaid(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

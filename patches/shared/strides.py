@@ -75,6 +75,28 @@ def lies_in(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     return agree(sizes, example(tensor.stride()), dense(sizes, order))
 
 
+def looks_channels_last(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """What `suggest_memory_format` says. It also reads the strides of dimensions of size 1."""
+    return torch._prims_common.are_strides_like_channels_last_or_false(sizes, strides)
+
+
+def suggests_channels_last(tensor: torch.Tensor) -> bool:
+    return looks_channels_last(example(tensor.shape), example(tensor.stride()))
+
+
+def has_format(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    """Whether it lies in `order`, and would also lead a later op to that order's memory format.
+
+    An image with one channel lies in both formats' orders, but suggests only one of them.
+    """
+    sizes, strides = example(tensor.shape), example(tensor.stride())
+    wanted = dense(sizes, order)
+    return strides == wanted or (
+        agree(sizes, strides, wanted)
+        and looks_channels_last(sizes, strides) == looks_channels_last(sizes, wanted)
+    )
+
+
 def is_slice(tensor: torch.Tensor) -> bool:
     """Whether it has an offset or gaps, and so other memory around its elements."""
     whole = example([tensor.storage_offset()]) == [0] and lies_in(tensor, order_of(tensor))

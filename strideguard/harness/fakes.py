@@ -21,7 +21,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..patches.shared.strides import is_strided
+from ..patches.shared.strides import is_strided, looks_channels_last
 from . import source
 from .report import TORCH, YOUR_FAKE, Fault, Layout
 from .trees import map_tensors, named_tensors, tensors
@@ -137,12 +137,34 @@ def compare_with_fake(op: Any, real: Any, fake: Any, what: str = "fake") -> Faul
     return None
 
 
-def first_difference(op: Any, args: Any, kwargs: Any, real: Any) -> Fault | None:
-    """Compare a call's results with its fake's and, for a built-in op, with its decomposition's."""
-    fault = compare_with_fake(op, real, fake_call(op, args, kwargs))
-    if fault or is_custom(op):
-        return fault
-    return compare_with_fake(op, real, decomposed_call(op, args, kwargs), "decomposition")
+def _other_format(op: Any, real: Any, fake: Any, what: str) -> Fault | None:
+    """The first result from which later ops would take another memory format than from its fake."""
+    for (name, result), promise in zip(named_tensors(real, "result"), tensors(fake), strict=False):
+        strided = is_strided(result) and is_strided(promise)
+        traced = layout_of_fake(promise, result) if strided else None
+        if traced is None or not (eager := Layout.of(result)).agrees_with(traced):
+            continue
+        if len({looks_channels_last(each.size, each.stride) for each in (eager, traced)}) > 1:
+            fault = fake_fault(op, f"the {what} suggests another memory format", name)
+            fault.eager, fault.traced = eager, traced
+            return fault
+    return None
+
+
+def first_difference(
+    op: Any, args: Any, kwargs: Any, real: Any, formats: bool = False
+) -> Fault | None:
+    """Compare a call's results with its fake's and, for a built-in op, with its decomposition's.
+
+    With `formats`, the strides of dimensions of size 1 count where they decide a memory format.
+    """
+    tracers = {"fake": fake_call} | ({} if is_custom(op) else {"decomposition": decomposed_call})
+    for what, trace in tracers.items():
+        fake = trace(op, args, kwargs)
+        fault = compare_with_fake(op, real, fake, what)
+        if fault := fault or (_other_format(op, real, fake, what) if formats else None):
+            return fault
+    return None
 
 
 def _allocation(layout: Layout) -> str:

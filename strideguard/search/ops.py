@@ -22,12 +22,12 @@ from ..harness.op_trials import Result
 from ..harness.program import Program
 from ..harness.report import Fault, Report, add, brief, count, note
 from ..terminal import device_for, with_progress
-from .samples import MODULE, databases, images_for, samples_of
+from .samples import MODULE, databases, images_for, one_channel, samples_of
 
 FORMAT = 1
 _LAYOUTS = ["permuted", "channels_last", "stepped"]
 _STEPS = 7  # for each sample, besides the contiguous one
-_IMAGES = 3  # for each op
+_IMAGES, _ONE_CHANNEL = 3, 2  # for each op
 _SECONDS = 300
 
 
@@ -41,7 +41,7 @@ def _traced_strides(plan: Plan, step: Step) -> Result:
     except Exception:  # it does not take this layout
         return Result(checked=False)
     try:
-        fault = fakes.first_difference(plan.op, call[0], call[1], real)
+        fault = fakes.first_difference(plan.op, call[0], call[1], real, formats=True)
     except Exception as error:
         return Result(
             notes=[f"a sample that does not trace: {type(error).__name__}"], checked=False
@@ -68,7 +68,8 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
             note(report, f"its samples, which fail to build: {brief(error)}")
             return report
         chosen = chance.sample(samples, min(len(samples), options.samples))
-        for op, call in chosen + images_for(chosen)[:_IMAGES]:
+        chosen += images_for(chosen)[:_IMAGES]
+        for op, call in chosen + one_channel(chosen)[:_ONE_CHANNEL]:
             plan = Plan(op, call, _LAYOUTS)
             first, *rest = (step for step in plan.steps if step.argument != GRADIENT)
             for step in [first, *chance.sample(rest, min(len(rest), _STEPS))]:

@@ -62,18 +62,21 @@ def _has_a_layout(sample: Sample) -> bool:
     )
 
 
-def _as_images(sample: Sample) -> Sample:
-    """With dimensions put before its first tensor, and those of that shape, to make them 4-d."""
+def _changed(sample: Sample, change: Callable[[torch.Tensor], torch.Tensor]) -> Sample:
+    """With the change made to its first tensor, and to those of that shape."""
     op, call = sample
     shape = tensors(call)[0].shape
 
-    def grown(tensor: torch.Tensor) -> torch.Tensor:
+    def one(tensor: torch.Tensor) -> torch.Tensor:
         if tensor.shape != shape:
             return tensor
-        copy = tensor.detach().expand(*(2, 3)[: 4 - len(shape)], *shape).contiguous()
-        return copy.requires_grad_(tensor.requires_grad)
+        return change(tensor.detach()).contiguous().requires_grad_(tensor.requires_grad)
 
-    return op, tree_map_only(torch.Tensor, grown, call)
+    return op, tree_map_only(torch.Tensor, one, call)
+
+
+def _grown(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.expand(*(2, 3)[: 4 - tensor.dim()], *tensor.shape)
 
 
 def images_for(samples: list[Sample]) -> list[Sample]:
@@ -83,7 +86,17 @@ def images_for(samples: list[Sample]) -> list[Sample]:
         return []
     small = [sample for sample, rank in zip(samples, ranks, strict=True) if rank in (2, 3)]
     # A grown sample may be invalid, and an op that trusts its caller would read out of bounds.
-    return [_as_images(sample) for sample in small if "unsafe" not in sample[1][1]]
+    return [_changed(sample, _grown) for sample in small if "unsafe" not in sample[1][1]]
+
+
+def one_channel(samples: list[Sample]) -> list[Sample]:
+    """Such an image lies in both memory formats, and only its strides say which it suggests."""
+
+    def can_narrow(call: Call) -> bool:  # a tensor of another shape would no longer fit
+        first, *rest = tensors(call)
+        return first.dim() in (4, 5) and all(t.shape in (first.shape, ()) for t in rest)
+
+    return [_changed(sample, lambda t: t[:, :1]) for sample in samples if can_narrow(sample[1])]
 
 
 def samples_of(name: str, device: str, dtype: torch.dtype, grad: bool) -> list[Sample]:

@@ -7,11 +7,14 @@ import torchgen
 
 from strideguard.harness import fakes
 from strideguard.harness.layouts import derive
-from strideguard.patches.aten import layouts
+from strideguard.patches.aten import iterator, layouts
 from strideguard.patches.aten.table import ANY_DEVICE
 from strideguard.patches.shared.demo import ops, rand
 from strideguard.patches.shared.strides import lies_in
+from strideguard.selection import DEFAULT
 from tests.support import allocations, code_of, same
+
+ADD = torch.ops.aten.add.Tensor
 
 
 def test_the_follows_rule_is_what_tensor_iterator_does():
@@ -35,14 +38,14 @@ def test_the_follows_rule_is_what_tensor_iterator_does():
     @hypothesis.given(operands())
     def holds(inputs):
         result = torch.add(*inputs)
-        assert lies_in(result, layouts.follows()(inputs, result))
+        assert lies_in(result, layouts.follows()(layouts.Call(ADD, inputs, {}), result))
         x = inputs[0]
         for used, real, scalar in [
             (inputs, result, False),
             ([x], x.sin(), False),
             ([x], x + 1, True),
         ]:
-            assert tuple(layouts.elementwise_strides(used, real, scalar)) == real.stride()
+            assert tuple(iterator.elementwise_strides(used, real, scalar)) == real.stride()
 
     holds()
 
@@ -54,7 +57,7 @@ def test_a_rule_for_any_device_has_one_source_for_cpu_and_cuda():
     entries = {entry.partition("(")[0]: entry for entry in text.split("\n- func: ")[1:]}
     for name in ANY_DEVICE:
         lines = [line.strip() for line in entries[name].splitlines()]
-        shared = any(line.startswith("CPU, CUDA") for line in lines)
+        shared = any({"CPU", "CUDA"} <= set(line.split(":")[0].split(", ")) for line in lines)
         own_kernel = any(line.startswith(("CPU:", "CUDA:")) for line in lines)
         above_devices = any(
             line.startswith(("structured_delegate", "CompositeExplicitAutograd")) for line in lines
@@ -93,6 +96,55 @@ def test_fake_and_decomposition_have_eagers_strides(name, layout):
         pytest.skip("this torch has no fake for it")
     x = derive(torch.randn(2, 4, 3, 6), layout)
     assert fakes.first_difference(BUILTINS[name], (x,), {}, BUILTINS[name](x)) is None
+
+
+AMBIGUOUS = {
+    "one_channel": lambda: torch.randn(2, 4, 5, 1).permute(0, 3, 1, 2),
+    "one_pixel": lambda: torch.randn(2, 1, 1, 4).permute(0, 3, 1, 2),
+    "one_image": lambda: torch.randn(4, 5, 3).permute(2, 0, 1)[None],
+    "one_channel_of_three": lambda: torch.randn(2, 4, 5, 3).permute(0, 3, 1, 2)[:, :1],
+}
+FORMAT_KEEPERS = {
+    "batch_norm": lambda x: F.batch_norm(x, None, None, training=True),
+    "layer_norm": lambda x: F.layer_norm(x, x.shape[-1:]),
+    "pad": lambda x: F.pad(x, (1, 1, 1, 1), mode="replicate"),
+    "bilinear": lambda x: F.interpolate(x, scale_factor=2.0, mode="bilinear"),
+    "roll": lambda x: x.roll(1, 0),
+    "flip": lambda x: x.flip(3),
+    "masked_fill": lambda x: x.masked_fill(x > 0, 1.0),
+    "floor_divide": lambda x: torch.div(x, 2, rounding_mode="floor"),
+    "zeros_like": torch.zeros_like,
+    "asked_for": lambda x: torch.ones_like(x, memory_format=torch.contiguous_format),
+    "unflatten": lambda x: x.unflatten(3, (1, -1)),
+    "stack": lambda x: torch.stack([x], 3),
+}
+
+
+@pytest.mark.parametrize("image", AMBIGUOUS)
+@pytest.mark.parametrize("name", FORMAT_KEEPERS)
+def test_a_result_suggests_the_format_that_it_does_in_eager(name, image):
+    op, x = FORMAT_KEEPERS[name], AMBIGUOUS[image]()
+    assert fakes.first_difference(op, (x,), {}, op(x), formats=True) is None
+
+
+@pytest.mark.parametrize("image", ["one_channel", "one_image", "one_channel_of_three"])
+def test_the_suggested_format_reaches_a_convolution(image):
+    def fn(x, weight):
+        results = [FORMAT_KEEPERS[name](x) for name in ("batch_norm", "pad", "bilinear", "flip")]
+        return [F.conv2d(each, weight) for each in (*results, x.sin().cumsum_(2))]
+
+    x = AMBIGUOUS[image]()
+    same(fn, (x, rand("cpu", 4, x.size(1), 2, 2)))
+
+
+def test_a_corrected_format_costs_no_buffer():
+    def fn(x, cache):
+        cache.cumsum_(2)
+        return [FORMAT_KEEPERS[name](x) for name in ("batch_norm", "pad", "bilinear", "roll")]
+
+    call = AMBIGUOUS["one_channel"](), AMBIGUOUS["one_channel"]()
+    patched, stock = (code_of(fn, call, patches=each)[0] for each in (DEFAULT, frozenset()))
+    assert len(allocations(patched).splitlines()) == len(allocations(stock).splitlines())
 
 
 def test_the_strides_reach_a_view_and_a_custom_op():

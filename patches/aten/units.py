@@ -1,0 +1,73 @@
+"""Gives a fake eager's strides for its dimensions of size 1.
+
+They move no element, but later ops pick their memory format by them.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..shared.strides import (
+    agree,
+    example,
+    is_strided,
+    looks_channels_last,
+    suggests_channels_last,
+)
+from .iterator import elementwise_strides
+from .layouts import Call
+
+aten = torch.ops.aten
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.stack.default)
+
+
+def _is_elementwise(op: Any) -> bool:
+    return (
+        torch.Tag.pointwise in getattr(op, "tags", ())
+        and op.namespace == "aten"
+        and not op._schema.is_mutable
+        and op is not aten.clone.default
+    )
+
+
+def _elementwise(call: Call, result: Tensor) -> Tensor:
+    sizes, inputs = example(result.shape), call.tensors
+    if not inputs or not all(is_strided(t) and t.dim() <= len(sizes) for t in inputs):
+        return result
+    strides = elementwise_strides(inputs, result, call.with_scalar)
+    ours, theirs = example(strides), example(result.stride())
+    if ours == theirs or not agree(sizes, ours, theirs):
+        return result
+    return result.new_empty_strided(result.shape, strides)
+
+
+def _reshaped(op: Any, call: Call, result: Tensor) -> Tensor:
+    """ATen lets such a dimension step over the next one. The fake may keep the source's stride."""
+    source = call.tensors[0]
+    if op is aten.stack.default:  # a reshape of a `cat`, unless the new dimension is the last
+        if call.named.get("dim", 0) in (-1, source.dim()):
+            return result
+        source = result
+    sizes, strides = example(result.shape), list(result.stride())
+    step = source.stride(-1) if source.dim() else 1
+    for dim in reversed(range(len(sizes))):
+        if sizes[dim] == 1:
+            strides[dim] = step
+        step = strides[dim] * result.size(dim)
+    if looks_channels_last(sizes, example(strides)) == suggests_channels_last(result):
+        return result
+    return source.as_strided(result.shape, strides, result.storage_offset())
+
+
+def with_eagers_unit_strides(mode: Any, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
+    reshapes = op in _RESHAPES
+    if not (reshapes or _is_elementwise(op)) or not is_strided(result) or result.dim() < 3:
+        return result
+    if 1 not in (sizes := example(result.shape)) or 0 in sizes:
+        return result
+    call = Call(op, args, kwargs)
+    with mode:
+        return _reshaped(op, call, result) if reshapes else _elementwise(call, result)
