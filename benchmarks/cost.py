@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 import functools
-import gc
 import importlib.util
 import re
+import statistics
 import sys
 from collections.abc import Iterator
 
@@ -16,10 +16,10 @@ from torch import nn
 from strideguard.patches.shared.demo import PADDING, any_batch
 from strideguard.selection import DEFAULT
 
+from .compile_time import compile_ratios
 from .models import models
-from .timing import Build, build, ratios, table
+from .timing import STOCK, Build, build, ratios, table
 
-STOCK: frozenset[str] = frozenset()
 COMPILE_LIMIT, RUN_LIMIT, MASKED_LIMIT = 1.05, 1.02, 1.10
 
 
@@ -38,23 +38,19 @@ def _run_all(builds: list[Build]) -> None:
 
 def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
     rows = [("model", "allocations, stock → patched", "kernels", "compile time", "run time")]
+    compile_times = compile_ratios(options.compiles, options.device, options.offline)
     for name, model, x in models(options.device, options.offline):
-        build(model, [x], STOCK)  # fills the cache of C++ or Triton binaries for both sides
         builds: dict[frozenset[str], list[Build]] = {STOCK: [], DEFAULT: []}
-        for turn in range(options.compiles):
-            for patches in (STOCK, DEFAULT)[:: -1 if turn % 2 else 1]:
-                gc.collect()
-                gc.freeze()  # or each compile would pay for scanning what the earlier ones left
-                builds[patches].append(build(model, [x], patches))
-        stock, patched = (min(each, key=lambda b: b.seconds) for each in builds.values())
-        compile_time = patched.seconds / stock.seconds
+        for patches in [*builds] * options.compiles:
+            builds[patches].append(build(model, [x], patches))
         # Every build of a side is timed: where its buffers happen to lie is worth a percent or two.
         sides = {str(bool(p)): functools.partial(_run_all, each) for p, each in builds.items()}
         _, run_time = ratios(sides, options.seconds).values()
-        pairs = list(zip(_counts(stock), _counts(patched), strict=True))
-        rows.append(
-            (name, *(f"{a} → {b}" for a, b in pairs), f"{compile_time:.3f}", f"{run_time:.3f}")
-        )
+        pairs = list(zip(_counts(builds[STOCK][0]), _counts(builds[DEFAULT][0]), strict=True))
+        rounds = compile_times[name]
+        compile_time = statistics.median(rounds)
+        spread = f"{compile_time:.3f} ({min(rounds):.3f} to {max(rounds):.3f})"
+        rows.append((name, *(f"{a} → {b}" for a, b in pairs), spread, f"{run_time:.3f}"))
         yield (
             all(b <= a for a, b in pairs)
             and compile_time <= COMPILE_LIMIT
@@ -116,7 +112,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--offline", action="store_true", help="random weights, and no download")
-    parser.add_argument("--compiles", type=int, default=8, help="of each model on each side")
+    parser.add_argument("--compiles", type=int, default=4, help="of each model on each side")
     parser.add_argument("--seconds", type=float, default=40, help="of timing for each ratio")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():

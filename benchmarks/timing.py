@@ -13,10 +13,13 @@ from strideguard import registry
 from strideguard.harness.demos import generated_code
 from strideguard.harness.setting import Compiled, Setting
 
+STOCK: frozenset[str] = frozenset()
+
 
 class Build(NamedTuple):
     run: Callable[[], Any]
     seconds: float
+    cpu_seconds: float
     source: str
 
 
@@ -41,8 +44,10 @@ def build(
         torch._functorch.config.patch(enable_autograd_cache=False),
         generated_code() as sources,
     ):
+        before = time.process_time()
         took = seconds(lambda: compiled(*args))
-    return Build(lambda: compiled(*args), took, "\n".join(sources))
+        used = time.process_time() - before
+    return Build(lambda: compiled(*args), took, used, "\n".join(sources))
 
 
 def ratios(runs: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:

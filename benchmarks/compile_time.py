@@ -1,0 +1,74 @@
+"""Compile time with the patches over that without, on a machine whose speed may drift.
+
+A compile takes seconds, and on a shared machine two in a row can differ by a fifth. So the two
+sides compile at once, in two processes that take turns on one core, and each counts its CPU time.
+"""
+
+from __future__ import annotations
+
+import gc
+import multiprocessing
+import os
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from threading import Barrier
+
+import torch
+
+from strideguard.selection import DEFAULT
+
+from .models import models
+from .timing import STOCK, build
+
+_SIDES = (STOCK, DEFAULT)
+
+
+@contextmanager
+def _on_one_core() -> Iterator[None]:
+    cores = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, {min(cores)})
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
+@torch.no_grad()
+def _compile_all(
+    first: int, start: Barrier, rounds: int, device: str, offline: bool
+) -> dict[str, list[float]]:
+    """The process changes sides each round, so that what is peculiar to it cancels."""
+    torch._dynamo.config.recompile_limit = 64
+    times: dict[str, list[float]] = {}
+    try:
+        for name, model, x in models(device, offline):
+            for patches in _SIDES:  # imports, and the cache of C++ or Triton binaries
+                build(model, [x], patches)
+            for turn in range(first, first + rounds):
+                gc.collect()
+                gc.freeze()  # or each compile would pay for scanning what the earlier ones left
+                with _on_one_core():
+                    start.wait()
+                    built = build(model, [x], _SIDES[turn % 2])
+                times.setdefault(name, []).append(built.cpu_seconds)
+    except BaseException:
+        start.abort()  # or the other process would wait for ever
+        raise
+    return times
+
+
+def compile_ratios(rounds: int, device: str, offline: bool) -> dict[str, list[float]]:
+    """For each model, the ratio in each round."""
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(2, spawn) as pool:
+        start = manager.Barrier(2)
+        jobs = [pool.submit(_compile_all, n, start, rounds, device, offline) for n in (0, 1)]
+        one, other = (job.result() for job in jobs)
+    return {
+        name: [
+            a / b if turn % 2 else b / a
+            for turn, (a, b) in enumerate(zip(one[name], other[name], strict=True))
+        ]
+        for name in one
+    }
