@@ -4,7 +4,7 @@ With a batch, length, height or width that depends on the data, torch's fake rul
 promises a contiguous result, while the kernel, handed channels-last operands, returns a
 channels-last one. Here torch's own rule is asked about a static stand-in instead, so the answer
 knows the device, 1x1 kernels and single channels. The kernel can still choose otherwise for some
-size: conv.lowering holds it to the promise.
+size: conv.lowering holds it to the promise. For any sizes, `groups` corrects one case of the rule.
 
 https://github.com/pytorch/pytorch/issues/154089
 """
@@ -20,6 +20,7 @@ from torch._subclasses import fake_impls
 from ..shared.demo import Demo, masks, rand
 from ..shared.edit import Edit, Function
 from ..shared.strides import dense, example, has_unbacked, is_unbacked, lies_in, order_of
+from .groups import is_made_contiguous
 
 aten = torch.ops.aten
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "groups")
@@ -44,12 +45,21 @@ def _stand_in_size(named: dict[str, Any], output_shape: list[Any]) -> int | None
     return None
 
 
+def _by_groups(fake_mode: Any, named: dict[str, Any], result: Any) -> Any:
+    with fake_mode:
+        if "grad_output" not in named and is_made_contiguous(named, result):
+            return result.new_empty(result.shape)
+    return result
+
+
 def _fake(original: Function, fake_mode: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     names = [argument.name for argument in func._schema.arguments]
     named = {**dict(zip(names, args, strict=False)), **kwargs}
     x, weight, grad = named["input"], named["weight"], named.get("grad_output")
-    if not has_unbacked(x) or is_unbacked([x.size(1), *weight.shape]):
+    if is_unbacked([x.size(1), *weight.shape]):
         return original(fake_mode, func, *args, **kwargs)
+    if not has_unbacked(x):
+        return _by_groups(fake_mode, named, original(fake_mode, func, *args, **kwargs))
     shape = _output_shape(named) if grad is None else list(grad.shape)
     guess = _stand_in_size(named, shape)
     if guess is None:
@@ -72,7 +82,7 @@ def _fake(original: Function, fake_mode: Any, func: Any, *args: Any, **kwargs: A
 
     with fake_mode:
         static = {key: stand_in(value) for key, value in named.items()}
-    answer = original(fake_mode, func, **static)
+    answer = _by_groups(fake_mode, static, original(fake_mode, func, **static))
     with fake_mode:
         if grad is None:
             return in_same_format(answer, shape)

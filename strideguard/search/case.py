@@ -117,6 +117,8 @@ class Case:
             return repro.script(
                 message,
                 "import torch.nn.functional as F" * ("F." in self.source()),
+                # As in the workers: ATen picks a convolution's kernel by it.
+                "torch.set_num_threads(1)" * ("conv" in self.source()),
                 ops * ("sense" in self.source()),
                 self.source(),
                 repro.calls_function(self.calls(device), values=False),

@@ -7,7 +7,7 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from strideguard.harness.fakes import layout_of_fake
+from strideguard.harness.fakes import first_difference, layout_of_fake
 from strideguard.harness.report import Layout
 from strideguard.patches.shared.demo import masks, rand
 from strideguard.patches.shared.strides import channels_last_order, dense
@@ -47,6 +47,18 @@ def test_the_fake_has_eagers_format_and_adds_no_guard(rank, unknown, device):
             case = (x_last, w_last, kernel, channels, groups, transposed)
             assert layout_of_fake(fake, real).agrees_with(Layout.of(real)), case
         assert not mode.shape_env.guards
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_the_fake_has_eagers_format_for_groups_of_one_value(rank):
+    for batch, length, kernel, out, w_last in itertools.product(
+        [1, 4], [1, 2], [1, 2], [2, 4], [False, True]
+    ):
+        x = rand("cpu", batch, 2, *[length] * rank, last=True).double()  # which oneDNN leaves
+        weight = rand("cpu", out, 1, *[kernel] * rank, last=w_last).double()
+        args = x, weight, None, [1] * rank, [length % 2] * rank, [1] * rank, False, [0] * rank, 2
+        op = torch.ops.aten.convolution.default
+        assert first_difference(op, args, {}, op(*args), formats=True) is None
 
 
 def test_the_result_is_right_when_the_kernel_changes_with_the_batch(device):

@@ -1,0 +1,44 @@
+"""The format of a grouped convolution that ATen computes one group at a time.
+
+The fake picks it from the whole operands. But a group of one value has no format to pass on.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..shared.strides import channels_last_order, example, lies_in, looks_channels_last
+
+_OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+
+
+def _is_channels_last(weight: Tensor) -> bool:
+    """Once ATen has asked for it in that format."""
+    if not lies_in(weight, channels_last_order(weight.dim())):
+        return True
+    sizes, strides = example(weight.shape), example(weight.stride())
+    if len(sizes) == 3:  # ATen makes it 2-d
+        strides.insert(2, sizes[2] * strides[2])
+        sizes.insert(2, 1)
+    return looks_channels_last(sizes, strides)
+
+
+def is_made_contiguous(named: dict[str, Any], result: Tensor) -> bool:
+    """Whether the forward call with these arguments is such a case."""
+    x, weight, (groups,) = named["input"], named["weight"], example([named["groups"]])
+    if groups == 1 or x.device.type != "cpu":
+        return False
+
+    def has_one_value_a_group(tensor: Tensor) -> bool:
+        return example(tensor.shape[1:]) == [groups] + [1] * (tensor.dim() - 2)
+
+    copied = example(x.shape)[0] > 1  # the slice of one image keeps its strides, and its format
+    from_neither = copied and has_one_value_a_group(x) and not _is_channels_last(weight)
+    if not (from_neither or has_one_value_a_group(result)):
+        return False
+    options = {key: named[key] for key in _OPTIONS}
+    backend = torch._C._select_conv_backend(x, weight, bias=named["bias"], **options)
+    return backend.name.startswith("Slow")
