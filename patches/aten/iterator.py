@@ -17,6 +17,14 @@ def operands_of(inputs: Sequence[Tensor], with_scalar: bool) -> list[Operand]:
     return [(example(t.shape), example(t.stride())) for t in inputs] + [([], [])] * with_scalar
 
 
+def broadcast(operand: Operand, sizes: list[int]) -> list[int]:
+    """The operand's strides at these sizes."""
+    shape, strides = operand
+    lead = len(sizes) - len(shape)
+    own = zip(shape, strides, sizes[lead:], strict=True)
+    return [0] * lead + [stride if n == full else 0 for n, stride, full in own]
+
+
 def _belongs_outside(a: int, b: int, sizes: list[int], operands: list[list[int]]) -> bool | None:
     """Whether dimension `a` lies outside `b`, by the first operand that can tell."""
     for strides in operands:
@@ -32,11 +40,7 @@ def iteration_order(sizes: list[int], layouts: list[Operand]) -> Sequence[int]:
         for order in [range(rank), *([channels_last_order(rank)] if rank == 4 else [])]:
             if all(agree(sizes, strides, dense(sizes, order)) for _, strides in layouts):
                 return order
-    operands = []
-    for shape, strides in layouts:
-        lead = rank - len(shape)
-        own = zip(shape, strides, sizes[lead:], strict=True)
-        operands.append([0] * lead + [stride if n == full else 0 for n, stride, full in own])
+    operands = [broadcast(layout, sizes) for layout in layouts]
     inward = list(reversed(range(rank)))  # innermost first
     for start in range(1, rank):
         moving = start

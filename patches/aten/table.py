@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from .indexing import indexed
 from .layouts import (
     Rule,
     contiguous,
@@ -94,6 +95,7 @@ CPU_ONLY: dict[str, Rule] = {
     "binary_cross_entropy_backward": follows(1),
     "channel_shuffle": suggested(0),
     "glu_backward": contiguous,
+    "index.Tensor": indexed,
     "ldexp.Tensor": follows(copied=1),
     "log_sigmoid_forward": contiguous,
     "max_pool1d": contiguous_without_grad,

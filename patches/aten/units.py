@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..shared.strides import (
     agree,
+    as_reshaped,
     example,
     is_strided,
     looks_channels_last,
@@ -45,19 +46,15 @@ def _elementwise(call: Call, result: Tensor) -> Tensor:
 
 
 def _reshaped(op: Any, call: Call, result: Tensor) -> Tensor:
-    """ATen lets such a dimension step over the next one. The fake may keep the source's stride."""
+    """The fake may keep the strides that the source had for them."""
     source = call.tensors[0]
     if op is aten.stack.default:  # a reshape of a `cat`, unless the new dimension is the last
         if call.named.get("dim", 0) in (-1, source.dim()):
             return result
         source = result
-    sizes, strides = example(result.shape), list(result.stride())
-    step = source.stride(-1) if source.dim() else 1
-    for dim in reversed(range(len(sizes))):
-        if sizes[dim] == 1:
-            strides[dim] = step
-        step = strides[dim] * result.size(dim)
-    if looks_channels_last(sizes, example(strides)) == suggests_channels_last(result):
+    strides = as_reshaped(result.shape, result.stride(), source.stride(-1) if source.dim() else 1)
+    last = looks_channels_last(example(result.shape), example(strides))
+    if last == suggests_channels_last(result):
         return result
     return source.as_strided(result.shape, strides, result.storage_offset())
 

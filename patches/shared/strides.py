@@ -54,6 +54,15 @@ def dense(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
     return strides
 
 
+def as_reshaped(sizes: Sequence[Any], strides: Sequence[Any], last: Any) -> list[Any]:
+    """After a reshape each dimension of size 1 steps over the next. `last` is the source's."""
+    result, step = list(strides), last
+    for dim, size in reversed(list(enumerate(example(sizes)))):
+        result[dim] = step if size == 1 else result[dim]
+        step = result[dim] * sizes[dim]
+    return result
+
+
 def order_of(tensor: torch.Tensor) -> list[int]:
     """The dimensions, outermost in memory first."""
     sizes, strides = example(tensor.shape), example(tensor.stride())

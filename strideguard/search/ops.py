@@ -68,7 +68,7 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
             note(report, f"its samples, which fail to build: {brief(error)}")
             return report
         chosen = chance.sample(samples, min(len(samples), options.samples))
-        chosen += images_for(chosen)[:_IMAGES]
+        chosen += images_for(chosen, samples)[:_IMAGES]
         for op, call in chosen + one_channel(chosen)[:_ONE_CHANNEL]:
             plan = Plan(op, call, _LAYOUTS)
             first, *rest = (step for step in plan.steps if step.argument != GRADIENT)

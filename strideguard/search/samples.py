@@ -79,12 +79,17 @@ def _grown(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.expand(*(2, 3)[: 4 - tensor.dim()], *tensor.shape)
 
 
-def images_for(samples: list[Sample]) -> list[Sample]:
-    """Many ops treat channels-last apart, and have no sample that could be laid out so."""
-    ranks = [tensors(call)[0].dim() for _, call in samples]
-    if 4 in ranks:
+def _of_rank(samples: list[Sample], *ranks: int) -> list[Sample]:
+    return [sample for sample in samples if tensors(sample[1])[0].dim() in ranks]
+
+
+def images_for(chosen: list[Sample], samples: list[Sample]) -> list[Sample]:
+    """Many ops treat channels-last apart, and none of the chosen samples may be able to show it."""
+    if _of_rank(chosen, 4):
         return []
-    small = [sample for sample, rank in zip(samples, ranks, strict=True) if rank in (2, 3)]
+    if images := _of_rank(samples, 4):
+        return images
+    small = _of_rank(chosen, 2, 3)
     # A grown sample may be invalid, and an op that trusts its caller would read out of bounds.
     return [_changed(sample, _grown) for sample in small if "unsafe" not in sample[1][1]]
 

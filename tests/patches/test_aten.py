@@ -1,3 +1,4 @@
+import random
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,23 @@ def test_the_follows_rule_is_what_tensor_iterator_does():
             assert tuple(iterator.elementwise_strides(used, real, scalar)) == real.stride()
 
     holds()
+
+
+def test_indexing_has_eagers_strides():
+    chance = random.Random(0)
+
+    def zeros(shape, dtype):
+        order, step = chance.sample(range(len(shape)), len(shape)), chance.randint(1, 2)
+        wide = torch.empty_permuted([n * step for n in shape], order, dtype=dtype).zero_()
+        return wide[(slice(None, None, step),) * len(shape)]
+
+    for _ in range(150):
+        shape, picks = (chance.choices([1, 2, 3], k=chance.randint(1, n)) for n in (4, 2))
+        x, last = zeros(shape, torch.float32), chance.randrange(len(shape))
+        indices = [chance.choice([None, zeros(picks, torch.long)]) for _ in range(last)]
+        args = x, [*indices, zeros(picks, torch.long)]
+        op = torch.ops.aten.index.Tensor
+        assert fakes.first_difference(op, args, {}, op(*args), formats=True) is None
 
 
 def test_a_rule_for_any_device_has_one_source_for_cpu_and_cuda():
