@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..shared.edit import Function
 from ..shared.marks import reordered
-from ..shared.strides import example, is_strided, lies_in, order_of, suggests_channels_last
+from ..shared.strides import example, is_strided, lies_in, order_of, passes_on_channels_last
 from .fakes import RULES, by_rule, has_order
 from .layouts import tensors_in
 
@@ -20,7 +20,7 @@ _UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output
 
 def _plainly_contiguous(tensor: Tensor) -> bool:
     """Not channels-last as well, as a tensor with dimensions of size 1 can be."""
-    return lies_in(tensor, range(tensor.dim())) and not suggests_channels_last(tensor)
+    return lies_in(tensor, range(tensor.dim())) and not passes_on_channels_last(tensor)
 
 
 def early(op: Any, original: Function, *args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ..shared.demo import Demo, ops, rand
 from ..shared.edit import Edit, Function
 from ..shared.marks import relaid, reordered
-from ..shared.strides import example, is_strided, same_layout, suggests_channels_last
+from ..shared.strides import example, is_strided, passes_on_channels_last, same_layout
 from ..shared.updates import set_value, updated_by, value_of
 
 aten = torch.ops.aten
@@ -48,7 +48,7 @@ def _dispatch(
     for target, before in targets:
         after = value_of(target)
         resized = example(before.shape) != example(after.shape)
-        same_format = suggests_channels_last(before) == suggests_channels_last(after)
+        same_format = passes_on_channels_last(before) == passes_on_channels_last(after)
         if not resized and not (same_format and same_layout(before, after)):
             set_value(target, relaid(after, like=before))
     return result

@@ -95,6 +95,7 @@ CPU_ONLY: dict[str, Rule] = {
     "binary_cross_entropy_backward": follows(1),
     "channel_shuffle": suggested(0),
     "glu_backward": contiguous,
+    "grid_sampler_2d": contiguous,
     "index.Tensor": indexed,
     "ldexp.Tensor": follows(copied=1),
     "log_sigmoid_forward": contiguous,

@@ -15,8 +15,6 @@ from ..shared.strides import (
     as_reshaped,
     example,
     is_strided,
-    looks_channels_last,
-    suggests_channels_last,
 )
 from .iterator import elementwise_strides
 from .layouts import Call
@@ -53,8 +51,7 @@ def _reshaped(op: Any, call: Call, result: Tensor) -> Tensor:
             return result
         source = result
     strides = as_reshaped(result.shape, result.stride(), source.stride(-1) if source.dim() else 1)
-    last = looks_channels_last(example(result.shape), example(strides))
-    if last == suggests_channels_last(result):
+    if example(strides) == example(result.stride()):
         return result
     return source.as_strided(result.shape, strides, result.storage_offset())
 

@@ -10,20 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared.strides import channels_last_order, example, lies_in, looks_channels_last
+from ..shared.strides import channels_last_order, example, lies_in, passes_on_channels_last
 
 _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 
 
 def _is_channels_last(weight: Tensor) -> bool:
     """Once ATen has asked for it in that format."""
-    if not lies_in(weight, channels_last_order(weight.dim())):
-        return True
-    sizes, strides = example(weight.shape), example(weight.stride())
-    if len(sizes) == 3:  # ATen makes it 2-d
-        strides.insert(2, sizes[2] * strides[2])
-        sizes.insert(2, 1)
-    return looks_channels_last(sizes, strides)
+    converted = not lies_in(weight, channels_last_order(weight.dim()))
+    return converted or passes_on_channels_last(weight)
 
 
 def is_made_contiguous(named: dict[str, Any], result: Tensor) -> bool:

@@ -7,7 +7,15 @@ from collections.abc import Sequence
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .strides import dense, example, has_format, lies_in, looks_channels_last, order_of
+from .strides import (
+    dense,
+    example,
+    has_format,
+    leads_to_channels_last,
+    lies_in,
+    looks_channels_last,
+    order_of,
+)
 
 KEY = "strideguard_restride"
 aten = torch.ops.aten
@@ -31,10 +39,11 @@ def reordered(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     rank, sizes = tensor.dim(), example(tensor.shape)
     if has_format(tensor, order):
         return tensor
-    if looks_channels_last(sizes, dense(sizes, order)):
+    wanted = dense(sizes, order)
+    if looks_channels_last(sizes, wanted):
         return _clone(tensor, torch.channels_last if rank == 4 else torch.channels_last_3d)
     significant = [d for d in order if sizes[d] != 1]
-    if significant == sorted(significant):
+    if significant == sorted(significant) and not leads_to_channels_last(sizes, wanted):
         return _clone(tensor, torch.contiguous_format)
     copy = _clone(aten.permute.default(tensor, list(order)), torch.contiguous_format)
     return aten.permute.default(copy, [list(order).index(d) for d in range(rank)])

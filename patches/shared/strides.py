@@ -93,6 +93,20 @@ def suggests_channels_last(tensor: torch.Tensor) -> bool:
     return looks_channels_last(example(tensor.shape), example(tensor.stride()))
 
 
+def leads_to_channels_last(sizes: Sequence[int], strides: Sequence[int]) -> bool:
+    """As `looks_channels_last`, but a 3-d tensor counts as the image that 1-d ops make of it."""
+    if len(sizes) == 3:
+        sizes, strides = (
+            [*sizes[:2], 1, sizes[2]],
+            [*strides[:2], sizes[2] * strides[2], strides[2]],
+        )
+    return looks_channels_last(sizes, strides)
+
+
+def passes_on_channels_last(tensor: torch.Tensor) -> bool:
+    return leads_to_channels_last(example(tensor.shape), example(tensor.stride()))
+
+
 def has_format(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     """Whether it lies in `order`, and would also lead a later op to that order's memory format.
 
@@ -102,7 +116,7 @@ def has_format(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     wanted = dense(sizes, order)
     return strides == wanted or (
         agree(sizes, strides, wanted)
-        and looks_channels_last(sizes, strides) == looks_channels_last(sizes, wanted)
+        and leads_to_channels_last(sizes, strides) == leads_to_channels_last(sizes, wanted)
     )
 
 

@@ -34,6 +34,11 @@ def value(node: Node) -> Any:
     return current
 
 
+def is_known(node: Node) -> bool:
+    """False outside Inductor, and for a node that one of its passes has put in."""
+    return _KEY in node.meta
+
+
 def was_traced_as_view(node: Node) -> bool:
     """False for a view that one of Inductor's passes has put in."""
     return _KEY in node.meta and node.meta[_KEY].is_alias

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
+from ..shared import traced
 from ..shared.demo import Demo, rand
-from ..shared.edit import Edit
+from ..shared.edit import Edit, Function
 from ..shared.pin import pin_for
+from ..shared.strides import dense, example, is_strided, order_of
 
 aten = torch.ops.aten
 
@@ -24,7 +27,28 @@ def _observes(node: Node, user: Node) -> bool:
     return user.target is aten.view_as_complex.default
 
 
+def _last_stride(value: Any) -> int | None:
+    return example(value.stride())[-1] if is_strided(value) and value.dim() else None
+
+
+def _fake_again(original: Function, self: Any, n: Node) -> Any:
+    """Inductor's passes may have changed the input's fake, which the pin will overrule."""
+    source: Any = n.args[0] if n.target in (aten.view.dtype, aten.view_as_complex.default) else None
+    if not isinstance(source, Node) or not traced.is_known(source):
+        return original(self, n)
+    fake, eager = self.env[source], traced.value(source)
+    if _last_stride(eager) != 1 or _last_stride(fake) == 1:
+        return original(self, n)
+    with self._mode:
+        self.env[source] = fake.as_strided(fake.shape, dense(fake.shape, order_of(eager)), 0)
+    try:
+        return original(self, n)
+    finally:
+        self.env[source] = fake
+
+
 def install(edit: Edit) -> None:
+    edit.wrap(FakeTensorProp, "run_node", _fake_again)
     pin_for(edit, _observes)
 
 

@@ -99,6 +99,7 @@ BUILTINS = {
     "quantize": lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
     "idle_dropout": lambda x: F.dropout(x[:, ::2], training=False),
     "max_pool1d": lambda x: F.max_pool1d(x[0].permute(1, 0, 2), 2),
+    "grid_sample": lambda x: F.grid_sample(x, x[..., :2], align_corners=False),
     "unique": lambda x: torch.unique(x[0, 0], dim=1),
     "replicate_pad_backward": lambda x: torch.ops.aten.replication_pad2d_backward(
         x.contiguous(), x, [0] * 4
@@ -153,6 +154,24 @@ def test_the_suggested_format_reaches_a_convolution(image):
 
     x = AMBIGUOUS[image]()
     same(fn, (x, rand("cpu", 4, x.size(1), 2, 2)))
+
+
+@pytest.mark.parametrize("sizes", ["static", "dynamic"])
+def test_the_format_of_one_channel_reaches_a_1d_convolution(sizes):
+    def fn(x, weight):
+        results = x.view(5, 1, -1), F.logsigmoid(x), x.flip(2), x.sin().cumsum_(2)
+        return [F.conv1d(each, weight, padding=1) for each in results]
+
+    x, weight = rand("cpu", 5, 4, 1).permute(0, 2, 1), rand("cpu", 2, 1, 2)
+    same(fn, (x, weight), sizes=sizes)
+
+
+def test_a_dtype_view_survives_the_loss_of_a_view_that_set_the_format():
+    def fn(x, weight):
+        y = F.conv1d(x.view(5, 1, -1), weight, padding=1) + 1
+        return torch.view_as_real(y.view(torch.complex64)).sin()
+
+    same(fn, (rand("cpu", 5, 3, 1).permute(0, 2, 1), rand("cpu", 2, 1, 2)))
 
 
 def test_a_corrected_format_costs_no_buffer():
