@@ -8,20 +8,30 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 
 from ..shared.demo import Demo, masks, rand
 from ..shared.edit import Edit, Function
+from ..shared.force import need_forcing, view_of
 from ..shared.order import guessing, need_guessing
 
 
 def _unfold(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     with guessing():
-        return original(x, *args, **kwargs)
+        windows = original(x, *args, **kwargs)
+    settled = ir.is_storage_and_layout(x) and type(x.get_layout()) is ir.FixedLayout
+    if kwargs or not settled or not x.get_size():
+        return windows
+    # torch gives a formula for the index, and copies a result whose strides it cannot read off it.
+    dimension, _, step = args
+    strides = [*x.get_stride(), x.get_stride()[dimension]]
+    strides[dimension % len(x.get_size())] *= step
+    return view_of(x, windows.get_size(), strides, 0, x.get_dtype())
 
 
 def install(edit: Edit) -> None:
     need_guessing(edit)
+    need_forcing(edit)
     edit.wrap(lowering.lowerings, torch.ops.aten.unfold.default, _unfold)
 
 

@@ -32,7 +32,7 @@ class Input:
     shape: tuple[int, ...] = ()
     layout: str = "contiguous"
 
-    def make(self, call: int, case: Case, device: str) -> torch.Tensor:
+    def make(self, call: int, case: Case, device: str, dtype: torch.dtype) -> torch.Tensor:
         batch = _BATCHES[case.sizes][call]
         if self.name == "keep":
             return (torch.arange(MASKED) * 3 % MASKED < batch).to(device)
@@ -42,9 +42,9 @@ class Input:
         values = torch.randn(
             shape, generator=torch.Generator().manual_seed(sum(map(ord, self.name)))
         )
-        tensor = derive(values.to(device), self.layout)
+        tensor = derive(values.to(device, dtype), self.layout)
         if not tensor.is_contiguous():  # as_strided may read the gaps
-            torch.empty(0, device=device).set_(tensor.untyped_storage()).nan_to_num_(0.5)
+            tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num_(0.5)
         return tensor.requires_grad_(case.grad)
 
 
@@ -71,9 +71,9 @@ class Case:
         exec(self.source(), vars(module))
         return module.fn
 
-    def calls(self, device: str) -> list[Call]:
+    def calls(self, device: str, dtype: torch.dtype = torch.float32) -> list[Call]:
         calls = [
-            tuple(each.make(n, self, device) for each in self.inputs)
+            tuple(each.make(n, self, device, dtype) for each in self.inputs)
             for n in range(self.call_count)
         ]
         for args in calls if self.sizes == "dynamic" else ():

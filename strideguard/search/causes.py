@@ -13,6 +13,8 @@ EAGER_VARIES = "eager varies"
 WINDOW_ESCAPES = "window escapes"
 # Another: the outputs are right unless backward may reuse the memory of what was saved for it.
 OVERWRITTEN = "overwritten"
+# Another: a tiny difference, which is gone when the program is compiled for float64 inputs.
+ROUNDING = "rounding"
 
 
 class Failure(NamedTuple):
@@ -69,6 +71,7 @@ EXCUSES = [
         r"^crash: UserError: Could not (extract.*, in decompose|.*, in (unbind|split))$",
         r"(?s)keep.*(unbind|chunk|split)",
     ),
+    Excuse("terms cancel", f"^{ROUNDING}: "),
     Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
     Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
     Excuse(

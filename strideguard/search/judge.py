@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from ..harness.trees import tensors
 from ..harness.trial import trial
 from .case import Case
-from .causes import EAGER_VARIES, OVERWRITTEN, WINDOW_ESCAPES, Failure, excuse_for
+from .causes import EAGER_VARIES, OVERWRITTEN, ROUNDING, WINDOW_ESCAPES, Failure, excuse_for
 from .moves import places
 
 # Layouts are settled before C++ is generated, and without vector code that compiles faster.
@@ -73,6 +73,16 @@ def _where(error: str) -> str:
     return f", in {guard[1]}" if guard else ""
 
 
+def _is_below(limit: float, failure: Failure) -> bool:
+    largest = re.search(r"by up to (\S+)$", failure.message) if failure.kind == "values" else None
+    return largest is not None and float(largest[1]) < limit
+
+
+def _may_be_rounding(case: Case, failure: Failure) -> bool:
+    """Below 1e-4, for inputs near 1, in a program that float64 inputs make all float64."""
+    return _is_below(1e-4, failure) and not re.search(r"\.float\(|\.view\(torch\.", case.source())
+
+
 def _explained(found: list[Failure], again: list[Failure], kind: str) -> list[Failure]:
     """If the first failure was gone at a second try, it is of this kind, and that try counts."""
     if any(failure.kind == found[0].kind for failure in again):
@@ -83,11 +93,13 @@ def _explained(found: list[Failure], again: list[Failure], kind: str) -> list[Fa
 def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | None:
     """The first that has no excuse, if there is one. Raises Unchecked if eager fails too."""
 
-    def attempt(fn: Callable[..., Any], *ignore: str) -> list[Failure]:
+    def attempt(
+        fn: Callable[..., Any], *ignore: str, dtype: torch.dtype = torch.float32
+    ) -> list[Failure]:
         with warnings.catch_warnings(), torch.set_grad_enabled(case.grad):
             warnings.simplefilter("ignore")
             with torch._inductor.config.patch(_QUICK):
-                outcome = trial(fn, case.calls(device), case.setting(patches), ignore)
+                outcome = trial(fn, case.calls(device, dtype), case.setting(patches), ignore)
         where = _where(str(outcome.error))
         return [Failure(fault.kind, fault.message + where) for fault in outcome.differences]
 
@@ -98,10 +110,13 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
         found = _explained(found, attempt(fn), EAGER_VARIES)
         if found[0].kind == "gradient" and _updates_an_escaped_window(case, device):
             found = [f._replace(kind=WINDOW_ESCAPES) if f.kind == "gradient" else f for f in found]
+    if found and _may_be_rounding(case, found[0]):
+        again = [f for f in attempt(fn, dtype=torch.float64) if not _is_below(1e-12, f)]
+        found = _explained(found, again, ROUNDING)
     if case.grad and found and found[0].kind == "values":
         with torch._functorch.config.patch(donated_buffer=False):
             found = _explained(found, attempt(fn), OVERWRITTEN)
-    unexplained = {failure.kind for failure in found} - {EAGER_VARIES, OVERWRITTEN}
+    unexplained = {failure.kind for failure in found} - {EAGER_VARIES, OVERWRITTEN, ROUNDING}
     if case.call_count > 1 and unexplained == {"aliasing"}:
         found += attempt(fn, "aliasing")  # it may have stopped before the last call
     return min(found, key=lambda failure: bool(excuse_for(case, failure)), default=None)

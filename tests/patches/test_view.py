@@ -188,3 +188,11 @@ def test_outputs_that_are_views_share_one_buffer(device):
     args = rand(device, 4, 8), rand(device, 8, WIDE)
     (source,) = code_of(OUTPUTS["chunks"], args, disable_padding_cpu=False)
     assert_expected_inline(allocations(source), """(4, 1026), (1026, 1)""")
+
+
+def test_windows_of_windows_share_the_memory_of_their_base(device):
+    def fn(x):
+        y = x.sin()
+        return y, y.unfold(0, 2, 1).unfold(-2, 2, 2)
+
+    same(fn, *[(rand(device, n, 4, 4),) for n in (6, 7)])

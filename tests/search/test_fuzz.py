@@ -66,6 +66,10 @@ def test_wrong_values_with_gradients_are_not_taken_for_an_overwritten_output():
     assert _excuse("v0 = (x0 + 1)[1:].as_strided((2, 2), (5, 1), 0) * 2") is None
 
 
+def test_a_tiny_difference_is_not_taken_for_rounding_if_float64_shows_it_too():
+    assert _excuse("v0 = (x0 + 1)[1:].as_strided((2, 2), (5, 1), 0) * 1e-6") is None
+
+
 def test_a_window_is_excused_only_if_it_leaves_its_view_and_is_updated():
     def case(strides, update):
         line = f"v0 = x0.sin()[0].as_strided((2, 2), {strides}){update}"
