@@ -1,6 +1,7 @@
-"""`unfold` along an unbacked dimension raises in the lowering.
+"""`unfold` along an unbacked dimension raises in the lowering, and some windows come back copied.
 
-It wants the size only to estimate how often each element is read, so a guess will do.
+It wants the size only to estimate how often each element is read, so a guess will do. And it gives
+a formula for the index, from which torch cannot always read strides: here they are stated.
 """
 
 from __future__ import annotations
@@ -22,7 +23,6 @@ def _unfold(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     settled = ir.is_storage_and_layout(x) and type(x.get_layout()) is ir.FixedLayout
     if kwargs or not settled or not x.get_size():
         return windows
-    # torch gives a formula for the index, and copies a result whose strides it cannot read off it.
     dimension, _, step = args
     strides = [*x.get_stride(), x.get_stride()[dimension]]
     strides[dimension % len(x.get_size())] *= step
