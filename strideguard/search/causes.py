@@ -71,6 +71,11 @@ EXCUSES = [
         r"^crash: UserError: Could not (extract.*, in decompose|.*, in (unbind|split))$",
         r"(?s)keep.*(unbind|chunk|split)",
     ),
+    Excuse(
+        "a wider dtype needs an even size",
+        r"^crash: UserError: Could not guard .* Eq\(Mod\(.*, 2\), 0\), in __call__$",
+        r"(?s)keep.*\.view\(torch\.complex64",
+    ),
     Excuse("terms cancel", f"^{ROUNDING}: "),
     Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
     Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
