@@ -10,12 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared.strides import (
-    agree,
-    as_reshaped,
-    example,
-    is_strided,
-)
+from ..shared.strides import agree, as_reshaped, example, is_strided
 from .iterator import elementwise_strides
 from .layouts import Call
 
@@ -45,7 +40,9 @@ def _elementwise(call: Call, result: Tensor) -> Tensor:
 
 def _reshaped(op: Any, call: Call, result: Tensor) -> Tensor:
     """The fake may keep the strides that the source had for them."""
-    source = call.tensors[0]
+    source, symbolic = call.tensors[0], [n for n in result.shape if isinstance(n, torch.SymInt)]
+    if 1 in example(n for n in symbolic if not n.node.expr.is_number):  # 1 in this example only
+        return result
     if op is aten.stack.default:  # a reshape of a `cat`, unless the new dimension is the last
         if call.named.get("dim", 0) in (-1, source.dim()):
             return result

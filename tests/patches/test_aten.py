@@ -5,6 +5,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchgen
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.source import ConstantSource
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from strideguard.harness import fakes
 from strideguard.harness.layouts import derive
@@ -164,6 +168,17 @@ def test_the_format_of_one_channel_reaches_a_1d_convolution(sizes):
 
     x, weight = rand("cpu", 5, 4, 1).permute(0, 2, 1), rand("cpu", 2, 1, 2)
     same(fn, (x, weight), sizes=sizes)
+
+
+def test_a_size_that_is_1_only_in_the_example_keeps_its_stride():
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+        env, source = mode.shape_env, ConstantSource("n")
+        symbol = env.create_symbol(1, source, DimDynamic.DYNAMIC, do_not_specialize_zero_one=True)
+        n = env.create_symintnode(symbol, hint=1, source=source)
+        with mode, enable_python_dispatcher():
+            y = torch.empty_strided((n, 4, 6), (24, 1, 4)).view(n, 2, 2, 6)
+    assert not n.node.expr.is_number and y.stride(0) == 24
 
 
 def test_a_dtype_view_survives_the_loss_of_a_view_that_set_the_format():
