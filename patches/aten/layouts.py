@@ -121,15 +121,11 @@ def halved(call: Call, result: Tensor) -> Sequence[int]:
     return iteration_order(sizes, [(sizes, example(call.tensors[0].stride()))])
 
 
-def like(position: int) -> Rule:
-    """As `empty_like` of that argument: its own strides, or without its gaps if it has any."""
-
-    def rule(call: Call, result: Tensor) -> Sequence[int] | None:
-        model = call.tensors[position]
-        asked = call.named.get("memory_format") not in (None, torch.preserve_format)
-        if asked or example(model.shape) != example(result.shape):
-            return None
-        order = order_of(model)
-        return order if lies_in(model, order) else follows(position)(call, result)
-
-    return rule
+def like(call: Call, result: Tensor) -> Sequence[int] | None:
+    """As `empty_like` of the first argument: its own strides, or without its gaps if it has any."""
+    model = call.tensors[0]
+    asked = call.named.get("memory_format") not in (None, torch.preserve_format)
+    if asked or example(model.shape) != example(result.shape):
+        return None
+    order = order_of(model)
+    return order if lies_in(model, order) else follows(0)(call, result)
