@@ -38,7 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "strideguard(enabled=True, **options): change or skip this test's layout checks"
     )
     if any(config.getoption(name) or config.getini(name) for name in _SWITCHES):
-        from strideguard.harness.plugin import Plugin
+        from strideguard.harness.session.plugin import Plugin
 
         config.pluginmanager.register(Plugin(config), "strideguard-checks")
 

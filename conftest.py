@@ -27,7 +27,7 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     import torch._inductor.config
 
-    from strideguard.harness.isolate import can_fork
+    from strideguard.harness.core.isolate import can_fork
 
     can_fork()  # before the first compile can spoil it
     # Layouts are settled before C++ is generated, and without vector code that compiles faster.
@@ -62,7 +62,7 @@ def _patched_and_seeded():
     import torch
 
     import strideguard
-    from strideguard import registry, selection
+    from strideguard.activation import registry, selection
 
     if registry.wanted() != selection.DEFAULT:
         strideguard.deactivate()

@@ -16,7 +16,7 @@ from threading import Barrier
 
 import torch
 
-from strideguard.selection import DEFAULT
+from strideguard.activation.selection import DEFAULT
 
 from .models import models
 from .timing import STOCK, build

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from strideguard.activation.selection import DEFAULT
 from strideguard.patches.shared.demo import PADDING, any_batch
-from strideguard.selection import DEFAULT
 
 from .compile_time import compile_ratios
 from .models import models

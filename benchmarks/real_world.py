@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 import strideguard
-from strideguard.selection import DEFAULT
+from strideguard.activation.selection import DEFAULT
 
 from .models import models
 from .timing import build, seconds, table

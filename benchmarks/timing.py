@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from strideguard import registry
-from strideguard.harness.demos import generated_code
-from strideguard.harness.setting import Compiled, Setting
+from strideguard.activation import registry
+from strideguard.harness.compiled.demos import generated_code
+from strideguard.harness.compiled.runners import Compiled
+from strideguard.harness.compiled.setting import Setting
 
 STOCK: frozenset[str] = frozenset()
 

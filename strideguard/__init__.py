@@ -11,13 +11,13 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import registry as _registry
-from .registry import activate, deactivate, disabled, status
+from .activation import registry as _registry
+from .activation.registry import activate, deactivate, disabled, status
 
 if TYPE_CHECKING:
-    from .harness.compiled import check
-    from .harness.operator import check_op
-    from .harness.report import LayoutError, Report
+    from .harness.compiled.check import check
+    from .harness.core.report import LayoutError, Report
+    from .harness.op.check import check_op
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,7 +31,12 @@ __all__ = [
     "status",
 ]
 
-_LAZY = {"check": "compiled", "check_op": "operator", "Report": "report", "LayoutError": "report"}
+_LAZY = {
+    "check": "compiled.check",
+    "check_op": "op.check",
+    "Report": "core.report",
+    "LayoutError": "core.report",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,12 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from . import __version__
-
-_MODULES = {"doctor": "doctor", "run": "run", "ops": "search.ops", "fuzz": "search.fuzz"}
-
-
-class UsageError(Exception):
-    """The command cannot do what it was asked; the message says why."""
+from .harness.core.errors import UsageError
 
 
 def _positive(text: str) -> int:
@@ -92,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(
                 f"cannot write the report {report}: it must be a file in a folder that exists"
             )
-        return import_module(f".{_MODULES[options.command]}", __package__).main(options)
+        return import_module(f".commands.{options.command}", __package__).main(options)
     except UsageError as error:
         print(f"strideguard: {error}", file=sys.stderr)
         return 2

@@ -9,9 +9,10 @@ import textwrap
 import torch
 
 import strideguard
-from strideguard.harness.demos import generated_code
-from strideguard.harness.setting import Compiled, Setting
-from strideguard.selection import DEFAULT
+from strideguard.activation.selection import DEFAULT
+from strideguard.harness.compiled.demos import generated_code
+from strideguard.harness.compiled.runners import Compiled
+from strideguard.harness.compiled.setting import Setting
 
 try:
     from expecttest import assert_expected_inline

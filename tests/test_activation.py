@@ -9,7 +9,7 @@ from torch._inductor import graph, ir, lowering
 from torch._inductor.utils import fresh_cache
 
 import strideguard
-from strideguard import registry, selection
+from strideguard.activation import registry, selection
 from strideguard.patches.shared import cache
 from strideguard.patches.view import as_strided
 from tests.support import assert_expected_inline, python

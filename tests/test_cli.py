@@ -2,8 +2,9 @@ import json
 
 import pytest
 
-from strideguard import cli, doctor
-from strideguard.harness.isolate import can_fork
+from strideguard import cli
+from strideguard.commands import doctor
+from strideguard.harness.core.isolate import can_fork
 from tests.support import assert_expected_inline, python
 
 SCRIPT = """

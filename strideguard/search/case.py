@@ -14,10 +14,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ..harness import repro
-from ..harness.layouts import derive
-from ..harness.program import Call
-from ..harness.setting import Setting
+from ..harness.compiled.scripts import comparison
+from ..harness.compiled.setting import Setting
+from ..harness.core import repro
+from ..harness.core.calls import Call
+from ..harness.core.layouts import derive
 from . import probes
 
 BATCH = -1  # in a shape: the size that differs from call to call
@@ -122,5 +123,5 @@ class Case:
                 ops * ("sense" in self.source()),
                 self.source(),
                 repro.calls_function(self.calls(device), values=False),
-                repro.comparison("fn", "calls", self.setting(patches)),
+                comparison("fn", "calls", self.setting(patches)),
             )

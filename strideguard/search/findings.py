@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import selection
-from ..harness.report import count
+from ..activation import selection
+from ..harness.core.report import count
 from .case import Case
 from .causes import Failure, cause, excuse_for
 

@@ -1,4 +1,4 @@
-"""`strideguard fuzz`: random programs against eager, on stock torch and patched."""
+"""Runs random programs in workers, shrinks those that fail, and keeps the results."""
 
 from __future__ import annotations
 
@@ -9,12 +9,9 @@ import resource
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..harness.demos import warm_up
-from ..harness.isolate import Died, can_fork, isolated
-from ..harness.report import Unchecked
-from ..terminal import device_for, with_progress
+from ..harness.core.errors import Unchecked
+from ..harness.core.isolate import Died, isolated
+from ..harness.core.progress import with_progress
 from .case import Case
 from .causes import Failure
 from .findings import SIDES, Finding, is_checked, report
@@ -90,7 +87,7 @@ def _findings(journal: Journal, seeds: range) -> dict[int, Finding]:
     }
 
 
-def _search(options: argparse.Namespace, journal: Journal, seeds: range) -> None:
+def search(options: argparse.Namespace, journal: Journal, seeds: range) -> None:
     tasks = [(s, side) for s in seeds for side in SIDES if side not in journal.records.get(s, {})]
     work = functools.partial(_try_seed, options)
     results = isolated(work, tasks, options.timeout, options.workers, _TASKS_EACH)
@@ -109,22 +106,7 @@ def _search(options: argparse.Namespace, journal: Journal, seeds: range) -> None
             journal.add(seed, shrunk=result[0].to_dict(), shrunk_failure=result[1])
 
 
-def _report(options: argparse.Namespace, journal: Journal, seeds: range) -> int:
+def summarize(options: argparse.Namespace, journal: Journal, seeds: range) -> int:
     checked = [is_checked(record) for record in _finished(journal, seeds).values()]
     findings = _findings(journal, seeds)
     return report(findings, sum(checked), checked.count(False), options.out, options.device)
-
-
-def main(options: argparse.Namespace) -> int:
-    options.device = device_for(options.device)
-    journal = Journal(options.out, {"torch": str(torch.__version__), "device": options.device})
-    seeds = range(options.seed, options.seed + options.count)
-    if can_fork():
-        warm_up(options.device)
-    try:
-        _search(options, journal, seeds)
-    except KeyboardInterrupt:
-        _report(options, journal, seeds)
-        print("Run the same command again to resume.")
-        raise
-    return _report(options, journal, seeds)

@@ -1,151 +1,17 @@
-"""Builds a random program from a seed, running each line in eager before it is kept."""
+"""Builds a random program from a seed."""
 
 from __future__ import annotations
 
-import dataclasses
-import random
 import warnings
-from dataclasses import dataclass
-from typing import Any
 
 import torch
 
-from ..harness.layouts import layout_for
-from .case import BATCH, MASKED, NAMES, Case, Input
+from .builder import Builder
+from .case import Case
 from .moves import MOVES
-
-_LAYOUTS = ["contiguous"] * 4 + ["permuted", "permuted", "channels_last", "channels_last"]
-_LAYOUTS += ["stepped", "padded", "offset"]
-_MOST_ELEMENTS = 5000
-
-
-@dataclass
-class Variable:
-    name: str
-    values: list[torch.Tensor]  # one for each call
-
-    def __str__(self) -> str:
-        return self.name
-
-    @property
-    def rank(self) -> int:
-        return self.values[0].dim()
-
-    def is_fixed(self, dim: int) -> bool:
-        return len({value.size(dim) for value in self.values}) == 1
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        """With 0, which no input may have, for a size that changes from call to call."""
-        return tuple(n * self.is_fixed(dim) for dim, n in enumerate(self.values[0].shape))
-
-    @property
-    def sizes(self) -> list[str]:
-        return [str(n or f"{self}.size({dim})") for dim, n in enumerate(self.shape)]
-
-
-class Builder(random.Random):
-    def __init__(self, seed: int) -> None:
-        super().__init__(seed)
-        sizes = self.choice(["static", "static", "dynamic", "unbacked"])
-        self.case = Case(sizes=sizes, padding=self.random() < 0.35, grad=self.random() < 0.3)
-        self.names: list[str] = []
-        self.scopes: list[dict[str, Any]] = []
-
-    def _variable(self, name: str) -> Variable:
-        return Variable(name, [scope[name] for scope in self.scopes])
-
-    def _with(self, **more: tuple[Any, ...]) -> None:
-        grown = {key: getattr(self.case, key) + items for key, items in more.items()}
-        self.case = dataclasses.replace(self.case, **grown)
-
-    def new_input(self, shape: tuple[int, ...]) -> str:
-        if 0 in shape:
-            raise ValueError("an input cannot follow a size that changes")
-        layout = self.choice(_LAYOUTS)
-        applies = layout_for(torch.empty([abs(n) + (n < 0) for n in shape]), layout)
-        self._with(
-            inputs=(Input(f"x{len(self.case.inputs)}", shape, layout if applies else "contiguous"),)
-        )
-        return self.case.inputs[-1].name
-
-    def flag(self) -> str:
-        if Input("flag") not in self.case.inputs:
-            self._with(inputs=(Input("flag"),))
-        return "flag"
-
-    def like(self, x: Variable) -> Variable:
-        shapes = [value.shape for value in x.values]
-        return self.choice(
-            [v for v in map(self._variable, self.names) if [t.shape for t in v.values] == shapes]
-        )
-
-    def fixed_dim(self, x: Variable) -> int:
-        return self.choice([dim for dim in range(x.rank) if x.is_fixed(dim)])
-
-    def _run(self) -> None:
-        """From the start each time: a line that failed may have changed a tensor."""
-        scopes = []
-        for args, _ in self.case.calls("cpu"):
-            scopes.append(
-                {**NAMES, **{i.name: t for i, t in zip(self.case.inputs, args, strict=True)}}
-            )
-            # Compiling torch.cond, as eager does, would take longer than all the rest.
-            lines = "\n".join(self.case.lines).replace(
-                "torch.cond(", "(lambda p, a, b, t: (a if p else b)(*t))("
-            )
-            exec(lines, scopes[-1])
-            last = scopes[-1].get(f"v{len(self.case.lines) - 1}")
-            if (
-                len(self.case.lines) > 1
-                and last is not None
-                and not (1 <= last.dim() <= 5 and 2 <= last.numel() <= _MOST_ELEMENTS)
-            ):
-                raise ValueError("too small or too large")
-            if self.case.grad:  # an update may have spoilt what backward needs
-                torch.autograd.backward([t.sum() for n, t in scopes[-1].items() if n[0] == "v"])
-        self.scopes = scopes
-
-    def _start(self) -> None:
-        shape = [
-            self.choice([2, 3, 4, 4, 5, 6, 6, 1]) for _ in range(self.choice([2, 3, 3, 4, 4, 4, 5]))
-        ]
-        shape = shape if len(shape) < 5 else [min(n, 4) for n in shape]
-        dim = self.choice([0, 0, 0, len(shape) - 1])
-        shape[dim] = MASKED if self.case.sizes == "unbacked" else BATCH
-        x = self.new_input(tuple(shape))
-        if self.case.sizes == "unbacked":
-            self._with(inputs=(Input("keep"),))
-            self._with(lines=(f"v0 = {x}[{':, ' * dim}keep]; torch._check(v0.size({dim}) >= 4)",))
-        else:
-            self._with(lines=(f"v0 = {x}{self.choice(['', '.sin()'])}",))
-        self.names.append("v0")
-        self._run()
-
-    def _try_a_line(self) -> None:
-        before, name = self.case, f"v{len(self.case.lines)}"
-        x = self._variable(self.names[-1] if self.random() < 0.7 else self.choice(self.names))
-        move = self.choices(list(MOVES), list(MOVES.values()))[0]
-        try:
-            text = move(self, x)
-            self._with(lines=(text[3:] if text.startswith("do ") else f"{name} = {text}",))
-            self._run()
-        except (RuntimeError, ValueError, IndexError, AttributeError, TypeError, ZeroDivisionError):
-            self.case = before
-        else:
-            self.names += [name] * (name in self.scopes[0])
-
-    def build(self) -> Case:
-        self._start()
-        length = self.randint(3, 8)
-        while len(self.case.lines) < length:
-            self._try_a_line()
-        unused = [n for n in self.names if "\n".join(self.case.lines).count(n) == 1]
-        outputs = {*unused, self.names[-1], *self.sample(self.names, self.random() < 0.4)}
-        return dataclasses.replace(self.case, outputs=tuple(sorted(outputs)))
 
 
 def generate(seed: int) -> Case:
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        return Builder(seed).build()
+        return Builder(seed, MOVES).build()

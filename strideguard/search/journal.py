@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..cli import UsageError
+from ..harness.core.errors import UsageError
 
 FORMAT = 1
 

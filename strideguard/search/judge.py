@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from ..harness.trees import tensors
-from ..harness.trial import trial
+from ..harness.compiled.trial import trial
+from ..harness.core.trees import tensors
 from .case import Case
 from .causes import EAGER_VARIES, OVERWRITTEN, ROUNDING, WINDOW_ESCAPES, Failure, excuse_for
 from .moves import places

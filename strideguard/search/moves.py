@@ -8,14 +8,11 @@ Comparisons are with 0.1: the mean of a normalised tensor is 0, and its sign a m
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import torch
 
-if TYPE_CHECKING:
-    from .generate import Builder, Variable
+from .builder import Builder, Move, Variable
 
-Move = Callable[["Builder", "Variable"], str]
 MOVES: dict[Move, int] = {}
 
 

@@ -5,10 +5,10 @@ import torch
 import torch.nn.functional as F
 
 from strideguard import check, check_op, cli
-from strideguard.harness.demos import generated_code, symptom
+from strideguard.activation.selection import DEFAULT
+from strideguard.harness.compiled.demos import generated_code, symptom
 from strideguard.patches import PATCHES
 from strideguard.patches.shared.demo import WIDE, rand
-from strideguard.selection import DEFAULT
 from tests.support import line_of, python, same
 
 pytestmark = [pytest.mark.triton, pytest.mark.short]

@@ -9,11 +9,11 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
 import strideguard
 from strideguard import LayoutError, check
-from strideguard.harness import closeness
-from strideguard.harness.copies import copied
-from strideguard.harness.layouts import LAYOUTS, derive
-from strideguard.harness.program import Program
-from strideguard.harness.report import Layout
+from strideguard.harness.core import closeness
+from strideguard.harness.core.copies import copied
+from strideguard.harness.core.layouts import LAYOUTS, derive
+from strideguard.harness.core.program import Program
+from strideguard.harness.core.report import Layout
 from strideguard.patches.shared.demo import WIDE, rand
 from tests.harness import planted
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from strideguard import LayoutError, check_op
-from strideguard.harness import isolate
+from strideguard.harness.core import isolate
 from tests.harness import planted
 from tests.support import assert_expected_inline, line_of, python
 

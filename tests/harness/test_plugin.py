@@ -6,8 +6,8 @@ import textwrap
 import pytest
 import torch
 
-from strideguard.harness.known import KnownFailures
-from strideguard.harness.report import Fault
+from strideguard.harness.core.report import Fault
+from strideguard.harness.session.known import KnownFailures
 from tests.support import python
 
 REPOSITORY = """

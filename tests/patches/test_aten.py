@@ -10,13 +10,13 @@ from torch._dynamo.source import ConstantSource
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from strideguard.harness import fakes
-from strideguard.harness.layouts import derive
+from strideguard.activation.selection import DEFAULT
+from strideguard.harness.core import fakes
+from strideguard.harness.core.layouts import derive
 from strideguard.patches.aten import iterator, layouts
 from strideguard.patches.aten.table import ANY_DEVICE
 from strideguard.patches.shared.demo import ops, rand
 from strideguard.patches.shared.strides import lies_in
-from strideguard.selection import DEFAULT
 from tests.support import allocations, code_of, same
 
 ADD = torch.ops.aten.add.Tensor

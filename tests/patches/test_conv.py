@@ -7,8 +7,8 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from strideguard.harness.fakes import first_difference, layout_of_fake
-from strideguard.harness.report import Layout
+from strideguard.harness.core.fakes import first_difference, layout_of_fake
+from strideguard.harness.core.report import Layout
 from strideguard.patches.shared.demo import masks, rand
 from strideguard.patches.shared.strides import channels_last_order, dense
 from tests.support import code_of, same

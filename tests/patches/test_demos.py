@@ -2,8 +2,8 @@
 
 import pytest
 
-from strideguard import selection
-from strideguard.harness.demos import symptom
+from strideguard.activation import selection
+from strideguard.harness.compiled.demos import symptom
 from strideguard.patches import PATCHES, torch_version
 
 pytestmark = pytest.mark.short

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
+from strideguard.activation.selection import DEFAULT
 from strideguard.patches.shared.demo import PADDING, WIDE, any_batch, masks, rand
-from strideguard.selection import DEFAULT
 from tests.support import allocations, assert_expected_inline, code_of, same
 
 PAD_OUTPUTS = {**PADDING, "pad_outputs": True}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from strideguard.harness.layouts import derive
+from strideguard.harness.core.layouts import derive
 from strideguard.patches.shared.demo import rand
 from tests.support import same
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from strideguard import cli
-from strideguard.cli import UsageError
+from strideguard.activation.selection import DEFAULT
+from strideguard.harness.core.errors import UsageError
 from strideguard.search import fuzz
 from strideguard.search.case import BATCH, Case, Input
 from strideguard.search.causes import excuse_for
@@ -12,7 +13,6 @@ from strideguard.search.generate import generate
 from strideguard.search.journal import Journal
 from strideguard.search.judge import failure_of
 from strideguard.search.shrink import shrink
-from strideguard.selection import DEFAULT
 from tests.support import python
 
 FAULTY = Case(

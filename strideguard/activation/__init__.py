@@ -1,0 +1,1 @@
+"""Which patches are wanted, and when they are applied."""

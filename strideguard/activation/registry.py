@@ -1,0 +1,204 @@
+"""Keeps the patches that are applied in step with those that are wanted."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from _thread import RLock
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import TYPE_CHECKING, NamedTuple
+
+from .. import patches
+from ..patches import APPLIED, COMPILER, OLDEST, PATCHES, SUPPORT, TORCH, torch_version
+from . import selection
+from .importhook import Watcher
+
+if TYPE_CHECKING:
+    from ..patches.shared.edit import Edit
+
+ACTIVE, WAITING, OFF = "active", "waiting for torch", "off"
+UNAVAILABLE, NOT_NEEDED = "unavailable", "not needed"
+
+
+class Status(NamedTuple):
+    name: str
+    state: str
+    reason: str = ""
+
+
+_ALL = {**SUPPORT, **PATCHES}
+_OURS = f"{patches.__name__}."
+_lock = RLock()
+_wanted: frozenset[str] = frozenset()
+_edits: dict[str, Edit] = {}
+_failures: dict[str, str] = {}
+_warned: set[str] = set()
+_syncing = False
+
+
+def activate(*names: str) -> None:
+    """Switch on the named families and patches, and what they depend on. No names: "all".
+
+    Patches that are on already stay on. Functions that were compiled before compile again.
+    """
+    _switch(_wanted | selection.from_names(names or ["all"]))
+
+
+def deactivate() -> None:
+    """Switch every patch off, and give torch its own objects back."""
+    _switch(frozenset())
+
+
+@contextmanager
+def disabled() -> Iterator[None]:
+    """Run a block on stock torch. This holds for every thread of the process."""
+    before = _wanted
+    deactivate()
+    try:
+        yield
+    finally:
+        _switch(before)
+
+
+def status() -> list[Status]:
+    """A row for each patch: its name, its state, and the reason for a state other than active."""
+    with _lock:
+        wanted = selection.with_needs(_wanted)
+        return [_status(name) if name in wanted else Status(name, OFF) for name in PATCHES]
+
+
+def activate_from_environment() -> None:
+    chosen, complaint = selection.from_variable(os.environ.get("STRIDEGUARD", ""))
+    _switch(chosen)
+    if complaint:
+        _warn(f"STRIDEGUARD has an {complaint}")
+
+
+def wanted() -> frozenset[str]:
+    return _wanted
+
+
+@contextmanager
+def only(names: frozenset[str]) -> Iterator[None]:
+    """Run a block with just these patches, and leave compiled functions as they are."""
+    before = _wanted
+    _switch(names, recompile=False)
+    try:
+        yield
+    finally:
+        _switch(before, recompile=False)
+
+
+def _switch(names: frozenset[str], recompile: bool = True) -> None:
+    global _wanted
+    with _lock:
+        before = set(_edits)
+        _wanted = names
+        _failures.clear()
+        _sync()
+        changed = before != set(_edits)
+    if recompile and changed and _watcher.imported("torch._dynamo"):
+        sys.modules["torch._dynamo"].reset_code_caches()
+
+
+def _obstacle(name: str) -> Status | None:
+    """Why this torch does not get the patch, whatever else is wanted."""
+    if not _watcher.imported(TORCH):
+        return None
+    version, patch = torch_version(), _ALL[name]
+    if version < OLDEST:
+        found = sys.modules["torch"].__version__
+        return Status(name, UNAVAILABLE, "torch {} is older than {}.{}".format(found, *OLDEST))
+    if patch.fixed_in and version >= patch.fixed_in:
+        return Status(name, NOT_NEEDED, "fixed in torch {}.{}".format(*patch.fixed_in))
+    if not patch.needed_on(version):
+        return Status(
+            name, NOT_NEEDED, "the fault came with torch {}.{}".format(*patch.broken_from)
+        )
+    if name in _failures:
+        return Status(name, UNAVAILABLE, _failures[name])
+    for need in selection.needs(name):
+        found = _obstacle(need)
+        if found and found.state == UNAVAILABLE:
+            return Status(name, UNAVAILABLE, f"depends on {need}: {found.reason}")
+    return None
+
+
+def _status(name: str) -> Status:
+    if name in _edits:
+        return Status(name, ACTIVE)
+    return _obstacle(name) or Status(name, WAITING, f"applied on import of {_ALL[name].stage}")
+
+
+def _sync() -> None:
+    global _syncing
+    with _lock:
+        if _syncing:  # a patch's own imports have set off the watcher
+            return
+        _syncing = True
+        try:
+            wanted = [name for name in _ALL if name in selection.with_needs(_wanted)]
+            # If it is one of our modules that imports torch, wait until that has finished too.
+            if all(_watcher.imported(name) for name in list(sys.modules) if name.startswith(_OURS)):
+                _apply(wanted)
+        finally:
+            _syncing = False
+        rows = [_status(name) for name in wanted]
+        _watcher.watch(any(row.state == WAITING for row in rows))
+    _report([row for row in rows if row.state == UNAVAILABLE])
+
+
+def _apply(wanted: list[str]) -> None:
+    # Everything is prepared before anything is applied, so a patch never runs without its needs.
+    prepared = {
+        name: _prepare(name)
+        for name in wanted
+        if name not in _edits and _watcher.imported(_ALL[name].stage) and not _obstacle(name)
+    }
+    before = set(_edits)
+    for name in reversed(list(_edits)):
+        if name not in wanted or _obstacle(name):
+            _edits.pop(name).undo()
+    for name, edit in prepared.items():
+        if edit and not _obstacle(name):
+            edit.apply()
+            _edits[name] = edit
+    if before != set(_edits):
+        APPLIED.clear()
+        APPLIED.update(_edits)
+        import_module(f"{_OURS}shared.compat").clear_fake_cache()
+
+
+def _prepare(name: str) -> Edit | None:
+    from ..patches.shared.edit import Edit, SeamError
+
+    edit = Edit()
+    try:
+        import_module(_OURS + name).install(edit)
+    except (SeamError, AttributeError, ImportError) as error:
+        _failures[name] = str(error)
+        return None
+    return edit
+
+
+def _report(skipped: list[Status]) -> None:
+    if skipped and torch_version() < OLDEST:
+        _warn(f"{skipped[0].reason}, so no patch is applied and torch behaves as stock")
+        return
+    for row in skipped:
+        if row.name in _failures:
+            users = [r.name for r in skipped if row.name in selection.with_needs([r.name])]
+            names = ", ".join(name for name in users if name in PATCHES)
+            _warn(f"skipped {names}, because this torch differs: {row.reason}")
+
+
+def _warn(message: str) -> None:
+    if message not in _warned:
+        _warned.add(message)
+        warnings.warn(f"strideguard: {message}", RuntimeWarning, stacklevel=2)
+
+
+_watcher = Watcher(lambda name: name in (TORCH, COMPILER) or name.startswith(_OURS), _sync)

@@ -1,0 +1,1 @@
+"""`check`, and the blame for what it finds."""

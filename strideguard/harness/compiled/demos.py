@@ -1,0 +1,65 @@
+"""Runs the small program that a patch carries."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+
+import torch
+from torch._inductor.graph import GraphLowering
+
+from ...patches.shared.demo import Demo
+from ...patches.shared.edit import Edit
+from ..core.program import Program
+from .runners import Compiled
+from .setting import Setting
+from .trial import trial
+
+
+@contextmanager
+def generated_code() -> Iterator[list[str]]:
+    """The source of each graph that Inductor compiles within the block."""
+    sources: list[str] = []
+    edit = Edit()
+    edit.replace(GraphLowering, "save_output_code", sources.append)
+    with edit:
+        yield sources
+
+
+def warm_up(device: str) -> None:
+    """Do once, before forking, the seconds of work that come with the first compile."""
+    if device == "cpu":
+        x = torch.ones(2, 2, requires_grad=True)
+        trial(
+            lambda x: x.sin() @ x, [((x,), {})], Setting(frozenset(), config={"compile_threads": 1})
+        )
+
+
+def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = False) -> str | None:
+    """What goes wrong in the patch's demo with these patches on, or None if nothing does."""
+    torch.manual_seed(0)
+    demo: Demo = import_module(f"strideguard.patches.{name}").demo(device)
+    sizes = "dynamic" if demo.dynamic else "auto"
+    config = {**demo.config, "compile_threads": 1}
+    setting = Setting(patches, sizes, interpret=interpret, config=config, fullgraph=True)
+    with generated_code() as sources, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        outcome = trial(demo.fn, [(args, {}) for args in demo.calls], setting)
+    if outcome.differences:
+        return {"crash": "crash", "strides": "wrong strides"}.get(
+            outcome.differences[0].kind, "wrong numbers"
+        )
+    if demo.code and not demo.code("\n".join(sources)):
+        return "wasteful layout"
+    if demo.strides:
+        with setting.applied():
+            compiled = Compiled(demo.fn, setting)
+            for args in demo.calls:
+                if (
+                    Program(demo.fn, (args, {})).run(compiled).values["values", "output"].stride()
+                    != demo.strides
+                ):
+                    return "wrong strides"
+    return None

@@ -1,0 +1,143 @@
+"""The graphs that Dynamo captures, as programs that can be cut short and compiled again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ...patches.shared.strides import is_unbacked
+from ..core import source
+from ..core.calls import Call
+from ..core.copies import copied
+from ..core.program import Program
+from .runners import Compiled
+from .setting import Setting
+
+# A graph that is cut short still has to leave the modes that it has entered.
+_MODE_SWITCHES = ("_autocast", "_set_grad_enabled", "_inference_mode")
+
+
+def value_of(node: Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def name_of(node: Node) -> str:
+    if isinstance(node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
+        return str(node.target)
+    name = node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+    return f"Tensor.{name}" if node.op == "call_method" else name
+
+
+def source_of(node: Node) -> str | None:
+    return source.in_text(node.meta.get("stack_trace"))
+
+
+def _size_of(symbol: Any, placeholders: list[Node]) -> tuple[Node, int] | None:
+    for node in placeholders:
+        for dim, n in enumerate(getattr(value_of(node), "shape", ())):
+            if isinstance(n, torch.SymInt) and n.node.expr == symbol.node.expr:
+                return node, dim
+    return None
+
+
+@dataclass
+class Captured:
+    """A private copy of a graph, and calls of it."""
+
+    gm: GraphModule
+    positions: list[int]  # of the original's inputs, those that the copy takes
+    calls: list[Call] = field(default_factory=list)
+    grad: bool = True
+
+    @classmethod
+    def of(cls, gm: GraphModule) -> Captured:
+        """Inputs that are only the sizes of other inputs become calls of `.size()`."""
+        graph, copies = Graph(), {}
+        inputs = gm.graph.find_nodes(op="placeholder")
+        symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
+        sizes = {node: size for node in symbols if (size := _size_of(value_of(node), inputs))}
+        for node in inputs:
+            if node not in sizes:
+                copies[node] = graph.node_copy(node)
+                copies[node].type = None
+        for node, (tensor, dim) in sizes.items():
+            copies[node] = graph.call_method("size", (copies[tensor], dim))
+        graph.output(graph.graph_copy(gm.graph, copies))
+        return cls(
+            GraphModule(gm, graph), [n for n, node in enumerate(inputs) if node not in sizes]
+        )
+
+    def record(self, args: tuple[Any, ...]) -> Call:
+        """Keep a copy of a call of the original graph, with the same sizes dynamic."""
+        inputs = copied(tuple(args[position] for position in self.positions))
+        for node, tensor in zip(self.gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            for dim, n in enumerate(getattr(value_of(node), "shape", ())):
+                if is_unbacked([n]):
+                    torch._dynamo.decorators.mark_unbacked(tensor, dim)
+                elif isinstance(n, torch.SymInt):
+                    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        self.calls.append((inputs, {}))
+        self.grad = torch.is_grad_enabled()
+        return self.calls[-1]
+
+    @property
+    def steps(self) -> list[Node]:
+        """The nodes that work on tensors."""
+
+        def on_tensors(node: Node) -> bool:
+            values = torch.utils._pytree.tree_leaves(value_of(node))
+            if any(isinstance(value, torch.Tensor) for value in values):
+                return True
+            reads = any(isinstance(value_of(n), torch.Tensor) for n in node.all_input_nodes)
+            return reads and not node.users  # called for what it writes
+
+        return [n for n in self.gm.graph.nodes if n.op.startswith("call") and on_tensors(n)]
+
+    def up_to(self, last: Node, read: bool = True) -> GraphModule:
+        """The graph as far as `last`. It returns what the rest would use, and `last` at the end.
+
+        With `read`, a kernel reads `last` first: as an output, it would be held to eager's strides.
+        """
+        nodes = [node for node in self.gm.graph.nodes if node.op != "output"]
+        head = nodes[: nodes.index(last) + 1]
+        inside = set(head)
+        live = [
+            node
+            for node in head
+            if node.op != "placeholder" and (node is last or not inside.issuperset(node.users))
+            if isinstance(value_of(node), (torch.Tensor, tuple, list))
+        ]
+        graph = Graph()
+        copies: dict[Node, Node] = {}
+        for node in nodes:
+            if node in inside or name_of(node).endswith(_MODE_SWITCHES):
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        if read and isinstance(value := value_of(last), torch.Tensor):
+            copies[last] = graph.call_function(torch.flip, (copies[last], list(range(value.dim()))))
+        graph.output(tuple(copies[node] for node in live))
+        return GraphModule(self.gm, graph)
+
+
+def capture(fn: Callable[..., Any], calls: list[Call], setting: Setting) -> list[Captured]:
+    """The graphs that the calls go through, each with the inputs that eager gives it."""
+    graphs: list[Captured] = []
+
+    def backend(gm: GraphModule, _: Any) -> Callable[..., Any]:
+        graphs.append(captured := Captured.of(gm))
+
+        def run(*args: Any) -> Any:
+            captured.record(args)
+            return gm(*args)
+
+        return run
+
+    with setting.applied(), suppress(Exception):  # a failure to trace is itself the fault
+        compiled = Compiled(fn, setting, backend)
+        for call in calls:
+            Program(fn, call).run(compiled)
+    return graphs

@@ -1,0 +1,65 @@
+"""One way of compiling: which patches, sizes, padding and compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch._inductor.compile_fx
+
+from ...activation import registry, selection
+from ...patches.shared.demo import PADDING
+from ..core import fakes, state
+
+SIZES = {"auto": None, "static": False, "dynamic": True, "unbacked": None}
+CAPTURE = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+
+
+@dataclass(frozen=True)
+class Setting:
+    patches: frozenset[str]
+    sizes: str = "auto"
+    padding: bool = False
+    export: bool = False
+    interpret: bool = False
+    config: Mapping[str, Any] = field(default_factory=dict)
+    fullgraph: bool = False
+
+    def __str__(self) -> str:
+        patches = {frozenset(): "patches off", selection.DEFAULT: "patches on"}
+        parts = [
+            self.sizes != "auto" and f"{self.sizes} sizes",
+            self.padding and "GPU padding",
+            self.export and "AOTInductor",
+            patches.get(self.patches, "some patches on"),
+        ]
+        return ", ".join(part for part in parts if part)
+
+    def inductor_config(self) -> dict[str, Any]:
+        return {**(PADDING if self.padding or self.interpret else {}), **self.config}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        dynamo = {
+            **CAPTURE,
+            "suppress_errors": False,
+            "fail_on_recompile_limit_hit": True,
+            "recompile_limit": 64,
+            "automatic_dynamic_local_pgo": False,
+        }
+        with ExitStack() as stack:
+            stack.enter_context(registry.only(self.patches))
+            stack.enter_context(fakes.errors_unlogged())
+            stack.enter_context(state.dynamo_kept())
+            stack.enter_context(torch._dynamo.config.patch(dynamo))
+            stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
+            inductor = {"fx_graph_cache": False, **self.inductor_config()}
+            stack.enter_context(torch._inductor.config.patch(inductor))
+            if self.interpret:
+                from ..triton.interpreter import interpreting
+
+                stack.enter_context(interpreting())
+            yield

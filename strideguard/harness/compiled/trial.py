@@ -1,0 +1,101 @@
+"""One compile of a function, and its calls set against eager."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..core.calls import Call
+from ..core.errors import Unchecked
+from ..core.limits import is_out_of_memory
+from ..core.modes import without_dropout
+from ..core.program import Program, compare_runs
+from ..core.report import Fault, brief
+from .runners import Backend, Compiled, Exported
+from .setting import Setting
+
+
+@dataclass
+class Outcome:
+    differences: list[Fault] = field(default_factory=list)  # in the first call that has any
+    wrong_fakes: list[Fault] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    calls_made: int = 0
+    error: Exception | None = None
+
+
+def trial(
+    fn: Callable[..., Any],
+    calls: list[Call],
+    setting: Setting,
+    ignore: Collection[str] = (),
+    backend: Backend | None = None,
+) -> Outcome:
+    """Compile once, make the calls in order, and stop at the first that differs from eager."""
+    outcome, by_chance = _trial(fn, calls, setting, ignore, backend)
+    if by_chance:
+        with without_dropout():
+            outcome, _ = _trial(fn, calls, setting, ignore, backend)
+        outcome.notes.append("dropout, which was switched off: its mask depends on the layout")
+    return outcome
+
+
+def _trial(
+    fn: Callable[..., Any],
+    calls: list[Call],
+    setting: Setting,
+    ignore: Collection[str],
+    backend: Backend | None,
+) -> tuple[Outcome, bool]:
+    outcome, by_chance = Outcome(), False
+    with setting.applied(), torch.no_grad() if setting.export else nullcontext():
+        compiled = (
+            Exported(fn, setting, calls) if setting.export else Compiled(fn, setting, backend)
+        )
+        skip: set[Any] = {*ignore, *(["strides"] if torch._inductor.config.pad_outputs else [])}
+        for call in calls:
+            program = Program(fn, call)
+            try:
+                want = program.eager()
+            except Exception as error:
+                _excuse(error)
+                raise Unchecked(f"it fails in eager: {brief(error)}") from error
+            outcome.wrong_fakes += program.watch.wrong_fakes
+            outcome.calls_made += 1
+            if setting.export:  # the package has its own copy of the module's state
+                skip |= {k for k in want.values if k[0] == "mutation" and "args[" not in k[1]}
+                skip.add("aliasing")
+            try:
+                # With these, Inductor draws eager's random numbers.
+                random = {"fallback_random": True} if program.watch.is_random else {}
+                with torch._inductor.config.patch(random):
+                    got = program.run(compiled)
+            except Exception as error:
+                _excuse(error)
+                outcome.differences, outcome.error = [Fault("crash", brief(error))], error
+                break
+            outcome.differences, random_names = compare_runs(program, want, got, skip)
+            outcome.notes += [f"{name}, which is random" for name in random_names]
+            by_chance |= bool(random_names) and program.watch.is_random
+            if outcome.differences:
+                break
+        if compiled.graphs > outcome.calls_made:
+            outcome.notes.append("the code between graph breaks, which runs eagerly")
+    return outcome, by_chance
+
+
+def _excuse(error: BaseException) -> None:
+    """Raise Unchecked if the error is a limit of the check, and no fault of the program."""
+    cause: BaseException | None = error
+    while cause is not None:
+        if isinstance(cause, Unchecked):
+            raise Unchecked(str(cause)) from error
+        if isinstance(cause, torch._dynamo.exc.FailOnRecompileLimitHit):
+            raise Unchecked("it recompiles so often that torch would fall back to eager") from error
+        if is_out_of_memory(cause):
+            raise Unchecked(f"it does not fit in memory: {brief(cause)}") from error
+        cause = cause.__cause__ or cause.__context__

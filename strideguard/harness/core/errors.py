@@ -1,0 +1,9 @@
+"""Errors that are about the check or the command, not about the program."""
+
+
+class Unchecked(Exception):
+    """A limit of the check was met, which says nothing about the program either way."""
+
+
+class UsageError(Exception):
+    """The command cannot do what it was asked; the message says why."""

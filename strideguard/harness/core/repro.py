@@ -1,0 +1,128 @@
+"""Writes standalone scripts that show a fault, with its sizes, strides and offsets."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import math
+import re
+import textwrap
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import source, standalone
+from .calls import Call
+from .report import Fault
+
+_MOST_VALUES = 4096  # a larger float tensor is filled at random
+
+
+def literal(value: Any) -> str:
+    """Source code for an argument."""
+    if isinstance(value, Tensor):
+        return _tensor(value)
+    if isinstance(value, (list, tuple)):
+        items = "".join(f"{literal(item)}, " for item in value)
+        return f"[{items.rstrip(', ')}]" if isinstance(value, list) else f"({items.rstrip()})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
+
+
+def _tensor(tensor: Tensor, most_values: int = _MOST_VALUES) -> str:
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    whole = empty.set_(tensor.untyped_storage())
+    drawn = tensor.is_complex() or (tensor.is_floating_point() and len(whole) > most_values)
+    values: Any = whole.tolist() if not drawn else len(whole)
+    if tensor.is_floating_point() and not drawn:
+        values = [float(f"{value:.7g}") for value in values]
+    parts = [tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype]
+    options = {
+        "grad": tensor.requires_grad,
+        "dynamic": sorted(
+            {
+                *getattr(tensor, "_dynamo_weak_dynamic_indices", ()),
+                *getattr(tensor, "_dynamo_dynamic_indices", ()),
+            }
+        ),
+        "unbacked": sorted(getattr(tensor, "_dynamo_unbacked_indices", ())),
+    }
+    given = "".join(f", {key}={value}" for key, value in options.items() if value)
+    return f"tensor({', '.join(map(str, parts))}, '{tensor.device}'{given}, data={literal(values)})"
+
+
+def _definitions_in_main(module: Any) -> str:
+    """What a script defines, without what it runs."""
+    text = inspect.getsource(module)
+    registers = re.compile(r"library|register_|\.(define|impl)\(|triton\.")
+    kept = []
+    for node in ast.parse(text).body:
+        code = ast.unparse(node)
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            keep = "strideguard" not in code and "__future__" not in code
+        elif isinstance(node, (ast.Assign, ast.Expr)):
+            calls = any(isinstance(part, ast.Call) for part in ast.walk(node))
+            keep = bool(registers.search(code)) or (
+                not calls and isinstance(node.value, ast.Constant)
+            )
+        else:
+            keep = isinstance(node, (ast.FunctionDef, ast.ClassDef))
+        kept += [code] * keep
+    return "\n\n".join(kept)
+
+
+def definitions(ops: Iterable[Any]) -> str:
+    """Code that defines the custom ops again, by importing the modules that did."""
+    custom = [op for op in ops if op.namespace not in ("aten", "prim", "prims")]
+    lines = []
+    for module in dict.fromkeys(m for op in custom for m in source.modules_of(op)):
+        file = getattr(module, "__file__", None)
+        if module.__name__ == "__main__":
+            lines.append(_definitions_in_main(module) if file else "")
+        elif file:
+            lines.append(f"load({module.__name__!r}, {str(Path(file).resolve())!r})")
+    return "\n".join(lines)
+
+
+def script(message: str, *parts: str) -> str:
+    """A whole script: a description, the helpers that the parts call, and the parts."""
+    body = "\n\n\n".join(part.strip() for part in parts if part.strip())
+    helpers = [
+        inspect.getsource(helper)
+        for name, helper in vars(standalone).items()
+        if inspect.isfunction(helper) and re.search(rf"(?<![\w.]){name}\(", body)
+    ]
+    about = f"{message} (torch {torch.__version__})"
+    comment = textwrap.fill(
+        " ".join(about.split()), 100, initial_indent="# ", subsequent_indent="# "
+    )
+    printable = "".join(c if c.isprintable() or c == "\n" else "?" for c in comment)
+    head = f"# -*- coding: utf-8 -*-\n{printable}\nfrom typing import Any\n\nimport torch"
+    return "\n\n\n".join([head, *(helper.strip() for helper in helpers), body]) + "\n"
+
+
+def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None) -> str | None:
+    """One call of an op, against its fake or against the same call on contiguous copies."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    check = "against_fake" if fault.kind == "fake" else "against_contiguous"
+    extra = "" if gradients is None else f", {literal(gradients)}"
+    call = f"args = {literal(tuple(args))}\nkwargs = {literal(kwargs)}\n"
+    call += f"{check}(torch.ops.{op}, args, kwargs{extra})"
+    return script(f"{op}: {fault.message}", definitions([op]), call)
+
+
+def calls_function(calls: list[Call], values: bool = True) -> str:
+    """A function that makes the calls' arguments afresh. Without `values`, floats are random."""
+
+    def one(arg: Any) -> str:
+        return _tensor(arg, _MOST_VALUES * values) if isinstance(arg, Tensor) else literal(arg)
+
+    rows = ["(\n" + "".join(f"    {one(arg)},\n" for arg in args) + "),\n" for args, _ in calls]
+    return f"def calls():\n    return [\n{textwrap.indent(''.join(rows), ' ' * 8)}    ]"

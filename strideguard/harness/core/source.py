@@ -1,0 +1,84 @@
+"""Finds the user's line behind an op."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_OURS = str(Path(os.path.abspath(__file__)).parents[2])
+_FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<")
+_STANDARD = sysconfig.get_path("stdlib")
+_TOOLS = re.compile(r"[\\/](_pytest|pluggy|triton|torchinductor_[^\\/]*)[\\/]")
+
+
+def _first_of_user(frames: Iterable[tuple[str, int]]) -> str | None:
+    for file, line in frames:
+        standard = file.startswith(_STANDARD) and "-packages" not in file
+        if not (standard or file.startswith(_FRAMEWORK) or _TOOLS.search(file)):
+            return f"{file}:{line}"
+    return None
+
+
+def here() -> str | None:
+    """The innermost line of the user's on the stack."""
+
+    def frames() -> Iterable[tuple[str, int]]:
+        frame: Any = sys._getframe()
+        while frame:
+            yield frame.f_code.co_filename, frame.f_lineno
+            frame = frame.f_back
+
+    return _first_of_user(frames())
+
+
+def in_text(stack_trace: str | None) -> str | None:
+    """The innermost line of the user's in a printed stack."""
+    found = re.findall(r'File "(.*)", line (\d+)', stack_trace or "")
+    return _first_of_user((file, int(line)) for file, line in reversed(found))
+
+
+def of_function(function: Any) -> str | None:
+    code = getattr(getattr(function, "forward", function), "__code__", None)
+    return code and _first_of_user([(code.co_filename, code.co_firstlineno)])
+
+
+def fake_of(op: Any) -> Any:
+    """The Python function that is the op's fake, if there is one."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    if definition is not None:
+        return definition._abstract_fn
+    kernel = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+    function = kernel and kernel.func
+    while hasattr(function, "__wrapped__"):
+        function = function.__wrapped__
+    return function
+
+
+def kernel_of(op: Any) -> Any:
+    """The Python function that is the op's kernel, if it was made with `custom_op`."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    return definition and definition._init_fn
+
+
+def backward_of(op: Any) -> Any:
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    return definition and definition._backward_fn
+
+
+def modules_of(op: Any) -> list[Any]:
+    """The modules whose import defines the op."""
+    names = [getattr(f, "__module__", None) for f in (kernel_of(op), fake_of(op))]
+    registered = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+    file = registered and registered.source.rpartition(":")[0]
+    names += [
+        n for n, m in list(sys.modules.items()) if file and vars(m or sys).get("__file__") == file
+    ]
+    found = [sys.modules[n] for n in dict.fromkeys([*names, op.namespace]) if n in sys.modules]
+    return [module for module in found if module.__name__.partition(".")[0] != "torch"]

@@ -1,0 +1,1 @@
+"""Checks of a whole program or test run."""

@@ -1,0 +1,61 @@
+"""What a session is to check, and what it has found."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import threading
+from typing import Any
+
+from ..core import layouts
+from ..core.report import Fault, Report
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    ops: bool = True
+    compiled: bool = True
+    layouts: Any = "all"
+    op_calls: int = 10  # distinct calls of each op
+    compiled_calls: int = 3  # first calls of each graph
+    timeout: float = 60.0
+
+    def __post_init__(self) -> None:
+        layouts.choose(self.layouts)
+
+
+@dataclasses.dataclass
+class Findings:
+    """What one stretch of a program has brought to light."""
+
+    faults: list[Fault] = dataclasses.field(default_factory=list)
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    ops: set[str] = dataclasses.field(default_factory=set)
+    not_checked: list[str] = dataclasses.field(default_factory=list)
+
+    def to_dict(self) -> dict[str, Any]:
+        faults = [dataclasses.asdict(fault) for fault in self.faults]
+        return {
+            **vars(self),
+            "faults": faults,
+            "counts": dict(self.counts),
+            "ops": sorted(self.ops),
+        }
+
+    def keep(self, report: Report) -> None:
+        for text in report.not_checked:
+            self.note(f"{report.subject}: {text}")
+        known = {(f.kind, f.op, f.argument) for f in self.faults}
+        self.faults += [f for f in report.faults if (f.kind, f.op, f.argument) not in known]
+
+    def note(self, text: str) -> None:
+        if text not in self.not_checked:
+            self.not_checked.append(text)
+
+
+@dataclasses.dataclass
+class Session:
+    options: Options
+    interpret: bool
+    findings: Findings = dataclasses.field(default_factory=Findings)
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)

@@ -1,0 +1,85 @@
+"""The findings of a whole test run or program: as text, and as a JSON report."""
+
+from __future__ import annotations
+
+import collections
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..core.report import FORMAT, Fault, count
+from .known import KnownFailures
+
+
+class Summary:
+    def __init__(self, known: KnownFailures, interpreted: bool = False) -> None:
+        self.known, self.interpreted = known, interpreted
+        self.faults: list[tuple[str, Fault]] = []  # each with the test that met it
+        self.counts: collections.Counter[str] = collections.Counter()
+        self.ops: set[str] = set()
+        self.not_checked: dict[str, None] = {}
+
+    def add(self, where: str, findings: dict[str, Any]) -> None:
+        self.faults += [(where, Fault.from_dict(fault)) for fault in findings["faults"]]
+        self.counts.update(findings["counts"])
+        self.ops.update(findings["ops"])
+        self.not_checked.update(dict.fromkeys(findings["not_checked"]))
+
+    @property
+    def has_new_faults(self) -> bool:
+        return any(not self.known.reason_for(fault) for _, fault in self.faults)
+
+    def lines(self, in_full: bool = False) -> list[str]:
+        by_op: dict[str, dict[tuple[Any, ...], list[tuple[str, Fault]]]] = {}
+        for where, fault in self.faults:
+            groups = by_op.setdefault(fault.op or "compiled code", {})
+            groups.setdefault((fault.kind, fault.argument), []).append((where, fault))
+        lines = []
+        for op, groups in sorted(by_op.items()):
+            lines.append(op)
+            for met in groups.values():
+                where, fault = met[0]
+                reason = self.known.reason_for(fault)
+                if in_full and not reason:
+                    lines += [f"  {line}" for line in str(fault).splitlines()]
+                    continue
+                others = len({test for test, _ in met}) - 1
+                lines.append(f"  {fault.kind}: {fault.message}")
+                lines.append(f"    {fault.argument}, at {fault.source}; fault of {fault.owner}")
+                lines.append(f"    met in {where}" + (f" and {others} more" if others else ""))
+                lines += [f"    known: {reason}"] if reason else []
+        lines += [f"not checked: {text}" for text in self.not_checked]
+        distinct = [met[0][1] for groups in by_op.values() for met in groups.values()]
+        known = sum(bool(self.known.reason_for(fault)) for fault in distinct)
+        lines.append(
+            f"{count(len(distinct) - known, 'fault')}{f' and {known} known' if known else ''}; "
+            f"checked {count(self.counts['op_calls'], 'call')} "
+            f"of {count(len(self.ops), 'custom op')} "
+            f"in {count(self.counts['layouts'], 'layout')}, "
+            f"and {count(self.counts['compiled_calls'], 'call')} of compiled graphs"
+            + ("; Triton kernels were interpreted on the CPU" if self.interpreted else "")
+        )
+        return lines
+
+    def write(self, path: Path) -> None:
+        faults = [
+            {
+                **json.loads(json.dumps(fault, default=vars)),
+                "met_in": where,
+                "known": self.known.reason_for(fault),
+            }
+            for where, fault in self.faults
+        ]
+        counts = {key: self.counts[key] for key in ("op_calls", "layouts", "compiled_calls")}
+        report = {
+            "format": FORMAT,
+            "torch": torch.__version__,
+            "interpreted": self.interpreted,
+            "checked": {"ops": sorted(self.ops), **counts},
+            "faults": faults,
+            "not_checked": list(self.not_checked),
+        }
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")
