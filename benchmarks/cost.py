@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from strideguard.activation.selection import DEFAULT
-from strideguard.patches.shared.demo import PADDING, any_batch
+from strideguard.patches._infra.demo import PADDING, any_batch
 
 from .compile_time import compile_ratios
 from .models import models

@@ -31,20 +31,20 @@ class Patch(NamedTuple):
 
 # Machinery that patches depend on; users do not select it.
 SUPPORT = {
-    "shared.cache": Patch(),
-    "shared.traced": Patch(),
-    "shared.order": Patch(),
-    "shared.restride": Patch(requires=("shared.traced",)),
-    "shared.updates": Patch(TORCH),
+    "_infra.cache": Patch(),
+    "_hooks.traced": Patch(),
+    "_hooks.order": Patch(),
+    "_hooks.restride": Patch(requires=("_hooks.traced",)),
+    "_hooks.functionalize": Patch(TORCH),
 }
 
-_PINS = ("shared.traced", "shared.order")
+_PINS = ("_hooks.traced", "_hooks.order")
 _VIEWS = ("view.freeze", "view.as_strided", "view.dtype", "view.control_flow", "view.outputs")
-_RESTRIDE = ("shared.restride", "aten.results")
+_RESTRIDE = ("_hooks.restride", "aten.results")
 
 PATCHES = {
-    "conv.lowering": Patch(requires=("shared.order",)),
-    "conv.followers": Patch(TORCH, ("shared.order",)),
+    "conv.lowering": Patch(requires=("_hooks.order",)),
+    "conv.followers": Patch(TORCH, ("_hooks.order",)),
     "conv.format": Patch(TORCH, ("conv.lowering", "conv.followers", "view.outputs")),
     "view.freeze": Patch(fixed_in=(2, 15)),
     "view.reshape": Patch(broken_from=(2, 12), fixed_in=(2, 15)),
@@ -53,7 +53,7 @@ PATCHES = {
     "view.input_offset": Patch(requires=("view.as_strided",)),
     "view.dtype": Patch(requires=_PINS),
     "view.control_flow": Patch(requires=_PINS),
-    "view.branches": Patch(TORCH, ("shared.order",), fixed_in=(2, 14)),
+    "view.branches": Patch(TORCH, ("_hooks.order",), fixed_in=(2, 14)),
     "view.outputs": Patch(requires=_PINS),
     "view.overlap": Patch(),
     "view.identity": Patch(requires=("view.outputs",)),
@@ -61,8 +61,8 @@ PATCHES = {
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),
     "ops.early_copy": Patch(),
-    "ops.effects": Patch(requires=("shared.traced",)),
-    "ops.fallbacks": Patch(requires=("shared.traced", "aten.results")),
+    "ops.effects": Patch(requires=("_hooks.traced",)),
+    "ops.fallbacks": Patch(requires=("_hooks.traced", "aten.results")),
     "ops.wrong_fake": Patch(),
     "padding.threshold": Patch(requires=_VIEWS),
     "padding.backward": Patch(requires=_PINS, fixed_in=(2, 15)),
@@ -70,8 +70,8 @@ PATCHES = {
     "padding.intermediates": Patch(requires=("padding.dynamic_batch",), opt_in=True),
     "aten.results": Patch(),
     "aten.rules": Patch(TORCH, _RESTRIDE),
-    "aten.inplace": Patch(TORCH, ("shared.updates", *_RESTRIDE)),
-    "aten.unfold_write": Patch(TORCH, ("shared.updates", "view.as_strided")),
+    "aten.inplace": Patch(TORCH, ("_hooks.functionalize", *_RESTRIDE)),
+    "aten.unfold_write": Patch(TORCH, ("_hooks.functionalize", "view.as_strided")),
     "aten.surroundings": Patch(TORCH, ("aten.unfold_write", "aten.inplace")),
 }
 

@@ -10,7 +10,7 @@ from torch._inductor.utils import fresh_cache
 
 import strideguard
 from strideguard.activation import registry, selection
-from strideguard.patches.shared import cache
+from strideguard.patches._infra import cache
 from strideguard.patches.view import as_strided
 from tests.support import assert_expected_inline, python
 
@@ -47,7 +47,7 @@ def test_the_import_loads_no_torch_and_the_patches_follow_it_in_two_stages():
 def test_the_patches_follow_when_it_is_one_of_them_that_imports_torch():
     python(
         """
-        import strideguard.patches.shared.traced
+        import strideguard.patches._hooks.traced
         assert {row.state for row in strideguard.status()} <= {"active", "off", "not needed"}
         """
     )

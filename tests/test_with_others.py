@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from strideguard.patches.shared.demo import masks, rand
+from strideguard.patches._infra.demo import masks, rand
 from tests.support import python, same
 
 TRAINING = """

@@ -16,11 +16,13 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit, Function
-from ..shared.marks import relaid, reordered
-from ..shared.strides import example, is_strided, passes_on_channels_last, same_layout
-from ..shared.updates import set_value, updated_by, value_of
+from .._hooks.functionalize import set_value, updated_by, value_of
+from .._hooks.marks import relaid, reordered
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit, Function
+from .._strides.examples import example
+from .._strides.formats import passes_on_channels_last
+from .._strides.layouts import is_strided, same_layout
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._reshape_alias.default, aten._unsafe_view.default)

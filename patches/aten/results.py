@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch._library.utils import is_builtin
 
-from ..shared.conform import conform_results
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit
+from .._hooks.codegen import conform_results
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit
 
 
 def install(edit: Edit) -> None:

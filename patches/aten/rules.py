@@ -15,11 +15,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
-from ..shared.composite import wrap_composite
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit
-from . import decompositions, fakes
-from .table import ANY_DEVICE, CPU_ONLY
+from .._infra.composite import wrap_composite
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit
+from . import _decompositions as decompositions
+from . import _fakes as fakes
+from ._table import ANY_DEVICE, CPU_ONLY
 
 
 def install(edit: Edit) -> None:

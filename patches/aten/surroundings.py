@@ -13,10 +13,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.strides import example, is_slice, is_strided
-from ..shared.updates import base_of, set_value, steps_to, updated_by, value_of
+from .._hooks.functionalize import base_of, set_value, steps_to, updated_by, value_of
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+from .._strides.examples import example
+from .._strides.layouts import is_slice, is_strided
 
 aten = torch.ops.aten
 _MEMORY = "_strideguard_memory"

@@ -15,9 +15,9 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._pytree import tree_map_only
 
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.updates import base_of, steps_to, updated_by, value_of
+from .._hooks.functionalize import base_of, steps_to, updated_by, value_of
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
 
 aten = torch.ops.aten
 

@@ -23,10 +23,11 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..shared.composite import wrap_composite
-from ..shared.demo import Demo, masks, rand
-from ..shared.edit import Edit, Function
-from ..shared.strides import evaluate, example, has_unbacked, is_strided, is_unbacked
+from .._infra.composite import wrap_composite
+from .._infra.demo import Demo, masks, rand
+from .._infra.edit import Edit, Function
+from .._strides.examples import evaluate, example, has_unbacked, is_unbacked
+from .._strides.layouts import is_strided
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 

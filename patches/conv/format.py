@@ -17,10 +17,11 @@ import torch
 from torch import _meta_registrations
 from torch._subclasses import fake_impls
 
-from ..shared.demo import Demo, masks, rand
-from ..shared.edit import Edit, Function
-from ..shared.strides import dense, example, has_unbacked, is_unbacked, lies_in, order_of
-from .groups import is_made_contiguous
+from .._infra.demo import Demo, masks, rand
+from .._infra.edit import Edit, Function
+from .._strides.examples import example, has_unbacked, is_unbacked
+from .._strides.layouts import dense, lies_in, order_of
+from ._groups import is_made_contiguous
 
 aten = torch.ops.aten
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "groups")

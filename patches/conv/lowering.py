@@ -17,10 +17,10 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from ..shared.conform import conform_results
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.order import guessing, need_guessing
+from .._hooks.codegen import conform_results
+from .._hooks.order import guessing, need_guessing
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
 
 aten = torch.ops.aten
 _FORWARD = (aten.convolution.default, aten._convolution.default)

@@ -14,8 +14,8 @@ from torch._inductor.virtualized import V
 from torch._library.utils import is_builtin, zip_schema
 from torch.utils._pytree import tree_leaves
 
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit, Function
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit, Function
 
 
 def _init(

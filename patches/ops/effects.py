@@ -16,9 +16,9 @@ from torch._inductor.virtualized import V
 from torch._library import utils
 from torch.fx import Node, map_arg
 
-from ..shared import traced
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit, Function
+from .._hooks import traced
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit, Function
 
 
 def _constraint(op: Any) -> Any:

@@ -20,11 +20,11 @@ from torch._library import utils
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..shared import traced
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.force import force, need_forcing
-from ..shared.strides import is_strided
+from .._hooks import traced
+from .._hooks.force import force, need_forcing
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_strided
 
 _implicit: set[Any] = set()
 

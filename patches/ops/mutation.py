@@ -14,9 +14,9 @@ import torch
 from torch._inductor import lowering
 from torch._inductor.virtualized import V
 
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit
-from ..shared.force import expr
+from .._hooks.force import expr
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit
 
 
 def _storage_offset(x: Any) -> Any:

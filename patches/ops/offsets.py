@@ -13,10 +13,10 @@ from typing import Any
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit, Function
-from ..shared.force import expr, has_strides, need_forcing, placed
-from ..shared.strides import is_strided
+from .._hooks.force import expr, has_strides, need_forcing, placed
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_strided
 
 
 def _offset(x: Any) -> Any:

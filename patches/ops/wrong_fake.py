@@ -10,9 +10,9 @@ from __future__ import annotations
 
 from torch._library.utils import is_builtin
 
-from ..shared.conform import conform_results
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit
+from .._hooks.codegen import conform_results
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit
 
 
 def install(edit: Edit) -> None:

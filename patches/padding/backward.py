@@ -13,10 +13,10 @@ from torch._inductor import config
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from ..shared.demo import PADDING, Demo, rand
-from ..shared.edit import Edit
-from ..shared.pin import pin_for
-from ..shared.strides import is_strided
+from .._hooks.lowering import pin_for
+from .._infra.demo import PADDING, Demo, rand
+from .._infra.edit import Edit
+from .._strides.layouts import is_strided
 
 
 def _saved_with_symbolic_strides(node: Node, user: Node) -> bool:

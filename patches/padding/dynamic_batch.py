@@ -13,9 +13,9 @@ from typing import Any
 
 from torch._inductor import config, ir
 
-from ..shared.demo import PADDING, Demo, any_batch, rand
-from ..shared.edit import Edit, Function
-from ..shared.force import expr
+from .._hooks.force import expr
+from .._infra.demo import PADDING, Demo, any_batch, rand
+from .._infra.edit import Edit, Function
 
 
 def _with_static_batch(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]:

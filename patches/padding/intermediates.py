@@ -10,8 +10,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..shared.demo import PADDING, WIDE, Demo, any_batch, rand
-from ..shared.edit import Edit
+from .._infra.demo import PADDING, WIDE, Demo, any_batch, rand
+from .._infra.edit import Edit
 from .dynamic_batch import pad_dynamic_batches
 
 

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch._inductor import config, ir
 
-from ..shared.demo import PADDING, Demo, any_batch, rand
-from ..shared.edit import Edit, Function
-from ..shared.force import expr
+from .._hooks.force import expr
+from .._infra.demo import PADDING, Demo, any_batch, rand
+from .._infra.edit import Edit, Function
 
 
 def _pad_strides(original: Function, in_strides: Any, size: Any, dtype: Any) -> Any:

@@ -16,14 +16,14 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from ..shared import traced
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.force import expr, force, placed, view_of, write
-from ..shared.pin import lower_pinned, need_pinning
-from ..shared.strides import is_slice
-from .window_passes import restrain_passes
-from .windows import COPY, READ, SCATTER, WINDOWS, reach, seen_by, windows_on
+from .._hooks import traced
+from .._hooks.force import expr, force, placed, view_of, write
+from .._hooks.lowering import lower_pinned, need_pinning
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_slice
+from ._window_passes import restrain_passes
+from ._windows import COPY, READ, SCATTER, WINDOWS, reach, seen_by, windows_on
 
 
 def _bases(graph: Any) -> dict[Node, Any]:

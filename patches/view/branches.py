@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from ..shared.demo import Demo, masks, rand
-from ..shared.edit import Edit, Function
-from ..shared.strides import is_strided, lies_in, order_of
+from .._infra.demo import Demo, masks, rand
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_strided, lies_in, order_of
 
 _COND = "torch._higher_order_ops.cond"  # the package has a function of the same name
 

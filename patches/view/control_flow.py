@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from ..shared.compat import control_flow_operands
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit
-from ..shared.pin import pin_for
+from .._hooks.lowering import pin_for
+from .._infra.compat import control_flow_operands
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit
 
 
 def install(edit: Edit) -> None:

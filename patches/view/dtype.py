@@ -12,11 +12,12 @@ import torch
 from torch.fx import Node
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from ..shared import traced
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.pin import pin_for
-from ..shared.strides import dense, example, is_strided, order_of
+from .._hooks import traced
+from .._hooks.lowering import pin_for
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+from .._strides.examples import example
+from .._strides.layouts import dense, is_strided, order_of
 
 aten = torch.ops.aten
 

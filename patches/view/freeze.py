@@ -12,8 +12,8 @@ from typing import Any
 
 from torch._inductor import ir
 
-from ..shared.demo import PADDING, Demo, rand
-from ..shared.edit import Edit, Function
+from .._infra.demo import PADDING, Demo, rand
+from .._infra.edit import Edit, Function
 
 
 def _create(original: Function, cls: type, x: Any, new_size: Any) -> Any:

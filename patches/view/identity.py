@@ -12,11 +12,12 @@ import torch
 from torch._inductor.fx_passes import joint_graph
 from torch.fx import Node
 
-from ..shared import traced
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.restride import reads_strides
-from ..shared.strides import example, is_strided, same_layout
+from .._hooks import traced
+from .._hooks.restride import reads_strides
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+from .._strides.examples import example
+from .._strides.layouts import is_strided, same_layout
 
 aten = torch.ops.aten
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}

@@ -17,9 +17,9 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._inductor import codecache
 
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.strides import is_strided
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_strided
 
 
 def _counts_from_storage(node: torch.fx.Node) -> bool:

@@ -15,11 +15,12 @@ from torch._inductor import config, freezing
 from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 
-from ..shared import traced
-from ..shared.demo import Demo, masks, rand
-from ..shared.edit import Edit, Function
-from ..shared.pin import lower_pinned, need_pinning
-from ..shared.strides import is_strided, is_unbacked, same_layout
+from .._hooks import traced
+from .._hooks.lowering import lower_pinned, need_pinning
+from .._infra.demo import Demo, masks, rand
+from .._infra.edit import Edit, Function
+from .._strides.examples import is_unbacked
+from .._strides.layouts import is_strided, same_layout
 
 
 def _run_node(original: Function, self: Any, n: Node) -> Any:

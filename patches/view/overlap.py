@@ -11,10 +11,10 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.scheduler import SchedulerNode
 
-from ..shared.demo import Demo, ops, rand
-from ..shared.edit import Edit, Function
-from ..shared.order import guess
-from ..shared.strides import overlaps
+from .._hooks.order import guess
+from .._infra.demo import Demo, ops, rand
+from .._infra.edit import Edit, Function
+from .._strides.layouts import overlaps
 
 
 def _may_overlap(layout: Any) -> bool:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 
-from ..shared.demo import Demo, rand
-from ..shared.edit import Edit, Function
-from ..shared.strides import is_strided, may_overlap
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_strided, may_overlap
 
 
 def _from_tensor(original: Function, t: Any, *args: Any, **kwargs: Any) -> Any:

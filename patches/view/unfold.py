@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch._inductor import ir, lowering
 
-from ..shared.demo import Demo, masks, rand
-from ..shared.edit import Edit, Function
-from ..shared.force import need_forcing, view_of
-from ..shared.order import guessing, need_guessing
+from .._hooks.force import need_forcing, view_of
+from .._hooks.order import guessing, need_guessing
+from .._infra.demo import Demo, masks, rand
+from .._infra.edit import Edit, Function
 
 
 def _unfold(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:

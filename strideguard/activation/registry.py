@@ -17,7 +17,7 @@ from . import selection
 from .importhook import Watcher
 
 if TYPE_CHECKING:
-    from ..patches.shared.edit import Edit
+    from ..patches._infra.edit import Edit
 
 ACTIVE, WAITING, OFF = "active", "waiting for torch", "off"
 UNAVAILABLE, NOT_NEEDED = "unavailable", "not needed"
@@ -169,11 +169,11 @@ def _apply(wanted: list[str]) -> None:
     if before != set(_edits):
         APPLIED.clear()
         APPLIED.update(_edits)
-        import_module(f"{_OURS}shared.compat").clear_fake_cache()
+        import_module(f"{_OURS}_infra.compat").clear_fake_cache()
 
 
 def _prepare(name: str) -> Edit | None:
-    from ..patches.shared.edit import Edit, SeamError
+    from ..patches._infra.edit import Edit, SeamError
 
     edit = Edit()
     try:

@@ -47,7 +47,7 @@ def needs(name: str) -> tuple[str, ...]:
     """What has to be in place for `name` to be applied."""
     if name in SUPPORT:
         return SUPPORT[name].requires
-    return ("shared.cache", *PATCHES[name].requires)
+    return ("_infra.cache", *PATCHES[name].requires)
 
 
 def with_needs(names: Iterable[str]) -> frozenset[str]:

@@ -14,7 +14,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _triton
 
-from strideguard.patches.shared.strides import channels_last_order, dense
+from strideguard.patches._strides.formats import channels_last_order
+from strideguard.patches._strides.layouts import dense
 
 H100 = types.SimpleNamespace(
     name="H100",

@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import strideguard
-from strideguard.patches.shared.strides import channels_last_order, lies_in
+from strideguard.patches._strides.formats import channels_last_order
+from strideguard.patches._strides.layouts import lies_in
 from tests.gpu_path.fake_cuda import Tensors, an_h100, source_of
 from tests.support import allocations, assert_expected_inline
 

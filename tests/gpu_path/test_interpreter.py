@@ -8,7 +8,7 @@ from strideguard import check, check_op, cli
 from strideguard.activation.selection import DEFAULT
 from strideguard.harness.compiled.demos import generated_code, symptom
 from strideguard.patches import PATCHES
-from strideguard.patches.shared.demo import WIDE, rand
+from strideguard.patches._infra.demo import WIDE, rand
 from tests.support import line_of, python, same
 
 pytestmark = [pytest.mark.triton, pytest.mark.short]

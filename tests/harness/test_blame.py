@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 
 from strideguard import check
-from strideguard.patches.shared.demo import masks, ops, rand
+from strideguard.patches._infra.demo import masks, ops, rand
 from tests.harness import planted
 from tests.support import assert_expected_inline, line_of, python
 

@@ -14,7 +14,7 @@ from strideguard.harness.core.copies import copied
 from strideguard.harness.core.layouts import LAYOUTS, derive
 from strideguard.harness.core.program import Program
 from strideguard.harness.core.report import Layout
-from strideguard.patches.shared.demo import WIDE, rand
+from strideguard.patches._infra.demo import WIDE, rand
 from tests.harness import planted
 
 

@@ -13,10 +13,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from strideguard.activation.selection import DEFAULT
 from strideguard.harness.core import fakes
 from strideguard.harness.core.layouts import derive
-from strideguard.patches.aten import iterator, layouts
-from strideguard.patches.aten.table import ANY_DEVICE
-from strideguard.patches.shared.demo import ops, rand
-from strideguard.patches.shared.strides import lies_in
+from strideguard.patches._infra.demo import ops, rand
+from strideguard.patches._strides.layouts import lies_in
+from strideguard.patches.aten import _iterator as iterator
+from strideguard.patches.aten import _layouts as layouts
+from strideguard.patches.aten._table import ANY_DEVICE
 from tests.support import allocations, code_of, same
 
 ADD = torch.ops.aten.add.Tensor

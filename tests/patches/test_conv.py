@@ -9,8 +9,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from strideguard.harness.core.fakes import first_difference, layout_of_fake
 from strideguard.harness.core.report import Layout
-from strideguard.patches.shared.demo import masks, rand
-from strideguard.patches.shared.strides import channels_last_order, dense
+from strideguard.patches._infra.demo import masks, rand
+from strideguard.patches._strides.formats import channels_last_order
+from strideguard.patches._strides.layouts import dense
 from tests.support import code_of, same
 
 

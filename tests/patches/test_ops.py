@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import strideguard
-from strideguard.patches.shared.demo import masks, ops, rand
+from strideguard.patches._infra.demo import masks, ops, rand
 from tests.support import allocations, assert_expected_inline, code_of, same
 
 LIBRARY = torch.library.Library("test_ops", "FRAGMENT")

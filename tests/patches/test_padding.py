@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from strideguard.activation.selection import DEFAULT
-from strideguard.patches.shared.demo import PADDING, WIDE, any_batch, masks, rand
+from strideguard.patches._infra.demo import PADDING, WIDE, any_batch, masks, rand
 from tests.support import allocations, assert_expected_inline, code_of, same
 
 PAD_OUTPUTS = {**PADDING, "pad_outputs": True}

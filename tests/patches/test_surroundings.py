@@ -3,7 +3,7 @@
 import pytest
 
 from strideguard.harness.core.layouts import derive
-from strideguard.patches.shared.demo import rand
+from strideguard.patches._infra.demo import rand
 from tests.support import same
 
 

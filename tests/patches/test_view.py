@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from strideguard.patches.shared.demo import WIDE, masks, ops, rand
+from strideguard.patches._infra.demo import WIDE, masks, ops, rand
 from strideguard.search.case import NAMES
 from tests.support import allocations, assert_expected_inline, code_of, same
 

@@ -10,8 +10,8 @@ from importlib import import_module
 import torch
 from torch._inductor.graph import GraphLowering
 
-from ...patches.shared.demo import Demo
-from ...patches.shared.edit import Edit
+from ...patches._infra.demo import Demo
+from ...patches._infra.edit import Edit
 from ..core.program import Program
 from .runners import Compiled
 from .setting import Setting

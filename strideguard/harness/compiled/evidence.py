@@ -13,10 +13,10 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule, Node
 
-from ...patches.shared.edit import Edit, Function
-from ...patches.shared.force import expr
-from ...patches.shared.order import guess
-from ...patches.shared.strides import is_strided
+from ...patches._hooks.force import expr
+from ...patches._hooks.order import guess
+from ...patches._infra.edit import Edit, Function
+from ...patches._strides.layouts import is_strided
 from ..core import fakes
 from ..core.calls import Call
 from ..core.copies import copied

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...patches.shared.strides import is_unbacked
+from ...patches._strides.examples import is_unbacked
 from ..core import source
 from ..core.calls import Call
 from ..core.copies import copied

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch._inductor.compile_fx
 
-from ...patches.shared.compat import call_with_known
+from ...patches._infra.compat import call_with_known
 from ..core.calls import Call
 from ..core.errors import Unchecked
 from ..core.trees import map_tensors, named_tensors, tensors

@@ -11,7 +11,7 @@ import torch
 import torch._inductor.compile_fx
 
 from ...activation import registry, selection
-from ...patches.shared.demo import PADDING
+from ...patches._infra.demo import PADDING
 from ..core import fakes, state
 
 SIZES = {"auto": None, "static": False, "dynamic": True, "unbacked": None}

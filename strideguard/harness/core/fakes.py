@@ -21,7 +21,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...patches.shared.strides import is_strided, looks_channels_last
+from ...patches._strides.formats import looks_channels_last
+from ...patches._strides.layouts import is_strided
 from . import source
 from .report import TORCH, YOUR_FAKE, Fault, Layout
 from .trees import map_tensors, named_tensors, tensors

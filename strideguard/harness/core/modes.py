@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from ...patches.shared.edit import Edit
+from ...patches._infra.edit import Edit
 from .copies import Copier
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)

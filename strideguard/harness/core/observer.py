@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...patches.shared.strides import is_strided
+from ...patches._strides.layouts import is_strided
 from . import fakes, repro, source
 from .report import Fault, Layout
 from .schema import named_arguments, written_arguments

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patches.shared.strides import is_strided
+from ...patches._strides.layouts import is_strided
 from . import closeness, state
 from .calls import Call, named_inputs
 from .copies import Copier

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from ...patches.shared.strides import agree, channels_last_order, dense
+from ...patches._strides.formats import channels_last_order
+from ...patches._strides.layouts import agree, dense
 
 FORMAT = 1
 YOUR_FAKE, YOUR_KERNEL, TORCH = "your fake", "your kernel", "torch"

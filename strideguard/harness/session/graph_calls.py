@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...activation import registry
-from ...patches.shared.edit import Function
+from ...patches._infra.edit import Function
 from ..compiled.blame import blame_graph
 from ..compiled.graphs import Captured, source_of
 from ..compiled.setting import Setting

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import torch
 from torch._dynamo import eval_frame
 
-from ...patches.shared.edit import Edit
+from ...patches._infra.edit import Edit
 from ..core.isolate import can_fork
 from .findings import Findings, Options, Session
 from .graph_calls import GraphCalls

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...patches.shared.edit import Function
+from ...patches._infra.edit import Function
 from ..core import fakes, limits
 from ..core.busy import checking, is_checking
 from ..core.report import Layout, Report

@@ -25,8 +25,8 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from ...patches.shared.demo import PADDING
-from ...patches.shared.edit import Edit, Function
+from ...patches._infra.demo import PADDING
+from ...patches._infra.edit import Edit, Function
 from ..core.errors import Unchecked
 from ..core.report import brief
 from . import libdevice

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
-from ...patches.shared.edit import Edit, Function
+from ...patches._infra.edit import Edit, Function
 from ..core import source
 from ..core.report import Layout
 

@@ -14,8 +14,9 @@ import torch
 from torch._inductor import compile_fx
 from torch.fx import Node
 
-from .edit import Edit, Function
-from .strides import example, is_strided
+from .._infra.edit import Edit, Function
+from .._strides.examples import example
+from .._strides.layouts import is_strided
 
 _KEY = "strideguard_traced"
 

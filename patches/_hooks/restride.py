@@ -12,8 +12,8 @@ import torch
 from torch._inductor import compile_fx
 from torch.fx import Node
 
+from .._infra.edit import Edit, Function
 from . import marks, traced
-from .edit import Edit, Function
 
 aten = torch.ops.aten
 # Their fake values are computed again from their inputs', which would fail on other strides.

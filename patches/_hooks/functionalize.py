@@ -12,7 +12,7 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._pytree import tree_leaves
 
-from .edit import Edit, Function
+from .._infra.edit import Edit, Function
 
 _ORIGIN = "_strideguard_origin"
 

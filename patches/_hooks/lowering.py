@@ -13,10 +13,10 @@ from torch._inductor import ir
 from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_strided
 from . import traced
-from .edit import Edit, Function
 from .force import force, need_forcing
-from .strides import is_strided
 
 # Given a node and one of its users: does that user depend on the node's strides?
 Observes = Callable[[Node, Node], bool]

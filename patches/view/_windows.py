@@ -8,8 +8,8 @@ import sympy
 import torch
 from torch.fx import Node, map_arg
 
-from ..shared import traced
-from ..shared.force import end_of
+from .._hooks import traced
+from .._hooks.force import end_of
 
 aten = torch.ops.aten
 READ, COPY = aten.as_strided.default, aten.as_strided_copy.default

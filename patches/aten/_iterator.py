@@ -7,7 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..shared.strides import agree, channels_last_order, dense, example, lies_in, order_of
+from .._strides.examples import example
+from .._strides.formats import channels_last_order
+from .._strides.layouts import agree, dense, lies_in, order_of
 
 Operand = tuple[list[int], list[int]]  # sizes and strides
 

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from ..shared.edit import Function
-from ..shared.marks import reordered
-from ..shared.strides import example, is_strided, lies_in, order_of, passes_on_channels_last
-from .fakes import RULES, by_rule, has_order
-from .layouts import tensors_in
+from .._hooks.marks import reordered
+from .._infra.edit import Function
+from .._strides.examples import example
+from .._strides.formats import passes_on_channels_last
+from .._strides.layouts import is_strided, lies_in, order_of
+from ._fakes import RULES, by_rule, has_order
+from ._layouts import tensors_in
 
 _UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 

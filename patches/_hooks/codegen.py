@@ -16,7 +16,7 @@ from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V
 
-from .edit import Edit, Function
+from .._infra.edit import Edit, Function
 
 _ADVICE = (
     "The result is copied into the promised layout on every call. To save the copy, make "

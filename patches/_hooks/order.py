@@ -16,9 +16,9 @@ from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from . import compat
-from .edit import Edit, Function, SeamError
-from .strides import evaluate, example, is_unbacked
+from .._infra import compat
+from .._infra.edit import Edit, Function, SeamError
+from .._strides.examples import evaluate, example, is_unbacked
 
 
 def guess(expr: Any) -> int:

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..shared.strides import agree, as_reshaped, example, is_strided
-from .iterator import elementwise_strides
-from .layouts import Call
+from .._strides.examples import example
+from .._strides.layouts import agree, as_reshaped, is_strided
+from ._iterator import elementwise_strides
+from ._layouts import Call
 
 aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.stack.default)

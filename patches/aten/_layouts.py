@@ -13,17 +13,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..shared.strides import (
-    channels_last_order,
-    dense,
-    example,
-    is_unbacked,
-    lies_in,
-    looks_channels_last,
-    order_of,
-    suggests_channels_last,
-)
-from .iterator import iteration_order, operands_of
+from .._strides.examples import example, is_unbacked
+from .._strides.formats import channels_last_order, looks_channels_last, suggests_channels_last
+from .._strides.layouts import dense, lies_in, order_of
+from ._iterator import iteration_order, operands_of
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

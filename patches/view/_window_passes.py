@@ -10,10 +10,10 @@ from torch._inductor.fx_passes import post_grad, reinplace
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from ..shared import traced
-from ..shared.edit import Edit, Function
-from ..shared.strides import is_slice, is_strided
-from .windows import READ, windows_on
+from .._hooks import traced
+from .._infra.edit import Edit, Function
+from .._strides.layouts import is_slice, is_strided
+from ._windows import READ, windows_on
 
 
 def _is_functionalized(op: Any) -> bool:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from .indexing import indexed
-from .layouts import (
+from ._indexing import indexed
+from ._layouts import (
     Rule,
     contiguous,
     contiguous_without_grad,

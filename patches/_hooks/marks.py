@@ -7,15 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .strides import (
-    dense,
-    example,
-    has_format,
-    leads_to_channels_last,
-    lies_in,
-    looks_channels_last,
-    order_of,
-)
+from .._strides.examples import example
+from .._strides.formats import has_format, leads_to_channels_last, looks_channels_last
+from .._strides.layouts import dense, lies_in, order_of
 
 KEY = "strideguard_restride"
 aten = torch.ops.aten

@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from ..shared.edit import Function
-from ..shared.strides import dense, has_format, is_strided
-from .layouts import Call
-from .table import ANY_DEVICE, CPU_ONLY
-from .units import with_eagers_unit_strides
+from .._infra.edit import Function
+from .._strides.formats import has_format
+from .._strides.layouts import dense, is_strided
+from ._layouts import Call
+from ._table import ANY_DEVICE, CPU_ONLY
+from ._units import with_eagers_unit_strides
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
 RULES = {f"aten::{name}": rule for name, rule in {**ANY_DEVICE, **CPU_ONLY}.items()}

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..shared.strides import as_reshaped, example
-from .iterator import broadcast, iteration_order, operands_of
-from .layouts import Call
+from .._strides.examples import example
+from .._strides.layouts import as_reshaped
+from ._iterator import broadcast, iteration_order, operands_of
+from ._layouts import Call
 
 _MASKS = (torch.bool, torch.uint8)
 

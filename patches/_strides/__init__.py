@@ -1,0 +1,1 @@
+"""Arithmetic on sizes and strides that may be symbolic. Nothing here adds a guard."""

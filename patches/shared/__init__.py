@@ -1,1 +1,0 @@
-"""The mechanisms that the patches share."""
