@@ -1,7 +1,8 @@
 """The catalogue of patches. It is read before torch is imported, so it imports none of them.
 
 The patch "family.name" is the module of that name, with two functions: `install(edit)` says
-what to wrap, and `demo(device)` gives a small program that shows the fault.
+what to wrap and which rules to hand to hooks, and `demo(device)` gives a small program that shows
+the fault. A hook runs its rules in the order of this catalogue.
 """
 
 from __future__ import annotations
@@ -10,8 +11,9 @@ import sys
 from typing import NamedTuple
 
 # A patch is applied when its stage, a module, has been imported. Eager users never import the
-# second, which takes seconds.
+# last, which takes seconds. DYNAMO is for what every backend needs before its first compile.
 TORCH = "torch"
+DYNAMO = "torch._dynamo"
 COMPILER = "torch._inductor.compile_fx"
 
 OLDEST = (2, 11)
@@ -31,29 +33,35 @@ class Patch(NamedTuple):
 
 # Machinery that patches depend on; users do not select it.
 SUPPORT = {
+    "_infra.frames": Patch(DYNAMO),
+    "_infra.precompile": Patch(DYNAMO),
     "_infra.cache": Patch(),
     "_hooks.traced": Patch(),
     "_hooks.order": Patch(),
+    "_hooks.marks": Patch(TORCH),
     "_hooks.restride": Patch(requires=("_hooks.traced",)),
-    "_hooks.functionalize": Patch(TORCH),
 }
+ALWAYS = ("_infra.frames", "_infra.precompile", "_infra.cache")
 
 _PINS = ("_hooks.traced", "_hooks.order")
 _VIEWS = ("view.freeze", "view.as_strided", "view.dtype", "view.control_flow", "view.outputs")
-_RESTRIDE = ("_hooks.restride", "aten.results")
+# Making one op's traced strides right can make two branches, or a loop's carry, disagree.
+_RETRACE = ("view.branches", "view.carries")
+_RESTRIDE = ("_hooks.marks", "_hooks.restride", "aten.results", *_RETRACE)
 
 PATCHES = {
     "conv.lowering": Patch(requires=("_hooks.order",)),
-    "conv.followers": Patch(TORCH, ("_hooks.order",)),
+    "conv.followers": Patch(TORCH, ("_hooks.order", *_RETRACE)),
     "conv.format": Patch(TORCH, ("conv.lowering", "conv.followers", "view.outputs")),
     "view.freeze": Patch(fixed_in=(2, 15)),
     "view.reshape": Patch(broken_from=(2, 12), fixed_in=(2, 15)),
     "view.unfold": Patch(),
     "view.as_strided": Patch(requires=_PINS),
-    "view.input_offset": Patch(requires=("view.as_strided",)),
+    "view.input_offset": Patch(DYNAMO, ("view.as_strided",)),
     "view.dtype": Patch(requires=_PINS),
     "view.control_flow": Patch(requires=_PINS),
-    "view.branches": Patch(TORCH, ("_hooks.order",), fixed_in=(2, 14)),
+    "view.branches": Patch(TORCH, ("view.control_flow",)),
+    "view.carries": Patch(TORCH, ("_hooks.order",)),
     "view.outputs": Patch(requires=_PINS),
     "view.overlap": Patch(),
     "view.identity": Patch(requires=("view.outputs",)),
@@ -70,15 +78,15 @@ PATCHES = {
     "padding.intermediates": Patch(requires=("padding.dynamic_batch",), opt_in=True),
     "aten.results": Patch(),
     "aten.rules": Patch(TORCH, _RESTRIDE),
-    "aten.inplace": Patch(TORCH, ("_hooks.functionalize", *_RESTRIDE)),
-    "aten.unfold_write": Patch(TORCH, ("_hooks.functionalize", "view.as_strided")),
+    "aten.inplace": Patch(TORCH, _RESTRIDE),
+    "aten.unfold_write": Patch(TORCH, ("aten.inplace", "view.input_offset")),
     "aten.surroundings": Patch(TORCH, ("aten.unfold_write", "aten.inplace")),
 }
 
 FAMILIES = tuple(dict.fromkeys(name.partition(".")[0] for name in PATCHES))
 
-# The names of what is applied now. The registry writes it, and the cache key reads it.
-APPLIED: set[str] = set()
+# What is applied, or will be once its stage comes. The registry writes it, and cache keys read it.
+CHOSEN: set[str] = set()
 
 
 def torch_version() -> tuple[int, int]:

@@ -16,6 +16,7 @@ from .activation.registry import activate, deactivate, disabled, status
 
 if TYPE_CHECKING:
     from .harness.compiled.check import check
+    from .harness.compiled.explain import explain
     from .harness.core.report import LayoutError, Report
     from .harness.op.check import check_op
 
@@ -28,11 +29,13 @@ __all__ = [
     "check_op",
     "deactivate",
     "disabled",
+    "explain",
     "status",
 ]
 
 _LAZY = {
     "check": "compiled.check",
+    "explain": "compiled.explain",
     "check_op": "op.check",
     "Report": "core.report",
     "LayoutError": "core.report",

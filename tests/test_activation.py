@@ -10,7 +10,7 @@ from torch._inductor.utils import fresh_cache
 
 import strideguard
 from strideguard.activation import registry, selection
-from strideguard.patches._infra import cache
+from strideguard.patches._infra import salt
 from strideguard.patches.view import as_strided
 from tests.support import assert_expected_inline, python
 
@@ -188,5 +188,5 @@ def test_warm_caches_keep_stock_and_each_version_of_the_patches_apart(monkeypatc
             with strideguard.disabled():
                 assert compile_on_a_thread() == (False, warm)
             assert compile_on_a_thread() == (True, warm)
-        monkeypatch.setattr(cache, "_source_digest", lambda: "another version")
+        monkeypatch.setattr(salt, "source_digest", lambda: "another version")
         assert compile_on_a_thread() == (True, False)

@@ -56,6 +56,11 @@ def has_strides(x: Any, strides: Sequence[Any]) -> bool:
     )
 
 
+def is_in_memory(x: ir.IRNode) -> bool:
+    """Whether `x` is a buffer or a view of one, so that giving it other strides takes a copy."""
+    return ir.is_storage_and_layout(x.unwrap_view() if isinstance(x.data, ir.BaseView) else x)
+
+
 def force(x: Any, strides: Sequence[Any], allow_padding: bool = False) -> Any:
     """`x` with these strides."""
     if not strides or has_strides(x, strides):

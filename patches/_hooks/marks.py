@@ -1,52 +1,149 @@
-"""Copies that are put in a trace only to set its strides right, marked as such."""
+"""Copies that are put in a trace only to set its strides right, marked as such.
+
+While the program is traced they make every later op see eager's strides. At the end of the trace,
+those that nothing can tell from their source are taken out again.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
+from .._infra import record
+from .._infra.edit import Edit
+from .._infra.record import Action
 from .._strides.examples import example
-from .._strides.formats import has_format, leads_to_channels_last, looks_channels_last
-from .._strides.layouts import dense, lies_in, order_of
+from .._strides.formats import FORMATS, has_format, leads_to_channels_last, looks_channels_last
+from .._strides.layouts import dense, is_dense, order_of
+from . import early_write, observers
+from .tracing import TRACED
 
-KEY = "strideguard_restride"
+_KEY = "strideguard_restride"
 aten = torch.ops.aten
 
 
-def _mark(source_position: int) -> None:
+class Why(NamedTuple):
+    patch: str
+    op: object
+    what: str
+
+
+def is_marked(node: Node) -> bool:
+    return node.op == "call_function" and _KEY in node.meta
+
+
+def source_of(node: Node) -> Node:
+    """What a marked node is a copy of."""
+    return observers.argument(node, 0 if node.target is aten.clone.default else 1)
+
+
+def tell(node: Node, copies: bool) -> None:
+    if node.meta[_KEY]:
+        done = Action(*node.meta[_KEY])
+        record.add(done._replace(what=f"{done.what}; {record.cost(copies)}"))
+
+
+def marked(why: Why | None, op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Call a copying op. It is left unmarked, to stay whatever follows, if there is no `why`."""
     mode = get_proxy_mode()
-    node = next(iter(reversed(mode.tracer.graph.nodes)), None) if mode else None
-    if node is not None and node.target in (aten.clone.default, aten.copy.default):
-        node.meta[KEY] = source_position
-
-
-def _clone(tensor: torch.Tensor, memory_format: torch.memory_format) -> torch.Tensor:
-    copy = aten.clone.default(tensor, memory_format=memory_format)
-    _mark(0)
+    graph = mode.tracer.graph if mode and why else None
+    last = graph and next(iter(reversed(graph.nodes)), None)
+    copy = op(*args, **kwargs)
+    node = graph and next(iter(reversed(graph.nodes)), None)
+    if why and node and node is not last and node.target is op:
+        node.meta[_KEY] = tuple(record.action(*why)) if record.is_program() else ()
+    elif why:
+        record.note_traced(*why)
     return copy
 
 
-def reordered(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
-    """The tensor, dense and with its dimensions in `order`."""
+def in_order(tensor: Tensor, order: Sequence[int], call: Callable[..., Any]) -> Any:
+    """The ops that copy `tensor` into `order`, each made as `call(op, last result, ...)`."""
     rank, sizes = tensor.dim(), example(tensor.shape)
-    if has_format(tensor, order):
-        return tensor
     wanted = dense(sizes, order)
     if looks_channels_last(sizes, wanted):
-        return _clone(tensor, torch.channels_last if rank == 4 else torch.channels_last_3d)
+        return call(aten.clone.default, tensor, memory_format=FORMATS[rank])
     significant = [d for d in order if sizes[d] != 1]
     if significant == sorted(significant) and not leads_to_channels_last(sizes, wanted):
-        return _clone(tensor, torch.contiguous_format)
-    copy = _clone(aten.permute.default(tensor, list(order)), torch.contiguous_format)
-    return aten.permute.default(copy, [list(order).index(d) for d in range(rank)])
+        return call(aten.clone.default, tensor, memory_format=torch.contiguous_format)
+    permuted = call(aten.permute.default, tensor, list(order))
+    copy = call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
+    return call(aten.permute.default, copy, [list(order).index(d) for d in range(rank)])
 
 
-def relaid(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+def reordered(tensor: Tensor, order: Sequence[int], why: Why | None) -> Tensor:
+    """The tensor, dense and with its dimensions in `order`."""
+
+    def call(op: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return marked(why, op, *args, **kwargs) if op is aten.clone.default else op(*args)
+
+    return tensor if has_format(tensor, order) else in_order(tensor, order, call)
+
+
+def relaid(tensor: Tensor, like: Tensor, why: Why) -> Tensor:
     """The tensor with the strides of `like`, a tensor of the same trace that may have gaps."""
-    if lies_in(like, order_of(like)):
-        return reordered(tensor, order_of(like))
-    copy = aten.copy.default(like, tensor)
-    _mark(1)
-    return copy
+    if is_dense(like):
+        return reordered(tensor, order_of(like), why)
+    return marked(why, aten.copy.default, like, tensor)
+
+
+def _drop(node: Node, source: Node) -> bool:
+    """Put `source` in the node's place, unless something could tell."""
+    changed = observers.consequences(node, source.meta.get("val"))
+    if changed is None:
+        return False
+    for each, value in changed.items():
+        observers.set_value(each, value)
+    users = node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+    for user in users if source.target is aten.permute.default else ():
+        _drop_permutes(source, user)
+    return True
+
+
+def _drop_permutes(there: Node, back: Node) -> None:
+    """Those that `in_order` puts around its copy, once that is gone."""
+    if back.target is aten.permute.default and len(there.users) == 1:
+        first, second = (observers.argument(each, 1) for each in (there, back))
+        if [first[d] for d in second] == list(range(len(first))):
+            back.replace_all_uses_with(observers.argument(there, 0))
+            back.graph.erase_node(back)
+            there.graph.erase_node(there)
+
+
+def _earlier_copy(node: Node) -> Node | None:
+    """One that a decomposition ends with, to give a layout that this node now replaces."""
+    found = source_of(node)
+    while found.target is aten.permute.default and len(found.users) == 1:
+        found = observers.argument(found, 0)
+    only_a_layout = found.target is aten.clone.default and "memory_format" in found.kwargs
+    return found if only_a_layout and len(found.users) == 1 and not is_marked(found) else None
+
+
+def _settle(gm: GraphModule) -> bool:
+    nodes = [node for node in gm.graph.nodes if is_marked(node)]
+    if not nodes:
+        return False
+    for node in nodes:
+        if node.target is aten.copy.default:  # of its first argument, only the layout counts
+            node.update_arg(0, observers.root(node))
+    for node in reversed(nodes):
+        if not _drop(node, source_of(node)) and (earlier := _earlier_copy(node)):
+            _drop(earlier, observers.argument(earlier, 0))
+    if not record.thread.in_inductor:
+        is_joint = any(node.name.startswith("tangents") for node in gm.graph.nodes)
+        kept = [node for node in gm.graph.nodes if is_marked(node)]
+        in_place = [] if is_joint else early_write.write_early(gm.graph, kept)
+        for node in kept:  # under Inductor, `restride` knows better what they cost
+            tell(node, copies=node not in in_place)
+            del node.meta[_KEY]
+    return True
+
+
+def install(edit: Edit) -> None:
+    edit.hand(TRACED, _settle)

@@ -6,6 +6,7 @@ on the data. An order only chooses between layouts that are all correct, so a gu
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,7 +17,7 @@ from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._infra import compat
+from .._infra import compat, record
 from .._infra.edit import Edit, Function, SeamError
 from .._strides.examples import evaluate, example, is_unbacked
 
@@ -25,23 +26,48 @@ def guess(expr: Any) -> int:
     return evaluate(expr, V.graph.sizevars.shape_env)
 
 
+class _Thread(threading.local):
+    patch: str | None = None  # that which has asked for guesses
+
+
+_thread = _Thread()
+
+
+def _guessed(patch: str, exprs: list[Any]) -> tuple[int, ...]:
+    if free_unbacked_symbols(exprs):
+        what = "guesses a data-dependent size where the lowering only wants a hint"
+        record.note(patch, V.graph.current_node, what)
+    return tuple(map(guess, exprs))
+
+
+def _hint(original: Function, self: Any, expr: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _thread.patch is None:
+        return original(self, expr, *args, **kwargs)
+    return _guessed(_thread.patch, [expr])[0]
+
+
+def _hints(original: Function, self: Any, exprs: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if _thread.patch is None:
+        return original(self, exprs, *args, **kwargs)
+    return _guessed(_thread.patch, list(exprs))
+
+
 def need_guessing(edit: Edit) -> None:
-    if not all(compat.hint_methods(SizeVarAllocator)):
+    one, many = compat.hint_methods(SizeVarAllocator)
+    if not (one and many):
         raise SeamError("SizeVarAllocator has none of the known methods for size hints")
+    for name in (*one, *many):
+        edit.wrap(SizeVarAllocator, name, _hint if name in one else _hints)
 
 
 @contextmanager
-def guessing() -> Iterator[None]:
-    """Within the block, the graph being lowered answers a request for a hint with a guess."""
-    sizevars = V.graph.sizevars
-    one, many = compat.hint_methods(sizevars)
-    edit = Edit()
-    for name in one:
-        edit.replace(sizevars, name, guess)
-    for name in many:
-        edit.replace(sizevars, name, lambda exprs, **_: tuple(map(guess, exprs)))
-    with edit:
+def guessing(patch: str) -> Iterator[None]:
+    """Within the block, this thread's requests for a hint are answered with a guess."""
+    before, _thread.patch = _thread.patch, patch
+    try:
         yield
+    finally:
+        _thread.patch = before
 
 
 def _fill_order(original: Function, seq: Sequence[Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Takes the copies of `marks` out of the graph again where nothing can tell.
+"""Takes the copies of `marks` out of Inductor's graph where a pin does the same for less.
 
 By now each node remembers its traced layout, so the copy has done its work. Left in, it could
 stand between an update and the input that Inductor would have made it on in place.
@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch._inductor import compile_fx
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from .._infra.edit import Edit, Function
-from . import marks, traced
+from . import early_write, marks, traced
+from .noops import KEEP
 
 aten = torch.ops.aten
 # Their fake values are computed again from their inputs', which would fail on other strides.
@@ -28,19 +29,56 @@ def reads_strides(node: Node) -> bool:
     )
 
 
-def _drop_copies(original: Function, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-    if any(marks.KEY in node.meta for node in gm.graph.nodes):
-        upstream: set[Node] = set()
-        for node in reversed(gm.graph.nodes):
-            if node in upstream or reads_strides(node):
-                upstream.update(node.all_input_nodes)
-            if node.op != "call_function" or marks.KEY not in node.meta or node in upstream:
-                continue
-            if all(user.op != "output" for _, user in traced.readers(node)):
-                node.replace_all_uses_with(node.args[node.meta[marks.KEY]])
-                gm.graph.erase_node(node)
-    return original(gm, *args, **kwargs)
+def is_seen(node: Node) -> bool:
+    """Whether Inductor will have to put it in memory with eager's strides and offset."""
+    return any(
+        user.op == "output"
+        or reads_strides(user)
+        or getattr(user.target, "namespace", "aten") not in ("aten", "prims")
+        for _, user in traced.readers(node)
+    )
+
+
+def _is_seen_update(node: Node, source: Node | None = None) -> bool:
+    is_copy = node.target is aten.copy.default
+    return is_copy and early_write.last_write(node) is not None and is_seen(node)
+
+
+def _drop_copies(graph: Graph) -> None:
+    upstream: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if node in upstream or reads_strides(node):
+            upstream.update(node.all_input_nodes)
+        if not marks.is_marked(node):
+            continue
+        source, update = marks.source_of(node), _is_seen_update(node)
+        if node in upstream or update or any(u.op == "output" for _, u in traced.readers(node)):
+            if not update:
+                marks.tell(node, copies=not _is_computed(traced.base(source)))
+        else:
+            marks.tell(node, copies=False)
+            node.replace_all_uses_with(source)
+            graph.erase_node(node)
+
+
+def _is_computed(node: Node) -> bool:
+    """Whether Inductor can write it in any layout, so that a copy of it fuses away."""
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def _post_grad(original: Function, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if any(map(marks.is_marked, gm.graph.nodes)):
+        _drop_copies(gm.graph)
+    result = original(gm, *args, **kwargs)
+    copies = gm.graph.find_nodes(op="call_function", target=aten.copy.default)
+    if updates := list(filter(_is_seen_update, copies)):
+        in_place = early_write.write_early(gm.graph, updates)
+        for node in filter(marks.is_marked, updates):
+            marks.tell(node, copies=node not in in_place)
+        gm.recompile()
+    return result
 
 
 def install(edit: Edit) -> None:
-    edit.wrap(compile_fx, "_recursive_post_grad_passes", _drop_copies)
+    edit.hand(KEEP, _is_seen_update)
+    edit.wrap(compile_fx, "_recursive_post_grad_passes", _post_grad)

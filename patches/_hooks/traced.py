@@ -6,7 +6,6 @@ graph, padded matmuls, frozen weights and re-laid the activations that backward 
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from torch.fx import Node
 from .._infra.edit import Edit, Function
 from .._strides.examples import example
 from .._strides.layouts import is_strided
+from . import views
 
 _KEY = "strideguard_traced"
 
@@ -29,7 +29,7 @@ class _Record(NamedTuple):
 def value(node: Node) -> Any:
     """The node's fake value with eager's strides."""
     current = node.meta.get("val")
-    traced: Any = node.meta[_KEY].value if _KEY in node.meta else None
+    traced: Any = node.meta[_KEY].value if is_known(node) else None
     if is_strided(traced) and is_strided(current) and traced.dtype == current.dtype:
         return traced if example(traced.shape) == example(current.shape) else current
     return current
@@ -42,25 +42,12 @@ def is_known(node: Node) -> bool:
 
 def was_traced_as_view(node: Node) -> bool:
     """False for a view that one of Inductor's passes has put in."""
-    return _KEY in node.meta and node.meta[_KEY].is_alias
+    return is_known(node) and node.meta[_KEY].is_alias
 
 
 def _aliased(node: Node) -> Node | None:
-    first = node.args[0] if node.op == "call_function" and node.args else None
-    if not isinstance(first, Node):
-        return None
-    if node.target is operator.getitem:  # one piece of a split or an unbind
-        return (
-            first if isinstance(first.meta.get("val"), (list, tuple)) and _aliased(first) else None
-        )
-    if node.target is torch.ops.aten._unsafe_view.default:
-        return first
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return None
-    schema = node.target._schema
-    if not schema.returns or not schema.returns[0].alias_info or not schema.arguments[0].alias_info:
-        return None
-    before, after = first.meta.get("val"), node.meta.get("val")
+    first = views.aliased(node)
+    before, after = first and first.meta.get("val"), node.meta.get("val")
     if is_strided(before) and is_strided(after) and before.itemsize != after.itemsize:
         return None  # strides count other units from here on
     return first
@@ -68,7 +55,7 @@ def _aliased(node: Node) -> Node | None:
 
 def source(node: Node) -> Node | None:
     """The node whose memory this one shares in eager, if it is a view or an in-place result."""
-    return None if _KEY in node.meta and not node.meta[_KEY].is_alias else _aliased(node)
+    return None if is_known(node) and not node.meta[_KEY].is_alias else _aliased(node)
 
 
 def base(node: Node) -> Node:
@@ -79,14 +66,8 @@ def base(node: Node) -> Node:
 
 
 def readers(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each (view, user) pair, for the node itself and every view of it."""
-    views = [node]
-    while views:
-        view = views.pop()
-        for user in view.users:
-            yield view, user
-            if source(user) is view:
-                views.append(user)
+    """Each (view, user) pair, for the node itself and every view that it has in eager."""
+    return views.readers(node, source)
 
 
 def _record(original: Function, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -99,7 +80,7 @@ def _record(original: Function, gm: torch.fx.GraphModule, *args: Any, **kwargs: 
 
 def _hand_on(original: Function, self: Node, replace_with: Any, *args: Any, **kwargs: Any) -> Any:
     users = original(self, replace_with, *args, **kwargs)
-    if _KEY in self.meta and isinstance(replace_with, Node):
+    if is_known(self) and isinstance(replace_with, Node):
         replace_with.meta.setdefault(_KEY, self.meta[_KEY])
     return users
 

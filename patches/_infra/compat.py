@@ -28,13 +28,19 @@ def hint_methods(sizevars: Any) -> tuple[list[str], list[str]]:
     return [n for n in one if hasattr(sizevars, n)], [n for n in many if hasattr(sizevars, n)]
 
 
-def control_flow_operands(node: torch.fx.Node) -> list[Any]:
-    """The tensors that a branching node hands to its subgraphs; none for any other node."""
-    branching = [getattr(torch.ops.higher_order, name, None) for name in ("cond", "switch")]
-    return list(node.args[-1]) if node.op == "call_function" and node.target in branching else []
-
-
 def call_with_known(function: Callable[..., Any], *args: Any, **optional: Any) -> Any:
     """Call `function` with those of the keyword arguments that this version of it takes."""
     known = inspect.signature(function).parameters
     return function(*args, **{key: value for key, value in optional.items() if key in known})
+
+
+def branching_ops() -> list[Any]:
+    """Each takes its operands last."""
+    found = (getattr(torch.ops.higher_order, name, None) for name in ("cond", "switch"))
+    return [op for op in found if op is not None]
+
+
+def fake_rule_of(op: Any) -> tuple[Any, Any]:
+    """The table that holds a higher-order op's fake rule, and its key there."""
+    registered = torch._higher_order_ops.utils.registered_hop_fake_fns
+    return (registered, op) if op in registered else (op.python_key_table, FakeTensorMode)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, MutableMapping
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, MutableMapping
+from typing import Any, Generic, TypeVar
 
 Function = Callable[..., Any]
+R = TypeVar("R")
 _MISSING = object()
 
 
@@ -57,7 +59,7 @@ class _Chain:
 
     def __init__(self, slot: _Slot) -> None:
         self.slot, self.displaced = slot, slot.own()
-        self.wrappers: list[Function] = []
+        self.claims: list[tuple[Edit, Function]] = []
         found = slot.visible()
         self.original = self.call = None if found is _MISSING else _function(found)
 
@@ -69,6 +71,12 @@ class _Chain:
         bound = isinstance(found, (classmethod, staticmethod))
         self.entry = type(found)(entry) if bound else entry
 
+    @property
+    def wrappers(self) -> list[Function]:
+        """Innermost first. A hook is one wrapper, however many patches have asked for it."""
+        claims = sorted(self.claims, key=lambda claim: claim[0].rank)
+        return list(dict.fromkeys(wrapper for _, wrapper in claims))
+
     def link(self) -> None:
         call = self.original
         for wrapper in self.wrappers:
@@ -79,24 +87,29 @@ class _Chain:
 _chains: dict[tuple[int, Any], _Chain] = {}
 
 
-def _push(slot: _Slot, wrapper: Function) -> None:
+def _push(edit: Edit, slot: _Slot, wrapper: Function) -> None:
     if slot.identity not in _chains:
         _chains[slot.identity] = _Chain(slot)
         slot.put(_chains[slot.identity].entry)
     chain = _chains[slot.identity]
-    chain.wrappers.append(wrapper)
+    chain.claims.append((edit, wrapper))
     chain.link()
 
 
-def _pop(slot: _Slot, wrapper: Function) -> None:
+def _pop(edit: Edit, slot: _Slot, wrapper: Function) -> None:
     chain = _chains[slot.identity]
-    chain.wrappers.remove(wrapper)
+    chain.claims.remove((edit, wrapper))
     chain.link()
-    if not chain.wrappers:
+    if not chain.claims:
         del _chains[slot.identity]
         # If another library has wrapped our entry, it stays, and from now on only passes calls on.
         if slot.own() is chain.entry:
             slot.put(chain.displaced)
+
+
+def wrapped() -> list[tuple[str, list[Function]]]:
+    """Each function of torch that is wrapped now, by name, with its wrappers."""
+    return [(str(chain.slot), chain.wrappers) for chain in _chains.values()]
 
 
 def _check_signature(slot: _Slot, original: Function, wrapper: Function) -> None:
@@ -123,10 +136,31 @@ def _check_signature(slot: _Slot, original: Function, wrapper: Function) -> None
         raise SeamError(f"{slot} takes ({', '.join(names)}), not ({', '.join(expected)})")
 
 
+class Rules(Generic[R]):
+    """What the patches have handed to a hook, in the catalogue's order."""
+
+    def __init__(self, hook: Callable[[Edit], None]) -> None:
+        self.hook = hook
+        self._entries: list[tuple[Edit, R]] = []  # replaced, never changed: threads walk it
+
+    def __iter__(self) -> Iterator[tuple[str, R]]:
+        """Each rule, after the name of its patch."""
+        return ((edit.name, rule) for edit, rule in self._entries)
+
+    def add(self, edit: Edit, rule: R) -> None:
+        self._entries = sorted([*self._entries, (edit, rule)], key=lambda entry: entry[0].rank)
+
+    def discard(self, edit: Edit) -> None:
+        self._entries = [entry for entry in self._entries if entry[0] is not edit]
+
+
 class Edit:
     """A set of changes that are applied together or not at all."""
 
-    def __init__(self) -> None:
+    def __init__(self, name: str = "", rank: float = math.inf) -> None:
+        """A patch's edit has its name, and its place in the catalogue."""
+        self.name, self.rank = name, rank
+        self._rules: list[tuple[Rules[Any], Any]] = []
         self._wraps: list[tuple[_Slot, Function]] = []
         self._refreshers: list[Callable[[], object]] = []
 
@@ -136,19 +170,20 @@ class Edit:
             if _Slot(owner, key).visible() is _MISSING:
                 raise SeamError(f"{_Slot(owner, key)} is missing")
 
-    def need_wrappable(self, owner: Any, key: Any, wrapper: Function) -> None:
-        """Declare a function that the patch wraps later, for a while."""
+    def wrap(self, owner: Any, key: Any, wrapper: Function) -> None:
+        """Route calls through `wrapper(original, ...)`, whose parameters have torch's names."""
         self.need(owner, key)
         slot = _Slot(owner, key)
         original = _function(slot.visible())
         if not callable(original):
             raise SeamError(f"{slot} is not a function")
         _check_signature(slot, original, wrapper)
+        self._wraps.append((slot, wrapper))
 
-    def wrap(self, owner: Any, key: Any, wrapper: Function) -> None:
-        """Route calls through `wrapper(original, ...)`, whose parameters have torch's names."""
-        self.need_wrappable(owner, key, wrapper)
-        self._wraps.append((_Slot(owner, key), wrapper))
+    def hand(self, rules: Rules[R], rule: R) -> None:
+        """Give a hook a rule. The hook wraps torch for as long as it has any."""
+        rules.hook(self)
+        self._rules.append((rules, rule))
 
     def replace(self, owner: Any, key: Any, function: Function) -> None:
         """Put `function` in the slot, whether or not there is one in it."""
@@ -159,14 +194,18 @@ class Edit:
         self._refreshers.append(refresher)
 
     def apply(self) -> None:
+        for rules, rule in self._rules:
+            rules.add(self, rule)
         for slot, wrapper in self._wraps:
-            _push(slot, wrapper)
+            _push(self, slot, wrapper)
         for refresher in self._refreshers:
             refresher()
 
     def undo(self) -> None:
         for slot, wrapper in reversed(self._wraps):
-            _pop(slot, wrapper)
+            _pop(self, slot, wrapper)
+        for rules, _ in self._rules:
+            rules.discard(self)
         for refresher in self._refreshers:
             refresher()
 

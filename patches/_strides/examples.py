@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,7 +29,12 @@ def evaluate(expr: Any, shape_env: Any, guess: int = LARGE) -> int:
         return expr
     known = compat.backed_hints(shape_env)
     expr = shape_env.replace(expr)
-    value = expr.subs({symbol: known.get(symbol, guess) for symbol in expr.free_symbols})
+    return _at(expr, tuple((symbol, known.get(symbol, guess)) for symbol in expr.free_symbols))
+
+
+@functools.lru_cache(maxsize=4096)
+def _at(expr: Any, values: tuple[tuple[Any, int], ...]) -> int:
+    value = expr.subs(dict(values))
     return bool(value) if value.is_Boolean else int(value)
 
 

@@ -9,6 +9,8 @@ import torch
 from .examples import example
 from .layouts import agree, dense
 
+FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
 
 def channels_last_order(rank: int) -> list[int]:
     return [0, *range(2, rank), 1]
@@ -48,3 +50,10 @@ def has_format(tensor: torch.Tensor, order: Sequence[int]) -> bool:
         agree(sizes, strides, wanted)
         and leads_to_channels_last(sizes, strides) == leads_to_channels_last(sizes, wanted)
     )
+
+
+def in_words(order: Sequence[int]) -> str:
+    if list(order) == sorted(order):
+        return "contiguous"
+    last = list(order) == channels_last_order(len(order))
+    return "channels-last" if last else f"in the dimension order {tuple(order)}"

@@ -73,3 +73,12 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def is_strided(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    return lies_in(tensor, order_of(tensor))
+
+
+def same_place(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """The same layout, and the same storage offset."""
+    return same_layout(a, b) and example([a.storage_offset()]) == example([b.storage_offset()])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +12,12 @@ from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from .._hooks.marks import reordered
+from .._infra import record
 from .._infra.edit import Function
 from .._strides.examples import example
 from .._strides.formats import passes_on_channels_last
 from .._strides.layouts import is_strided, lies_in, order_of
-from ._fakes import RULES, by_rule, has_order
+from ._fakes import RULES, by_rule, has_order, why
 from ._layouts import tensors_in
 
 _UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -25,9 +28,13 @@ def _plainly_contiguous(tensor: Tensor) -> bool:
     return lies_in(tensor, range(tensor.dim())) and not passes_on_channels_last(tensor)
 
 
+def _reordered(op: Any, result: Tensor, order: Sequence[int]) -> Tensor:
+    return reordered(result, order, why(op, order))
+
+
 def early(op: Any, original: Function, *args: Any, **kwargs: Any) -> Any:
     """One that the Python dispatcher runs in place of the op, before any mode sees the op."""
-    return by_rule(op, args, kwargs, original(*args, **kwargs), reordered)
+    return by_rule(op, args, kwargs, original(*args, **kwargs), partial(_reordered, op))
 
 
 def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
@@ -36,7 +43,7 @@ def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any)
         return results
     if op._name in RULES:
         with proxy_mode:
-            return by_rule(op, args, kwargs, results, reordered)
+            return by_rule(op, args, kwargs, results, partial(_reordered, op))
     tensors = tensors_in((args, kwargs, results))
     if (
         proxy_mode.decomp_layers
@@ -60,7 +67,7 @@ def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any)
             return result
         if example(fake.shape) != example(result.shape) or not lies_in(fake, order_of(fake)):
             return result
-        return reordered(result, order_of(fake))
+        return _reordered(op, result, order_of(fake))
 
     with proxy_mode:
         return tree_map(mend, results)
@@ -70,4 +77,5 @@ def idle_dropout(original: Function, input: Tensor, p: float, train: bool | None
     """Eager returns the input itself. The decomposition's clone would close its gaps."""
     if (train and p != 0) or not is_strided(input) or lies_in(input, order_of(input)):
         return original(input, p, train)
+    record.note_traced("aten.rules", "aten.dropout.default", "returns its input, as in eager")
     return torch.ops.aten.alias.default(input)

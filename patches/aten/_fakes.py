@@ -8,8 +8,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from .._hooks.fakes import corrected
+from .._hooks.marks import Why
 from .._infra.edit import Function
-from .._strides.formats import has_format
+from .._strides.formats import has_format, in_words, passes_on_channels_last
 from .._strides.layouts import dense, is_strided
 from ._layouts import Call
 from ._table import ANY_DEVICE, CPU_ONLY
@@ -17,6 +19,10 @@ from ._units import with_eagers_unit_strides
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
 RULES = {f"aten::{name}": rule for name, rule in {**ANY_DEVICE, **CPU_ONLY}.items()}
+
+
+def why(op: Any, order: Sequence[int]) -> Why:
+    return Why("aten.rules", op, f"is traced {in_words(order)}, as in eager")
 
 
 def has_order(value: Any) -> bool:
@@ -39,10 +45,16 @@ def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
 def dispatch(original: Function, self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     def relay(result: Tensor, order: Sequence[int]) -> Tensor:
         with self:
-            return result.new_empty_strided(result.shape, dense(result.shape, order))
+            fake = result.new_empty_strided(result.shape, dense(result.shape, order))
+        return corrected(fake, *why(func, order))
 
     results = original(self, func, types, args, kwargs)
-    results = with_eagers_unit_strides(self, func, args, kwargs, results)
+    mended = with_eagers_unit_strides(self, func, args, kwargs, results)
+    if mended is not results and passes_on_channels_last(mended) != passes_on_channels_last(
+        results
+    ):
+        corrected(mended, "aten.rules", func, "passes on the memory format that it does in eager")
+    results = mended
     if getattr(func, "_name", None) in RULES:
         return by_rule(func, args, kwargs, results, relay)
     return results

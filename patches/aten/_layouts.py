@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from .._infra.arguments import named_arguments
 from .._strides.examples import example, is_unbacked
 from .._strides.formats import channels_last_order, looks_channels_last, suggests_channels_last
 from .._strides.layouts import dense, lies_in, order_of
@@ -27,8 +28,7 @@ class Call:
     """An op's arguments by name, and those that are tensors, which a rule's `position` counts."""
 
     def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
-        names = (slot.name for slot in op._schema.arguments)
-        self.named = dict(zip(names, args, strict=False), **kwargs)
+        self.named = named_arguments(op, args, kwargs)
         self.tensors = tensors_in((args, kwargs))
         self.with_scalar = "other" in self.named and not isinstance(self.named["other"], Tensor)
 

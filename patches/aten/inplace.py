@@ -8,23 +8,24 @@ https://github.com/pytorch/pytorch/issues/133512
 
 from __future__ import annotations
 
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._hooks.functionalize import set_value, updated_by, value_of
-from .._hooks.marks import relaid, reordered
+from .._hooks.functionalize import AFTER, BEFORE, Call
+from .._hooks.marks import Why, relaid, reordered
+from .._hooks.updates import set_value, value_of
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit, Function
+from .._infra.edit import Edit
 from .._strides.examples import example
 from .._strides.formats import passes_on_channels_last
 from .._strides.layouts import is_strided, same_layout
 
 aten = torch.ops.aten
+_NAME = "aten.inplace"
 _RESHAPES = (aten.view.default, aten._reshape_alias.default, aten._unsafe_view.default)
 
 
@@ -37,27 +38,30 @@ class _CopyToView(TorchDispatchMode):
                 with disable_proxy_modes_tracing():
                     func(*args)
             except (ValueError, RuntimeError):
-                args = reordered(args[0], range(args[0].dim())), *args[1:]
+                why = Why(_NAME, func, "carries an update back to its base")
+                args = reordered(args[0], range(args[0].dim()), why), *args[1:]
         return func(*args, **kwargs or {})
 
 
-def _dispatch(
-    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    targets = [(t, value_of(t)) for t in updated_by(func, args, kwargs) if is_strided(t)]
-    with _CopyToView() if targets else nullcontext():
-        result = original(self, func, types, args, kwargs)
-    for target, before in targets:
+def _allow_views(call: Call) -> None:
+    if any(map(is_strided, call.updated)):
+        call.around.append(_CopyToView())
+
+
+def _keep_strides(call: Call) -> None:
+    for target, before in zip(call.updated, call.old_values, strict=True):
         after = value_of(target)
-        resized = example(before.shape) != example(after.shape)
+        if not is_strided(target) or example(before.shape) != example(after.shape):
+            continue
         same_format = passes_on_channels_last(before) == passes_on_channels_last(after)
-        if not resized and not (same_format and same_layout(before, after)):
-            set_value(target, relaid(after, like=before))
-    return result
+        if not (same_format and same_layout(before, after)):
+            why = Why(_NAME, call.op, "leaves the tensor its strides")
+            set_value(target, relaid(after, before, why))
 
 
 def install(edit: Edit) -> None:
-    edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+    edit.hand(BEFORE, _allow_views)
+    edit.hand(AFTER, _keep_strides)
 
 
 def demo(device: str) -> Demo:

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch._library.utils import is_builtin
 
-from .._hooks.codegen import conform_results
+from .._hooks.codegen import CONFORM, Conform
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit
 
 
 def install(edit: Edit) -> None:
     convolutions = ("aten::convolution", "aten::convolution_backward")  # conv.lowering has these
-    conform_results(edit, lambda op: is_builtin(op) and op.name() not in convolutions)
+    edit.hand(CONFORM, Conform(lambda op: is_builtin(op) and op.name() not in convolutions))
 
 
 def demo(device: str) -> Demo:

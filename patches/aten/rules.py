@@ -1,7 +1,8 @@
 """After some built-in ops a valid `.view` fails to trace, and a custom op gets another layout.
 
 The op's fake rule, or the decomposition that Inductor traces in its place, gives other strides
-than its kernel. Here a fake follows the op's rule in `table`, and a decomposition follows the fake.
+than its kernel. Here a fake follows the op's rule in `_table`, and a decomposition follows
+the fake.
 
 https://github.com/pytorch/pytorch/issues/145094
 """
@@ -15,6 +16,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
+from .._hooks.fakes import need_correcting
 from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit
@@ -25,6 +27,7 @@ from ._table import ANY_DEVICE, CPU_ONLY
 
 def install(edit: Edit) -> None:
     edit.need(torch._prims_common, "are_strides_like_channels_last_or_false")
+    need_correcting(edit)
     edit.wrap(FakeTensorMode, "_dispatch_impl", fakes.dispatch)
     edit.wrap(proxy_tensor, "maybe_handle_decomp", decompositions.traced)
     wrap_composite(edit, torch.ops.aten.dropout.default, decompositions.idle_dropout)

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
 
-from .._hooks.functionalize import base_of, set_value, steps_to, updated_by, value_of
+from .._hooks.functionalize import AFTER, BEFORE, Call
+from .._hooks.marks import Why, marked
+from .._hooks.updates import base_of, set_value, steps_to, value_of
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import example
@@ -40,26 +42,28 @@ def _memory(tensor: FunctionalTensor) -> _Memory | None:
 def _put_back(base: FunctionalTensor, memory: _Memory) -> None:
     old, new = memory.whole, value_of(base)
     if new is not old and example(new.shape) == example(old.shape):
-        place = old.shape, old.stride(), old.storage_offset()
-        set_value(base, aten.as_strided_scatter.default(old, new, *place))
+        why = Why("aten.surroundings", aten.as_strided.default, "sees the memory around its input")
+        scatter = aten.as_strided_scatter.default
+        set_value(base, marked(why, scatter, old, new, old.shape, old.stride()))
         memory.whole = value_of(base)
 
 
-def _dispatch(
-    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    cuts = func is aten.as_strided.default and isinstance(args[0], FunctionalTensor)
-    if cuts and (memory := _memory(args[0])):
+def _before(call: Call) -> None:
+    cuts = call.op is aten.as_strided.default and isinstance(call.args[0], FunctionalTensor)
+    if cuts and (memory := _memory(call.args[0])):
         memory.has_window = True
-        _put_back(base_of(args[0]), memory)
-    updated = [(tensor, _memory(tensor)) for tensor in updated_by(func, args, kwargs)]
-    result = original(self, func, types, args, kwargs)
-    for tensor, memory in updated:
-        if memory and aten.as_strided.default in steps_to(tensor):
+        _put_back(base_of(call.args[0]), memory)
+    for tensor in call.updated:
+        _memory(tensor)  # while it still has its surroundings
+
+
+def _after(call: Call) -> None:
+    for tensor in call.updated:
+        memory = _memory(tensor)
+        if memory and any(step.op is aten.as_strided.default for step in steps_to(tensor)):
             memory.whole = value_of(base_of(tensor))  # torch's own scatter keeps the surroundings
         elif memory and memory.has_window:
             _put_back(base_of(tensor), memory)
-    return result
 
 
 def _fake(
@@ -75,7 +79,8 @@ def _fake(
 
 def install(edit: Edit) -> None:
     edit.wrap(FakeTensorMode, "dispatch", _fake)  # above the cache, which forgets offsets
-    edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+    edit.hand(BEFORE, _before)
+    edit.hand(AFTER, _after)
 
 
 def demo(device: str) -> Demo:

@@ -1,57 +1,119 @@
 """A write through `unfold` zeroes the elements that no window covers.
 
 The trace carries the write back to the base with the gradient formula of `unfold`, which knows
-nothing of what was there. And it refuses a write through `as_strided` on a view. Here either
-write goes through the equivalent `as_strided` view of the base.
+nothing of what was there. And it refuses a write through `as_strided` on a view. Here the write
+goes through slices of the same elements, or else through the equivalent `as_strided` view of the
+base, which can cost a copy of all its storage.
 
 https://github.com/pytorch/pytorch/issues/198102
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_map_only
 
-from .._hooks.functionalize import base_of, steps_to, updated_by, value_of
+from .._hooks.functionalize import REDISPATCH, Call
+from .._hooks.updates import Step, base_of, steps_to, value_of
+from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
+from .._infra.edit import Edit
+from .._strides.examples import has_unbacked
+from .._strides.layouts import lies_in, same_place
 
 aten = torch.ops.aten
+Scatter = Callable[[], object]
+
+
+def _is_unfold(step: Step) -> bool:
+    return step.op is aten.unfold.default
+
+
+def _loses_nothing(base: Tensor, steps: Sequence[Step]) -> bool:
+    """Whether torch's own way back is right: one `unfold`, which tiles a contiguous base."""
+    if not (_is_unfold(steps[0]) and base.dim() and lies_in(base, range(base.dim()))):
+        return False
+    dim, size, step = steps[0].args
+    numbers = all(isinstance(n, int) for n in (base.size(dim), size, step))
+    return numbers and size == step and base.size(dim) % size == 0 and len(steps) == 1
 
 
 def _is_window(tensor: FunctionalTensor) -> bool:
+    base, steps = base_of(tensor), steps_to(tensor)
+    ops = [step.op for step in steps]
+    cut = aten.unfold.default in ops or aten.as_strided.default in ops[1:]
+    return cut and base.dtype == tensor.dtype and not _loses_nothing(base, steps)
+
+
+def _unfolded(x: Tensor, dim: int, size: int, step: int, scatters: list[Scatter]) -> Tensor:
+    """`x.unfold` for windows that do not overlap, by ops whose way back is right."""
+    dim %= x.dim()
+    count = (x.size(dim) - size) // step + 1
+    if count * step <= x.size(dim):
+        rows = x.narrow(dim, 0, count * step).unflatten(dim, (count, step))
+    else:  # the gap after the last window is cut short, so they are no slice of anything
+        index = torch.arange(x.size(dim), device=x.device).unfold(0, size, step).flatten()
+        picked = x.index_select(dim, index)
+        scatters.append(partial(x.index_copy_, dim, index, picked))
+        rows = picked.unflatten(dim, (count, size))
+    return rows.narrow(dim + 1, 0, size).movedim(dim + 1, -1)
+
+
+def _by_slices(tensor: FunctionalTensor, scatters: list[Scatter]) -> Tensor | None:
+    view: Tensor = base_of(tensor)
     steps = steps_to(tensor)
-    cut = aten.unfold.default in steps or aten.as_strided.default in steps[1:]
-    return cut and base_of(tensor).dtype == tensor.dtype
+    sizes = [step.args[1:] for step in steps if _is_unfold(step)]
+    if (
+        any(step.op is aten.as_strided.default for step in steps)
+        or not all(isinstance(size, int) and isinstance(n, int) and size <= n for size, n in sizes)
+        or has_unbacked(view)
+    ):
+        return None
+    with disable_proxy_modes_tracing():
+        again = reduce(lambda each, step: step.again(each), steps, view)
+    if not (view.dim() and same_place(again, tensor)):  # an op like `t_` has changed a view since
+        return None
+    for step in steps:
+        view = _unfolded(view, *step.args, scatters) if _is_unfold(step) else step.again(view)
+    return view
 
 
-def _as_window(tensor: FunctionalTensor) -> torch.Tensor:
+def _as_window(tensor: FunctionalTensor) -> Tensor:
     base = base_of(tensor)
     inset = value_of(tensor).storage_offset() - value_of(base).storage_offset()
     return base.as_strided(tensor.shape, tensor.stride(), base.storage_offset() + inset)
 
 
-def _dispatch(
-    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
-    unfolded = [t for t in updated_by(func, args, kwargs) if _is_window(t)]
-    if not unfolded:
-        return original(self, func, types, args, kwargs)
-    with self:
-        windows = {id(t): _as_window(t) for t in unfolded}
+def _redispatch(call: Call) -> Any:
+    targets = [tensor for tensor in call.updated if _is_window(tensor)]
+    if not targets:
+        return NotImplemented
+    scatters: list[Scatter] = []
+    with call.mode:
+        sliced = {id(t): _by_slices(t, scatters) for t in targets}
+        stand_ins = {
+            id(t): _as_window(t) if sliced[id(t)] is None else sliced[id(t)] for t in targets
+        }
         args, kwargs = tree_map_only(
-            FunctionalTensor, lambda t: windows.get(id(t), t), (args, kwargs or {})
+            FunctionalTensor, lambda t: stand_ins.get(id(t), t), (call.args, call.kwargs)
         )
-        result = func(*args, **kwargs)
-    back = {id(windows[id(t)]): t for t in unfolded}
+        result = call.op(*args, **kwargs)
+        for scatter in reversed(scatters):
+            scatter()
+    record.note_traced("aten.unfold_write", call.op, "writes only the elements of its view")
+    back = {id(stand_ins[id(t)]): t for t in targets}
     return tree_map_only(FunctionalTensor, lambda t: back.get(id(t), t), result)
 
 
 def install(edit: Edit) -> None:
-    edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
+    edit.hand(REDISPATCH, _redispatch)
 
 
 def demo(device: str) -> Demo:

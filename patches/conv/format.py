@@ -4,7 +4,7 @@ With a batch, length, height or width that depends on the data, torch's fake rul
 promises a contiguous result, while the kernel, handed channels-last operands, returns a
 channels-last one. Here torch's own rule is asked about a static stand-in instead, so the answer
 knows the device, 1x1 kernels and single channels. The kernel can still choose otherwise for some
-size: conv.lowering holds it to the promise. For any sizes, `groups` corrects one case of the rule.
+size: conv.lowering holds it to the promise. For any sizes, `_groups` corrects one case of the rule.
 
 https://github.com/pytorch/pytorch/issues/154089
 """
@@ -17,13 +17,17 @@ import torch
 from torch import _meta_registrations
 from torch._subclasses import fake_impls
 
+from .._hooks.fakes import corrected, need_correcting
+from .._infra.arguments import named_arguments
 from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import example, has_unbacked, is_unbacked
+from .._strides.formats import in_words
 from .._strides.layouts import dense, lies_in, order_of
 from ._groups import is_made_contiguous
 
 aten = torch.ops.aten
+_NAME = "conv.format"
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "groups")
 
 
@@ -49,13 +53,13 @@ def _stand_in_size(named: dict[str, Any], output_shape: list[Any]) -> int | None
 def _by_groups(fake_mode: Any, named: dict[str, Any], result: Any) -> Any:
     with fake_mode:
         if "grad_output" not in named and is_made_contiguous(named, result):
-            return result.new_empty(result.shape)
+            what = "is traced contiguous, as groups of one value are in eager"
+            return corrected(result.new_empty(result.shape), _NAME, aten.convolution.default, what)
     return result
 
 
 def _fake(original: Function, fake_mode: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
-    names = [argument.name for argument in func._schema.arguments]
-    named = {**dict(zip(names, args, strict=False)), **kwargs}
+    named = named_arguments(func, args, kwargs)
     x, weight, grad = named["input"], named["weight"], named.get("grad_output")
     if is_unbacked([x.size(1), *weight.shape]):
         return original(fake_mode, func, *args, **kwargs)
@@ -79,7 +83,9 @@ def _fake(original: Function, fake_mode: Any, func: Any, *args: Any, **kwargs: A
             return None
         if lies_in(model, range(model.dim())):
             return model.new_empty(size)
-        return model.new_empty_strided(size, dense(size, order_of(model)))
+        result = model.new_empty_strided(size, dense(size, order_of(model)))
+        what = f"is traced {in_words(order_of(model))} for a data-dependent size, as in eager"
+        return corrected(result, _NAME, func, what)
 
     with fake_mode:
         static = {key: stand_in(value) for key, value in named.items()}
@@ -97,6 +103,7 @@ def _as_convolution(fake_mode: Any, func: Any, *args: Any) -> Any:
 
 def install(edit: Edit) -> None:
     rules = fake_impls.op_implementations_dict
+    need_correcting(edit)
     edit.need(_meta_registrations, "calc_conv_nd_return_shape")
     edit.wrap(rules, aten.convolution.default, _fake)
     edit.wrap(rules, aten.convolution_backward.default, _fake)

@@ -17,8 +17,9 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._hooks.codegen import conform_results
+from .._hooks.codegen import CONFORM, Conform
 from .._hooks.order import guessing, need_guessing
+from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 
@@ -30,7 +31,7 @@ _BACKWARD = aten.convolution_backward.default
 def _forward(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
     if not free_unbacked_symbols(x.get_size()):
         return original(x, *args, **kwargs)
-    with guessing():
+    with guessing("conv.lowering"):
         return original(x, *args, **kwargs)
 
 
@@ -38,6 +39,7 @@ def _backward(original: Function, *args: Any) -> Any:
     tensors, rest = args[:3], args[3:]
     if not free_unbacked_symbols(tensors[0].get_size()):
         return original(*args)
+    record.note("conv.lowering", V.graph.current_node, "calls ATen for a data-dependent size")
     # torch's lowering guards on every stride, to offer Triton templates. ATen's kernel needs none.
     if V.graph.layout_opt and len(tensors[0].get_size()) == 4:
         tensors = tuple(map(ir.ExternKernel.require_channels_last, tensors))
@@ -50,7 +52,7 @@ def install(edit: Edit) -> None:
     for op in _FORWARD:
         edit.wrap(lowering.lowerings, op, _forward)
     edit.wrap(lowering.lowerings, _BACKWARD, _backward)
-    conform_results(edit, lambda op: op in (*_FORWARD, _BACKWARD))
+    edit.hand(CONFORM, Conform(lambda op: op in (*_FORWARD, _BACKWARD)))
 
 
 def demo(device: str) -> Demo:

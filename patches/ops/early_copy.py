@@ -14,6 +14,7 @@ from torch._inductor.virtualized import V
 from torch._library.utils import is_builtin, zip_schema
 from torch.utils._pytree import tree_leaves
 
+from .._infra import record
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit, Function
 
@@ -30,12 +31,16 @@ def _init(
     **kwargs: Any,
 ) -> None:
     is_op = isinstance(kernel, torch._ops.OpOverload)
+    buffers = len(V.graph.buffers)
     if is_op and kernel._schema.is_mutable and not is_builtin(kernel):
         for slot, value in zip_schema(kernel._schema, *unflatten_args(tensor_args, nontensor_args)):
             if slot.alias_info and slot.alias_info.is_write:
                 for written in tree_leaves(value):
                     if isinstance(written, ir.IRNode):
                         V.graph.mark_buffer_mutated(written.get_name())
+    if len(V.graph.buffers) > buffers:
+        what = "comes after the earlier reads of what it mutates"
+        record.note("ops.early_copy", kernel, what, at=V.graph.current_node)
     original(self, layout, kernel, tensor_args, nontensor_args, unflatten_args, *args, **kwargs)
 
 

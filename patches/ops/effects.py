@@ -10,13 +10,17 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch._inductor import ir, lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch._library import utils
-from torch.fx import Node, map_arg
+from torch.fx import map_arg
+from torch.utils._pytree import tree_leaves
 
 from .._hooks import traced
+from .._hooks.force import is_in_memory
+from .._hooks.lowering import REQUIRE
+from .._infra import record
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit, Function
 
@@ -29,6 +33,8 @@ def _constraint(op: Any) -> Any:
 
 def _with_effects(original: Function, token: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     node, constraint = V.graph.current_node, _constraint(op)
+    given, buffers = tree_leaves((args, kwargs)), len(V.graph.buffers)
+    stored = all(is_in_memory(x) for x in given if isinstance(x, ir.TensorBox))
     if constraint is lowering.constrain_to_fake_tensors:
         fakes, keyword_fakes = map_arg((node.args[2:], node.kwargs), traced.value)
         args = lowering.constrain_to_fake_tensor(args, fakes)
@@ -36,14 +42,20 @@ def _with_effects(original: Function, token: Any, op: Any, *args: Any, **kwargs:
     elif constraint is not None:
         call = SimpleNamespace(target=op, args=node.args[2:], kwargs=node.kwargs, meta=node.meta)
         args, kwargs = constraint(call, *args, **kwargs)
+    if len(V.graph.buffers) > buffers:
+        record.note("ops.effects", op, "is handed the layouts that its tag asks for", stored, node)
     return original(token, op, *args, **kwargs)
 
 
-def _run_node(original: Function, self: Any, n: Node) -> Any:
-    lost = n.op == "call_function" and "eager_input_vals" not in n.meta
-    if lost and _constraint(n.target) is lowering.constrain_to_fake_tensors:
-        n.meta["eager_input_vals"] = map_arg((n.args, n.kwargs), traced.value)
-    return original(self, n)
+def _restore_eager_arguments(graph: GraphLowering) -> tuple[()]:
+    """torch then constrains the op by itself, so nothing is left to require."""
+    for node in graph.module.graph.nodes:
+        lost = node.op == "call_function" and "eager_input_vals" not in node.meta
+        if lost and _constraint(node.target) is lowering.constrain_to_fake_tensors:
+            node.meta["eager_input_vals"] = map_arg((node.args, node.kwargs), traced.value)
+            if traced.is_known(node):  # or else it is one of Inductor's own
+                record.note("ops.effects", node, "is handed eager's layouts, which a pass had lost")
+    return ()
 
 
 def install(edit: Edit) -> None:
@@ -51,7 +63,7 @@ def install(edit: Edit) -> None:
     edit.need(lowering, "tag_to_layout_constraint")
     edit.need(lowering, "constrain_to_fake_tensor", "constrain_to_fake_tensors")
     edit.wrap(lowering.lowerings, torch.ops.higher_order.with_effects, _with_effects)
-    edit.wrap(GraphLowering, "run_node", _run_node)
+    edit.hand(REQUIRE, _restore_eager_arguments)
 
 
 def demo(device: str) -> Demo:

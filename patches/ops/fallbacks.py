@@ -22,9 +22,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from .._hooks import traced
 from .._hooks.force import force, need_forcing
+from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
-from .._strides.layouts import is_strided
+from .._strides.layouts import is_strided, lies_in
 
 _implicit: set[Any] = set()
 
@@ -46,13 +47,21 @@ def _traced_strides(node: Node, *args: Any, **kwargs: Any) -> Any:
         like: Any = traced.value(source) if isinstance(source, Node) else None
         return force(arg, like.stride()) if isinstance(arg, ir.IRNode) and is_strided(like) else arg
 
+    values = [traced.value(each) for each in node.all_input_nodes]
+    if not all(lies_in(value, range(value.dim())) for value in filter(is_strided, values)):
+        record.note("ops.fallbacks", node, "is handed eager's strides, not contiguous copies")
     sources = iter(tree_leaves((node.args, node.kwargs)))
     return tree_map(lambda arg: constrain(arg, next(sources)), (args, kwargs))
 
 
 def _constraints(original: Function, fn: Any) -> Any:
     if fn in _implicit and _is_fallback(fn):
-        return _traced_strides if V.graph.is_backward else None
+        if V.graph.is_backward:
+            return _traced_strides
+        if original(fn) is not None:
+            what = "is spared the contiguous copies of an earlier backward"
+            record.note("ops.fallbacks", fn, what, at=V.graph.current_node)
+        return None
     return original(fn)
 
 

@@ -15,11 +15,13 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import V
 
 from .._hooks.force import expr
+from .._infra import record
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit
 
 
 def _storage_offset(x: Any) -> Any:
+    record.note("ops.mutation", V.graph.current_node, "is the offset that the slice has in eager")
     return expr(V.graph.current_node.meta["val"])
 
 

@@ -10,10 +10,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from .._hooks.force import expr, has_strides, need_forcing, placed
+from .._hooks.force import expr, has_strides, is_in_memory, need_forcing, placed
+from .._infra import record
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit, Function
 from .._strides.layouts import is_strided
@@ -30,11 +32,15 @@ def _offset(x: Any) -> Any:
 def _constrain(original: Function, arg: Any, fake_arg: Any) -> Any:
     if not (isinstance(arg, ir.TensorBox) and is_strided(fake_arg)):
         return original(arg, fake_arg)
+    stored = is_in_memory(arg)
     result = arg if has_strides(arg, fake_arg.stride()) else original(arg, fake_arg)
     wanted, sizevars = expr(fake_arg.storage_offset()), V.graph.sizevars
     have = _offset(result) if ir.is_storage_and_layout(result) else 0
     if have is None or sizevars.statically_known_equals(have, wanted) or 0 in arg.get_size():
         return result
+    node = V.graph.current_node
+    op = node.args[1] if node.target is torch.ops.higher_order.with_effects else node
+    record.note("ops.offsets", op, "is handed eager's storage offset", stored, node)
     return placed(arg, fake_arg.stride(), wanted)
 
 

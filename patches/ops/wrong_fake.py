@@ -10,13 +10,13 @@ from __future__ import annotations
 
 from torch._library.utils import is_builtin
 
-from .._hooks.codegen import conform_results
+from .._hooks.codegen import CONFORM, Conform
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit
 
 
 def install(edit: Edit) -> None:
-    conform_results(edit, lambda op: not is_builtin(op), warn=True)
+    edit.hand(CONFORM, Conform(lambda op: not is_builtin(op), warn=True))
 
 
 def demo(device: str) -> Demo:

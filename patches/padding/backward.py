@@ -6,30 +6,31 @@ call. So a saved activation keeps its traced strides if padding would make them 
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._inductor import config
-from torch._inductor.virtualized import V
-from torch.fx import Node
+from torch._inductor.graph import GraphLowering
 
-from .._hooks.lowering import pin_for
+from .._hooks.lowering import REQUIRE, Requirement, of_use
 from .._infra.demo import PADDING, Demo, rand
 from .._infra.edit import Edit
 from .._strides.layouts import is_strided
 
 
-def _saved_with_symbolic_strides(node: Node, user: Node) -> bool:
-    if user.op != "output" or not config.pad_dynamic_shapes:
-        return False
-    graph, value = V.graph, node.meta.get("val")
-    if graph.is_inference or graph.is_backward or not is_strided(value):
-        return False
-    return any(isinstance(stride, torch.SymInt) for stride in value.stride())
+def _require(graph: GraphLowering) -> Iterator[Requirement]:
+    if not config.pad_dynamic_shapes or graph.is_inference or graph.is_backward:
+        return
+    output = graph.module.graph.output_node()
+    for node in output.all_input_nodes:
+        value = node.meta.get("val")
+        if is_strided(value) and any(isinstance(s, torch.SymInt) for s in value.stride()):
+            yield from of_use(node, output, "backward cannot be told padded symbolic ones")
 
 
 def install(edit: Edit) -> None:
-    pin_for(edit, _saved_with_symbolic_strides)
+    edit.hand(REQUIRE, _require)
 
 
 def demo(device: str) -> Demo:

@@ -8,17 +8,18 @@ https://github.com/pytorch/pytorch/issues/159404
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch._inductor import config, ir
+from torch._inductor import config
 
 from .._hooks.force import expr
+from .._hooks.padding import SIZES
 from .._infra.demo import PADDING, Demo, any_batch, rand
-from .._infra.edit import Edit, Function
+from .._infra.edit import Edit
 
 
-def _with_static_batch(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]:
+def with_static_batch(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]:
     """`size`, with a number for the outermost dimension if that alone is symbolic."""
     symbolic = [dim for dim, n in enumerate(size) if not expr(n).is_number]
     if len(symbolic) != 1 or not all(expr(stride).is_number for stride in strides):
@@ -30,17 +31,12 @@ def _with_static_batch(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[
     return [*size[:batch], 2, *size[batch + 1 :]]
 
 
-def pad_dynamic_batches(edit: Edit, wanted: Callable[[], bool]) -> None:
-    def pad_strides(original: Function, in_strides: Any, size: Any, dtype: Any) -> Any:
-        return original(
-            in_strides, _with_static_batch(in_strides, size) if wanted() else size, dtype
-        )
-
-    edit.wrap(ir.Layout, "_pad_strides", pad_strides)
+def _under_pad_outputs(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]:
+    return with_static_batch(strides, size) if config.pad_outputs else size
 
 
 def install(edit: Edit) -> None:
-    pad_dynamic_batches(edit, lambda: config.pad_outputs)
+    edit.hand(SIZES, _under_pad_outputs)
 
 
 def demo(device: str) -> Demo:

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._hooks.padding import SIZES
 from .._infra.demo import PADDING, WIDE, Demo, any_batch, rand
 from .._infra.edit import Edit
-from .dynamic_batch import pad_dynamic_batches
+from .dynamic_batch import with_static_batch
 
 
 def install(edit: Edit) -> None:
-    pad_dynamic_batches(edit, lambda: True)
+    edit.hand(SIZES, with_static_batch)
 
 
 def demo(device: str) -> Demo:

@@ -8,24 +8,25 @@ https://github.com/pytorch/pytorch/issues/160997
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from torch._inductor import config, ir
+from torch._inductor import config
 
 from .._hooks.force import expr
+from .._hooks.padding import SIZES
 from .._infra.demo import PADDING, Demo, any_batch, rand
-from .._infra.edit import Edit, Function
+from .._infra.edit import Edit
 
 
-def _pad_strides(original: Function, in_strides: Any, size: Any, dtype: Any) -> Any:
+def _as_plain_ints(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]:
     if not config.pad_dynamic_shapes:
-        return original(in_strides, size, dtype)
-    padded = original(in_strides, [int(n) if expr(n).is_number else n for n in size], dtype)
-    return padded if padded is in_strides else [expr(stride) for stride in padded]
+        return size
+    return [int(n) if expr(n).is_number else n for n in size]
 
 
 def install(edit: Edit) -> None:
-    edit.wrap(ir.Layout, "_pad_strides", _pad_strides)
+    edit.hand(SIZES, _as_plain_ints)
 
 
 def demo(device: str) -> Demo:

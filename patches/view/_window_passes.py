@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from torch._inductor import freezing
-from torch._inductor.fx_passes import post_grad, reinplace
+from torch._inductor.fx_passes import reinplace
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._hooks import traced
+from .._hooks.noops import KEEP
+from .._infra import record
 from .._infra.edit import Edit, Function
 from .._strides.layouts import is_slice, is_strided
 from ._windows import READ, windows_on
@@ -20,18 +22,18 @@ def _is_functionalized(op: Any) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator) and "functional" in op.name()
 
 
-def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
+def _has_its_own_offset(node: Node, origin: Node) -> bool:
     """A copy of a slice is no no-op for a window on it, which counts from the copy's start."""
-    if not original(node1, node2):
-        return False
-    copy, source = node1.meta["val"], node2.meta["val"]
+    copy, source = node.meta["val"], origin.meta["val"]
     if not is_strided(copy) or statically_known_true(
         copy.storage_offset() == source.storage_offset()
     ):
-        return True
+        return False
     # A mutating op's stand-in later becomes windows on a copy of its argument.
-    updated = any(_is_functionalized(user.target) for _, user in traced.readers(node1))
-    return not (updated or windows_on(node1))
+    updated = any(_is_functionalized(user.target) for _, user in traced.readers(node))
+    if keep := updated or bool(windows_on(node)):
+        record.note("view.as_strided", node, "stays, because a view counts from its start", True)
+    return keep
 
 
 def _by_mutating_a_clone(original: Function, node: Node) -> bool:
@@ -51,7 +53,7 @@ def _as_scatters(original: Function, graph: Any, node: Any) -> Any:
 
 
 def restrain_passes(edit: Edit) -> None:
-    edit.wrap(post_grad, "same_meta", _same_meta)
+    edit.hand(KEEP, _has_its_own_offset)
     edit.wrap(reinplace, "scatter_always_uses_mutation", _by_mutating_a_clone)
     edit.wrap(reinplace, "_decompose_scatter_functional", _as_scatters)
     # Its copy of the direct input would hide the base, whose pin does the same job.

@@ -9,40 +9,37 @@ https://github.com/pytorch/pytorch/issues/197431
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch._inductor import ir, lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
-from torch.fx import Node
 
 from .._hooks import traced
 from .._hooks.force import expr, force, placed, view_of, write
-from .._hooks.lowering import lower_pinned, need_pinning
+from .._hooks.lowering import REQUIRE, Requirement, calls_of, held
+from .._hooks.observers import argument
+from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from .._strides.layouts import is_slice
 from ._window_passes import restrain_passes
-from ._windows import COPY, READ, SCATTER, WINDOWS, reach, seen_by, windows_on
+from ._windows import COPY, READ, SCATTER, WINDOWS, reach, seen_by
 
 
-def _bases(graph: Any) -> dict[Node, Any]:
-    """Lowered bases, kept here because the interpreter forgets a value after its last user."""
-    return vars(graph).setdefault("strideguard_bases", {})
-
-
-def _run_node(original: Function, self: Any, n: Node) -> Any:
-    windows = windows_on(n)
-    if not windows:
-        return original(self, n)
-    _bases(self)[n] = lower_pinned(original, self, n, seen_by(windows[0], n))
-    return _bases(self)[n]
+def _require(graph: GraphLowering) -> Iterator[Requirement]:
+    for window in calls_of(graph, *WINDOWS):
+        base = traced.base(argument(window, 0))
+        direct = base is window.args[0]  # torch holds that to its strides
+        reason = "an as_strided view counts in them"
+        yield Requirement(base, seen_by(window, base), reason, window, routine=direct)
 
 
 def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any) -> Any:
     node = V.graph.current_node
     base = traced.base(node.args[0]) if node.target in WINDOWS else None
-    if kwargs or base not in _bases(V.graph):
+    if kwargs or base is None or held(base) is None:
         extra = {} if storage_offset is None else {"storage_offset": storage_offset}
         return original(*args, **extra, **kwargs)
     x, (size, stride, *rest) = args[0], args[2 if node.target is SCATTER else 1 :]
@@ -50,7 +47,10 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
     offset = rest[0] if rest else storage_offset
     offset = expr(part.storage_offset() if offset is None else offset)
     start = expr(whole.storage_offset())
-    memory = force(_bases(V.graph)[base], whole.stride())
+    memory = force(held(base), whole.stride())
+    if base is not node.args[0] or is_slice(whole):
+        what = "counts in the memory of its base, as in eager"
+        record.note("view.as_strided", node, what, node.target is SCATTER and is_slice(whole))
     if node.target is not SCATTER:
         window = view_of(memory, size, stride, offset - start, x.get_dtype())
         return lowering.clone(window) if node.target is COPY else window
@@ -68,8 +68,7 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
 
 def install(edit: Edit) -> None:
     restrain_passes(edit)
-    need_pinning(edit)
-    edit.wrap(GraphLowering, "run_node", _run_node)
+    edit.hand(REQUIRE, _require)
     for op in (READ, COPY, SCATTER):
         edit.wrap(lowering.lowerings, op, _lower)
 

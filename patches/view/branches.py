@@ -1,60 +1,157 @@
-"""`torch.cond` takes dense results of a symbolic size for slices, and refuses them.
+"""`torch.cond` refuses branches whose results lie differently, or have a symbolic size.
 
-To merge the branches' results it rebuilds their strides from the sizes, and does not recognise
-`Max(1, n)` as `n`. Results that are laid out alike need no merging.
+It wants one layout for the result: "The sorted order of strides of the two branches' output doesn't
+match". Here it gets one, contiguous if either branch's is, and a branch with another ends in a
+copy. Up to torch 2.13 it also takes dense results for slices, as it does not see `Max(1, n)`
+as `n`.
 """
 
 from __future__ import annotations
 
-import functools
+import threading
+from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import GraphModule, Node, map_arg
+from torch.utils._pytree import tree_leaves
 
-from .._infra.demo import Demo, masks, rand
+from .. import torch_version
+from .._hooks.marks import in_order
+from .._hooks.observers import fake_of, set_value
+from .._hooks.tracing import TRACED
+from .._infra import record
+from .._infra.compat import branching_ops
+from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
-from .._strides.layouts import is_strided, lies_in, order_of
+from .._strides.examples import example
+from .._strides.formats import in_words
+from .._strides.layouts import dense, is_dense, is_strided, lies_in, order_of
 
-_COND = "torch._higher_order_ops.cond"  # the package has a function of the same name
+_NAME = "view.branches"
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
 
 
-def _describe(tensor: torch.Tensor) -> list[Any]:
+class _Thread(threading.local):
+    operands: Sequence[Any] = ()  # of the cond whose results are being merged
+
+
+_thread = _Thread()
+
+
+def _describe(tensor: Tensor) -> list[Any]:
     return [tensor.dtype, tensor.device, *map(str, tensor.shape), order_of(tensor)]
 
 
-def _merge(outer: Any, original: Function, a: Any, b: Any, mode: Any) -> Any:
+def _need_no_merging(a: Tensor, b: Tensor) -> bool:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    dense = all(is_strided(t) and lies_in(t, order_of(t)) for t in (a, b))
-    if not dense or not a._has_symbolic_sizes_strides or _describe(a) != _describe(b):
+    if not (a._has_symbolic_sizes_strides and is_dense(a) and is_dense(b)):
+        return False
+    outer = free_unbacked_symbols(list(_thread.operands))  # any other is from inside a branch
+    return _describe(a) == _describe(b) and free_unbacked_symbols(a) <= outer
+
+
+def _merge(original: Function, a: Any, b: Any, mode: FakeTensorMode) -> Any:
+    if not (is_strided(a) and is_strided(b) and a.dim() == b.dim()):
         return original(a, b, mode)
-    if not free_unbacked_symbols(a) <= free_unbacked_symbols(outer):  # one from inside a branch
+    if torch_version() < (2, 14) and _need_no_merging(a, b):
+        if "Max" in str(a.stride()):
+            record.note_traced(_NAME, "cond", "takes results with a symbolic size as dense")
+        return a.new_empty_strided(a.shape, a.stride())
+    fresh = mode.shape_env.pending_fresh_unbacked_symbols if mode.shape_env else []
+    count = len(fresh)
+    try:
         return original(a, b, mode)
-    return a.new_empty_strided(a.shape, a.stride())
+    except (RuntimeError, AssertionError, KeyError):
+        del fresh[count:]
+    plain = list(range(a.dim()))
+    order = plain if lies_in(a, plain) or lies_in(b, plain) else order_of(a)
+    with mode:  # as contiguous tensors, torch merges their sizes, or names what else differs
+        a, b = (_contiguous([t.size(dim) for dim in order], t) for t in (a, b))
+        merged = original(a, b, mode)
+        sizes = [merged.size(order.index(dim)) for dim in plain]
+        what = f"takes branches whose results lie differently, and gives {in_words(order)}"
+        record.note_traced(_NAME, "cond", what)
+        return merged.new_empty_strided(sizes, dense(sizes, order))
+
+
+def _contiguous(sizes: list[Any], like: Tensor) -> Tensor:
+    return like.new_empty_strided(sizes, dense(sizes, range(len(sizes))))
 
 
 def _fake(
     original: Function, mode: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any
 ) -> Any:
-    merging = Edit()
-    merging.wrap(import_module(_COND), "_merge_output", functools.partial(_merge, list(operands)))
-    with merging:
+    before, _thread.operands = _thread.operands, operands
+    try:
         return original(mode, pred, true_fn, false_fn, operands)
+    finally:
+        _thread.operands = before
+
+
+def _fits(result: Tensor, merged: Tensor) -> bool:
+    """Their sizes may differ. torch has merged broadcast ones only if both are so."""
+    if 0 in example(merged.stride()) and 0 not in example(merged.shape):
+        return True
+    return lies_in(result, order_of(merged)) and example([result.storage_offset()]) == [0]
+
+
+def _end_in_copies(branch: GraphModule, node: Node) -> bool:
+    output, changed = branch.graph.output_node(), False
+    merged = iter(tree_leaves(node.meta.get("val")))
+    returned = iter(tree_leaves(output.args))
+
+    def conform(result: Node) -> Node:
+        nonlocal changed
+        wanted = next(m for r, m in zip(returned, merged, strict=False) if r is result)
+        value = result.meta.get("val")
+        if not (is_strided(value) and is_strided(wanted)) or _fits(value, wanted):
+            return result
+
+        def call(op: Any, source: Node | Tensor, *args: Any, **kwargs: Any) -> Node:
+            source = source if isinstance(source, Node) else result
+            new = branch.graph.call_function(op, (source, *args), kwargs)
+            new.meta.update({k: v for k, v in result.meta.items() if k in _INHERITED})
+            fake = source.meta["val"]
+            set_value(new, fake_of(fake.fake_mode, op, fake, *args, **kwargs))
+            return new
+
+        changed = True
+        record.note(_NAME, node, f"ends a branch {in_words(order_of(wanted))}", True, at=result)
+        with branch.graph.inserting_before(output):
+            return in_order(value, order_of(wanted), call)
+
+    if "val" in node.meta:
+        output.args = map_arg(output.args, conform)
+    return changed
+
+
+def _conform_branches(gm: GraphModule) -> bool:
+    for op in branching_ops():
+        for node in gm.graph.find_nodes(op="call_function", target=op):
+            for name in (n.target for n in node.all_input_nodes if n.op == "get_attr"):
+                branch = getattr(gm, name)
+                if isinstance(branch, GraphModule) and _end_in_copies(branch, node):
+                    branch.recompile()
+    return False
 
 
 def install(edit: Edit) -> None:
-    edit.need_wrappable(import_module(_COND), "_merge_output", functools.partial(_merge, []))
+    cond = import_module("torch._higher_order_ops.cond")  # also the name of a function there
+    edit.wrap(cond, "_merge_output", _merge)
     edit.wrap(torch.ops.higher_order.cond.python_key_table, FakeTensorMode, _fake)
+    edit.hand(TRACED, _conform_branches)
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, keep: Any, flag: Any) -> Any:
-        columns = x[:, keep]
-        return torch.cond(
-            flag, lambda y: y.new_ones(y.shape), lambda y: y.new_zeros(y.shape), (columns,)
-        )
+    def fn(x: Any, flag: Any) -> Any:
+        if not torch.compiler.is_compiling():  # torch.cond would trace, and refuse, in eager too
+            return (x.sin() if flag else x.cos()).sum(0)
+        return torch.cond(flag, lambda y: y.sin(), lambda y: y.contiguous().cos(), (x,)).sum(0)
 
-    x, flag = rand(device, 4, 8), torch.tensor(True, device=device)
-    return Demo(fn, [(x, keep, flag) for keep in masks(device, 8, 3, 5)])
+    x = rand(device, 6, 4).t()
+    return Demo(fn, [(x, torch.tensor(flag, device=device)) for flag in (True, False)])

@@ -8,22 +8,30 @@ https://github.com/pytorch/pytorch/issues/169778
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._inductor.graph import GraphLowering
+from torch.fx import Node
 
-from .._hooks.lowering import pin_for
-from .._infra.compat import control_flow_operands
+from .._hooks.lowering import REQUIRE, Requirement, calls_of, of_use
+from .._hooks.observers import argument
+from .._infra.compat import branching_ops
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit
 
 
+def _require(graph: GraphLowering) -> Iterator[Requirement]:
+    for node in calls_of(graph, *branching_ops()):
+        for operand in argument(node, -1):
+            if isinstance(operand, Node):
+                reason = "the branches are compiled for them"
+                yield from of_use(operand, node, reason, lambda each: each.meta.get("val"))
+
+
 def install(edit: Edit) -> None:
-    pin_for(
-        edit,
-        observes=lambda node, user: node in control_flow_operands(user),
-        layout=lambda node: node.meta.get("val"),
-    )
+    edit.hand(REQUIRE, _require)
 
 
 def demo(device: str) -> Demo:

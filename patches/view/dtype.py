@@ -6,14 +6,17 @@ Such a view needs the last dimension to be innermost, as it was in eager. Induct
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
 from .._hooks import traced
-from .._hooks.lowering import pin_for
+from .._hooks.lowering import REQUIRE, Requirement, calls_of, of_use
+from .._hooks.observers import argument
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import example
@@ -22,10 +25,11 @@ from .._strides.layouts import dense, is_strided, order_of
 aten = torch.ops.aten
 
 
-def _observes(node: Node, user: Node) -> bool:
-    if user.target is aten.view.dtype:
-        return node.meta["val"].itemsize != user.meta["val"].itemsize
-    return user.target is aten.view_as_complex.default
+def _require(graph: GraphLowering) -> Iterator[Requirement]:
+    for node in calls_of(graph, aten.view.dtype, aten.view_as_complex.default):
+        source = argument(node, 0)
+        if source.meta["val"].itemsize != node.meta["val"].itemsize:
+            yield from of_use(source, node, "the last stride must be 1")
 
 
 def _last_stride(value: Any) -> int | None:
@@ -50,7 +54,7 @@ def _fake_again(original: Function, self: Any, n: Node) -> Any:
 
 def install(edit: Edit) -> None:
     edit.wrap(FakeTensorProp, "run_node", _fake_again)
-    pin_for(edit, _observes)
+    edit.hand(REQUIRE, _require)
 
 
 def demo(device: str) -> Demo:

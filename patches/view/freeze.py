@@ -11,7 +11,9 @@ from __future__ import annotations
 from typing import Any
 
 from torch._inductor import ir
+from torch._inductor.virtualized import V
 
+from .._infra import record
 from .._infra.demo import PADDING, Demo, rand
 from .._infra.edit import Edit, Function
 
@@ -22,6 +24,8 @@ def _create(original: Function, cls: type, x: Any, new_size: Any) -> Any:
         layout = view.data.get_layout()
         if isinstance(layout, ir.FlexibleLayout):
             ir.as_storage_and_layout(view.data, exact_strides=layout.stride)
+            what = "settles the strides of the buffer that it is a view of"
+            record.note("view.freeze", V.graph.current_node, what)
     return view
 
 

@@ -13,7 +13,8 @@ from torch._inductor.fx_passes import joint_graph
 from torch.fx import Node
 
 from .._hooks import traced
-from .._hooks.restride import reads_strides
+from .._hooks.restride import is_seen, reads_strides
+from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import example
@@ -45,19 +46,15 @@ def _matters(node: Node, operand: Node, identities: dict[Node, Node]) -> bool:
         return True  # a window on the operand may reach into its base
     if same_layout(result, source) and example([source.storage_offset()]) == [0]:
         return False
-    return any(
-        user.op == "output"
-        or reads_strides(user)
-        or getattr(user.target, "namespace", "aten") not in ("aten", "prims")
-        or (user is not node and user in identities)
-        for user in users
-    )
+    chained = any(user is not node and user in identities for user in users)
+    return chained or is_seen(node) or is_seen(operand)
 
 
 def _remove_no_ops(original: Function, gm: Any, zeros: Any, ones: Any) -> Any:
     identities = _operands(gm.graph, zeros, ones)
     kept = {n: n.target for n, operand in identities.items() if _matters(n, operand, identities)}
     for node in kept:
+        record.note("view.identity", node, "stays, because its operand lies otherwise", True)
         node.target = aten.maximum.default  # any op that the pass does not look for
     try:
         return original(gm, zeros, ones)

@@ -9,6 +9,7 @@ https://github.com/pytorch/pytorch/issues/180495
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from torch._inductor import config, freezing
@@ -16,41 +17,51 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 
 from .._hooks import traced
-from .._hooks.lowering import lower_pinned, need_pinning
+from .._hooks.lowering import REQUIRE, Requirement, of_use
 from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import is_unbacked
-from .._strides.layouts import is_strided, same_layout
+from .._strides.layouts import is_dense, is_slice, is_strided, same_layout
 
 
-def _run_node(original: Function, self: Any, n: Node) -> Any:
-    current = n.meta.get("val")
-    if not is_strided(current):
-        return original(self, n)
-    visible = self.user_visible_output_strides
-    is_view = traced.source(n) is not None
-    pairs = [(n, user) for user in n.users] if is_view else traced.readers(n)
-    outputs = [view for view, user in pairs if user.op == "output"]
-    seen = any(view in visible for view in outputs)
-    if not outputs:
-        return original(self, n)
-    if self.is_const_graph:  # the main graph takes a folded constant to have eager's strides
-        return lower_pinned(original, self, n, traced.value(n))
-    # Gradients may come in any order of strides, in eager too: autograd lays them out again.
-    like = traced.value(n) if seen and not self.is_backward else current
-    if seen and config.pad_outputs:
-        pin = n in outputs and is_unbacked(like.stride())
-    elif seen:
-        pin = is_view or outputs != [n] or is_unbacked(like.stride())
-        pin = pin or not same_layout(like, current)
-    else:  # saved for backward, which is told the real strides only if they are backed
-        # Channels-last would put any size but the first into them.
-        pin = n in outputs and is_unbacked((*like.stride(), *like.shape[1:]))
-    if not pin:
-        return original(self, n)
-    if n in visible:
-        visible[n] = ()  # nothing is left for torch to require
-    return lower_pinned(original, self, n, like, allow_padding=seen and config.pad_outputs)
+def _for_the_caller(graph: GraphLowering, node: Node, output: Node) -> Iterator[Requirement]:
+    def layout(each: Node) -> Any:
+        # Gradients may come in any order of strides, in eager too: autograd lays them out again.
+        return each.meta.get("val") if graph.is_backward else traced.value(each)
+
+    like, base, reason = layout(node), traced.base(node), "it is returned"
+    unbacked = is_unbacked(like.stride())
+    if config.pad_outputs:
+        if unbacked:
+            yield Requirement(node, like, reason, output, one_use=True, exact=False)
+        return
+    usual = not unbacked and same_layout(like, node.meta["val"])
+    if base is node:
+        if not usual:
+            yield Requirement(node, like, reason, output, one_use=True)
+        return
+    alone = sum(user is output for _, user in traced.readers(base)) == 1
+    usual = usual and alone and is_dense(like) and not is_slice(like)
+    for each in of_use(node, output, reason, layout):
+        yield each._replace(routine=usual)
+
+
+def _require(graph: GraphLowering) -> Iterator[Requirement]:
+    output = graph.module.graph.output_node()
+    for node in output.all_input_nodes:
+        if not is_strided(value := node.meta.get("val")):
+            continue
+        if graph.is_const_graph:
+            for each in of_use(node, output, "the main graph takes a folded constant to have them"):
+                yield each._replace(
+                    routine=is_dense(value) and same_layout(value, traced.value(node))
+                )
+        elif node in graph.user_visible_output_strides:
+            yield from _for_the_caller(graph, node, output)
+        # Backward is told the real strides of what is saved for it only if they are backed, and
+        # channels-last would put any size but the first into them.
+        elif is_unbacked((*value.stride(), *value.shape[1:])):
+            yield Requirement(node, value, "they hold a data-dependent size", output, one_use=True)
 
 
 def _before_freezing(original: Function, gm: Any) -> None:
@@ -62,8 +73,7 @@ def _before_freezing(original: Function, gm: Any) -> None:
 
 def install(edit: Edit) -> None:
     edit.wrap(freezing, "enforce_output_layout", _before_freezing)
-    need_pinning(edit)
-    edit.wrap(GraphLowering, "run_node", _run_node)
+    edit.hand(REQUIRE, _require)
 
 
 def demo(device: str) -> Demo:

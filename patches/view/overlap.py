@@ -12,6 +12,7 @@ from torch._inductor import ir
 from torch._inductor.scheduler import SchedulerNode
 
 from .._hooks.order import guess
+from .._infra import record
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit, Function
 from .._strides.layouts import overlaps
@@ -25,7 +26,11 @@ def _can_inplace(original: Function, self: Any, read_dep: Any) -> bool:
     if not original(self, read_dep):
         return False
     layouts = (output.node.get_output_spec() for output in self.get_outputs())
-    return not any(isinstance(each, ir.FixedLayout) and _may_overlap(each) for each in layouts)
+    if not any(isinstance(each, ir.FixedLayout) and _may_overlap(each) for each in layouts):
+        return True
+    node = self.node.get_origin_node() or next(iter(self.node.origins), "a buffer")
+    record.note("view.overlap", node, "gets a buffer of its own, because its elements overlap")
+    return False
 
 
 def install(edit: Edit) -> None:

@@ -9,11 +9,13 @@ https://github.com/pytorch/pytorch/issues/143498
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import Any
 
 import sympy
 from torch._inductor import ir
+from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
@@ -21,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
+from .._infra import record
 from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
 from .._strides.layouts import dense
@@ -39,9 +42,25 @@ def _through_flat_position(old_size: Sequence[Any], new_size: Sequence[Any]) -> 
     return reindex
 
 
-def _insist_on_proof(left: Any, right: Any) -> None:
-    if not V.graph.sizevars.statically_known_equals(left, right):
+class _Thread(threading.local):
+    strict = False
+
+
+_thread = _Thread()
+
+
+def _tell() -> None:
+    what = "indexes by the flat position, because data-dependent sizes cannot be compared"
+    record.note("view.reshape", V.graph.current_node, what)
+
+
+def _check_equals(original: Function, self: Any, left: Any, right: Any) -> Any:
+    if not _thread.strict:
+        return original(self, left, right)
+    if not self.statically_known_equals(left, right):
+        _tell()
         raise AssertionError(f"{left} == {right} is not known")
+    return None
 
 
 def _indexer(
@@ -49,16 +68,18 @@ def _indexer(
 ) -> Function:
     if dense_dim is not None or not free_unbacked_symbols([*old_size, *new_size]):
         return original(cls, old_size, new_size, dense_dim)
-    strict = Edit()
-    strict.replace(V.graph.sizevars, "check_equals", _insist_on_proof)
+    before, _thread.strict = _thread.strict, True
     try:
-        with strict:
-            return original(cls, old_size, new_size)
+        return original(cls, old_size, new_size)
     except (AssertionError, GuardOnDataDependentSymNode, IndexError):
+        _tell()
         return _through_flat_position(old_size, new_size)
+    finally:
+        _thread.strict = before
 
 
 def install(edit: Edit) -> None:
+    edit.wrap(SizeVarAllocator, "check_equals", _check_equals)
     edit.wrap(ir.View, "dynamic_reshape_indexer", _indexer)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 
+from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from .._strides.layouts import is_strided, may_overlap
@@ -19,6 +20,8 @@ from .._strides.layouts import is_strided, may_overlap
 def _from_tensor(original: Function, t: Any, *args: Any, **kwargs: Any) -> Any:
     meta = original(t, *args, **kwargs)
     if meta is not None and meta.memory_format is None and is_strided(t) and may_overlap(t):
+        what = "takes its gradient contiguous, because its elements overlap"
+        record.note("view.tangents", "an output", what)
         return MemoryFormatMeta(memory_format=torch.contiguous_format)
     return meta
 

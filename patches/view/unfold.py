@@ -10,19 +10,25 @@ from typing import Any
 
 import torch
 from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
 
 from .._hooks.force import need_forcing, view_of
 from .._hooks.order import guessing, need_guessing
+from .._hooks.views import readers
+from .._infra import record
 from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
 
 
 def _unfold(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
-    with guessing():
+    with guessing("view.unfold"):
         windows = original(x, *args, **kwargs)
     settled = ir.is_storage_and_layout(x) and type(x.get_layout()) is ir.FixedLayout
     if kwargs or not settled or not x.get_size():
         return windows
+    node = V.graph.current_node
+    if any(user.op == "output" for _, user in readers(node)):
+        record.note("view.unfold", node, "states its strides, so that it is returned as a view")
     dimension, _, step = args
     strides = [*x.get_stride(), x.get_stride()[dimension]]
     strides[dimension % len(x.get_size())] *= step

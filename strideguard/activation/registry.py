@@ -12,8 +12,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import patches
-from ..patches import APPLIED, COMPILER, OLDEST, PATCHES, SUPPORT, TORCH, torch_version
-from . import selection
+from ..patches import CHOSEN, COMPILER, DYNAMO, OLDEST, PATCHES, SUPPORT, TORCH, torch_version
+from . import log, selection
 from .importhook import Watcher
 
 if TYPE_CHECKING:
@@ -75,6 +75,8 @@ def activate_from_environment() -> None:
     _switch(chosen)
     if complaint:
         _warn(f"STRIDEGUARD has an {complaint}")
+    if complaint := log.from_variable(os.environ.get("STRIDEGUARD_LOG", "")):
+        _warn(complaint)
 
 
 def wanted() -> frozenset[str]:
@@ -147,6 +149,8 @@ def _sync() -> None:
         finally:
             _syncing = False
         rows = [_status(name) for name in wanted]
+        CHOSEN.clear()
+        CHOSEN.update(row.name for row in rows if row.state in (ACTIVE, WAITING))
         _watcher.watch(any(row.state == WAITING for row in rows))
     _report([row for row in rows if row.state == UNAVAILABLE])
 
@@ -167,15 +171,13 @@ def _apply(wanted: list[str]) -> None:
             edit.apply()
             _edits[name] = edit
     if before != set(_edits):
-        APPLIED.clear()
-        APPLIED.update(_edits)
         import_module(f"{_OURS}_infra.compat").clear_fake_cache()
 
 
 def _prepare(name: str) -> Edit | None:
     from ..patches._infra.edit import Edit, SeamError
 
-    edit = Edit()
+    edit = Edit(name, list(_ALL).index(name))
     try:
         import_module(_OURS + name).install(edit)
     except (SeamError, AttributeError, ImportError) as error:
@@ -201,4 +203,4 @@ def _warn(message: str) -> None:
         warnings.warn(f"strideguard: {message}", RuntimeWarning, stacklevel=2)
 
 
-_watcher = Watcher(lambda name: name in (TORCH, COMPILER) or name.startswith(_OURS), _sync)
+_watcher = Watcher(lambda name: name in (TORCH, DYNAMO, COMPILER) or name.startswith(_OURS), _sync)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..patches import FAMILIES, PATCHES, SUPPORT
+from ..patches import ALWAYS, FAMILIES, PATCHES, SUPPORT
 
-_ON = ("1", "true", "on", "yes", "all")
-_OFF = ("0", "false", "off", "no")
+ON = ("1", "true", "on", "yes", "all")
+OFF = ("0", "false", "off", "no")
 DEFAULT = frozenset(name for name, patch in PATCHES.items() if not patch.opt_in)
 
 
 def _meaning(word: str) -> frozenset[str] | None:
     word = word.strip().lower()
-    if word in _ON:
+    if word in ON:
         return DEFAULT
     if word in FAMILIES:
         return frozenset(name for name in DEFAULT if name.startswith(f"{word}."))
@@ -38,7 +38,7 @@ def from_names(names: Iterable[str]) -> frozenset[str]:
 
 def from_variable(value: str) -> tuple[frozenset[str], str]:
     """What a value of STRIDEGUARD selects once the package is imported, and any complaint."""
-    if value.strip().lower() in _OFF:
+    if value.strip().lower() in OFF:
         return frozenset(), ""
     return _split([word.strip() for word in value.split(",") if word.strip()] or ["all"])
 
@@ -47,7 +47,7 @@ def needs(name: str) -> tuple[str, ...]:
     """What has to be in place for `name` to be applied."""
     if name in SUPPORT:
         return SUPPORT[name].requires
-    return ("_infra.cache", *PATCHES[name].requires)
+    return (*ALWAYS, *PATCHES[name].requires)
 
 
 def with_needs(names: Iterable[str]) -> frozenset[str]:

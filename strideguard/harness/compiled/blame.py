@@ -16,6 +16,7 @@ from torch.fx import GraphModule, Node
 
 from ...activation import selection
 from ...patches import FAMILIES, PATCHES
+from ...patches._infra import lines
 from ..core import fakes, source
 from ..core.calls import Call
 from ..core.errors import Unchecked
@@ -199,6 +200,6 @@ def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: 
             message = f"{fault.message}; before that, {wrong[0].message}"
             fault = dataclasses.replace(wrong[0], kind=fault.kind, message=message)
         else:
-            fault.source = source.in_text(str(outcome.error)) or source.of_function(fn)
+            fault.source = lines.in_text(str(outcome.error)) or source.of_function(fn)
         _add_cure(fault, fn, calls, setting, fault.kind)
     return fault

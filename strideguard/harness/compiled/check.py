@@ -8,8 +8,6 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import torch
-
 from ...activation import registry, selection
 from ..core import layouts as derived
 from ..core.busy import checking
@@ -19,6 +17,7 @@ from ..core.limits import obstacle, release
 from ..core.report import Fault, Layout, Report, add, brief, conclude, note
 from ..core.trees import map_tensors, tensors
 from .blame import blame
+from .runners import uncompiled
 from .setting import SIZES, Setting
 from .trial import trial
 
@@ -28,13 +27,6 @@ def _choices(name: str, value: Any, valid: Sequence[Any]) -> list[Any]:
     if not values or any(v not in valid for v in values):
         raise ValueError(f"{name}={value!r}: give one of {list(valid)}, or a tuple of them")
     return values
-
-
-def _uncompiled(fn: Any) -> Any:
-    if isinstance(fn, torch._dynamo.OptimizedModule):
-        return fn._orig_mod
-    is_compiled = hasattr(fn, "get_compiler_config") and not hasattr(fn, "__self__")
-    return getattr(fn, "_torchdynamo_orig_callable", fn) if is_compiled else fn
 
 
 def _quick_layouts(call: Call, interpret: bool) -> list[str]:
@@ -83,7 +75,7 @@ def check(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, not {type(fn).__name__}")
-    fn = _uncompiled(fn)
+    fn = uncompiled(fn)
     calls = [as_call(each, kwargs) for each in (args, *more_args)]
     names = _quick_layouts(calls[0], interpret) if layouts is None else derived.choose(layouts)
     chosen = {None: registry.wanted(), True: selection.DEFAULT, False: frozenset()}

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 
 from ...patches._hooks.force import expr
 from ...patches._hooks.order import guess
+from ...patches._infra.arguments import named_arguments
 from ...patches._infra.edit import Edit, Function
 from ...patches._strides.layouts import is_strided
 from ..core import fakes
@@ -24,7 +25,6 @@ from ..core.errors import Unchecked
 from ..core.observer import Observer, Watch
 from ..core.program import really_eager
 from ..core.report import Fault, Layout
-from ..core.schema import named_arguments
 from ..core.trees import named_tensors, tensors
 from .graphs import value_of
 from .setting import Setting

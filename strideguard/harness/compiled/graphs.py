@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from ...patches._infra import lines
 from ...patches._strides.examples import is_unbacked
-from ..core import source
 from ..core.calls import Call
 from ..core.copies import copied
 from ..core.program import Program
@@ -34,7 +34,7 @@ def name_of(node: Node) -> str:
 
 
 def source_of(node: Node) -> str | None:
-    return source.in_text(node.meta.get("stack_trace"))
+    return lines.in_text(node.meta.get("stack_trace"))
 
 
 def _size_of(symbol: Any, placeholders: list[Node]) -> tuple[Node, int] | None:

@@ -103,3 +103,10 @@ class Exported:
         self._model = self._model or self._build((args, kwargs))
         results = iter(self._model(*tensors((args, kwargs))))
         return map_tensors(lambda _: next(results), self._result)
+
+
+def uncompiled(fn: Any) -> Any:
+    if isinstance(fn, torch._dynamo.OptimizedModule):
+        return fn._orig_mod
+    is_compiled = hasattr(fn, "get_compiler_config") and not hasattr(fn, "__self__")
+    return getattr(fn, "_torchdynamo_orig_callable", fn) if is_compiled else fn

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from ...patches._infra import lines
+from ...patches._infra.arguments import named_arguments, written_arguments
 from ...patches._strides.layouts import is_strided
-from . import fakes, repro, source
+from . import fakes, repro
 from .report import Fault, Layout
-from .schema import named_arguments, written_arguments
 
 
 def _strided(tree: Any) -> list[Tensor]:
@@ -103,7 +104,7 @@ class Watch:
         with contextlib.suppress(Exception):  # compiling meets the same error, and reports it
             fault = fakes.first_difference(op, args, kwargs, result)
         if fault:
-            fault.source, fault.repro = source.here(), repro.of_call(op, args, kwargs, fault)
+            fault.source, fault.repro = lines.here(), repro.of_call(op, args, kwargs, fault)
             self.wrong_fakes.append(fault)
 
     def restore(self) -> None:

@@ -19,16 +19,6 @@ class Breach(NamedTuple):
     fix: str
 
 
-def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = (argument.name for argument in op._schema.arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
-def written_arguments(op: Any) -> set[str]:
-    arguments = op._schema.arguments
-    return {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
-
-
 def has_backward(op: Any) -> bool:
     if definition := torch._library.custom_ops.OPDEFS.get(op.name()):
         return definition._backward_fn is not None

@@ -1,52 +1,18 @@
-"""Finds the user's line behind an op."""
+"""Finds the user's code behind an op."""
 
 from __future__ import annotations
 
-import os
-import re
 import sys
-import sysconfig
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-_OURS = str(Path(os.path.abspath(__file__)).parents[2])
-_FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<")
-_STANDARD = sysconfig.get_path("stdlib")
-_TOOLS = re.compile(r"[\\/](_pytest|pluggy|triton|torchinductor_[^\\/]*)[\\/]")
-
-
-def _first_of_user(frames: Iterable[tuple[str, int]]) -> str | None:
-    for file, line in frames:
-        standard = file.startswith(_STANDARD) and "-packages" not in file
-        if not (standard or file.startswith(_FRAMEWORK) or _TOOLS.search(file)):
-            return f"{file}:{line}"
-    return None
-
-
-def here() -> str | None:
-    """The innermost line of the user's on the stack."""
-
-    def frames() -> Iterable[tuple[str, int]]:
-        frame: Any = sys._getframe()
-        while frame:
-            yield frame.f_code.co_filename, frame.f_lineno
-            frame = frame.f_back
-
-    return _first_of_user(frames())
-
-
-def in_text(stack_trace: str | None) -> str | None:
-    """The innermost line of the user's in a printed stack."""
-    found = re.findall(r'File "(.*)", line (\d+)', stack_trace or "")
-    return _first_of_user((file, int(line)) for file, line in reversed(found))
+from ...patches._infra.lines import first_of_user
 
 
 def of_function(function: Any) -> str | None:
     code = getattr(getattr(function, "forward", function), "__code__", None)
-    return code and _first_of_user([(code.co_filename, code.co_firstlineno)])
+    return code and first_of_user([(code.co_filename, code.co_firstlineno)])
 
 
 def fake_of(op: Any) -> Any:

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..core import fakes, repro, source
+from ...patches._infra import lines
+from ..core import fakes, repro
 from ..core import layouts as derived
 from ..core.busy import checking
 from ..core.calls import Call, as_call
@@ -126,7 +127,7 @@ def _isolated(
 
 
 def _collect(report: Report, plan: Plan, results: Iterator[Result | Died]) -> None:
-    here = source.here()
+    here = lines.here()
     for step, result in zip(plan.steps, results, strict=True):
         if isinstance(result, Died):
             what = "hangs" if result.kind == "hang" else "kills the process"

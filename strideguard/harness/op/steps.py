@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...patches._infra.arguments import named_arguments, written_arguments
 from ..core.calls import Call
 from ..core.layouts import GIVEN, derive, layout_for
 from ..core.report import Layout
-from ..core.schema import named_arguments, written_arguments
 from ..core.trees import map_tensors, named_tensors, tensors
 
 EVERY, GRADIENT = "every argument", "the incoming gradient"

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from ...activation import registry
+from ...patches._infra import lines
 from ...patches._infra.edit import Function
 from ..compiled.blame import blame_graph
 from ..compiled.graphs import Captured, source_of
 from ..compiled.setting import Setting
-from ..core import limits, source
+from ..core import limits
 from ..core.busy import checking, is_checking
 from ..core.program import Program, compare_runs
 from ..core.report import Fault, Report, add, brief, note
@@ -53,7 +54,7 @@ class GraphCalls:
     def _check_graph(
         self, graph: Captured, compiled: Callable[..., Any], args: tuple[Any, ...], setting: Setting
     ) -> None:
-        where = next(filter(None, map(source_of, graph.steps)), None) or source.here()
+        where = next(filter(None, map(source_of, graph.steps)), None) or lines.here()
         report = Report(f"the graph at {where}")
         problem = limits.obstacle([(args, {})])
         if problem or has_side_effects(graph.gm):

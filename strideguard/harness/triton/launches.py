@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
+from ...patches._infra import lines
 from ...patches._infra.edit import Edit, Function
 from ..core import source
 from ..core.report import Layout
@@ -74,11 +75,11 @@ class Launches(list[Launch]):
                 ]
         launch = self._current
         if launch and touched and touched not in launch.first_access:
-            launch.first_access[touched] = source.here()
+            launch.first_access[touched] = lines.here()
         if launch and touched and not on_element.all():
-            launch.stray = launch.stray or (touched, source.here())
+            launch.stray = launch.stray or (touched, lines.here())
         if touched and not inside.all():
-            raise IndexError(f"a kernel reaches beyond the memory of {touched}, at {source.here()}")
+            raise IndexError(f"a kernel reaches beyond the memory of {touched}, at {lines.here()}")
 
     def watch_memory(self, edit: Edit) -> None:
         def load(

@@ -1,0 +1,59 @@
+"""Updates an input that is a slice where it lies, if something has to see its layout afterwards.
+
+A traced graph writes to its inputs only at its end. Until then the new value is a tensor of its
+own, and to give that a slice's strides and offset takes memory the size of the whole buffer.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+from torch.fx import Graph, Node
+
+from .._strides.layouts import is_slice, is_strided
+from . import views
+from .observers import argument, root
+
+aten = torch.ops.aten
+
+
+def last_write(node: Node) -> Node | None:
+    """The `copy_` that ends the update of the input slice which `node` is a new value of."""
+    first = root(node)
+    value = first.meta.get("val")
+    if first is node or first.op != "placeholder" or not (is_strided(value) and is_slice(value)):
+        return None
+    writes = [u for u in first.users if u.target is aten.copy_.default and u.args[0] is first]
+    return max(writes, default=None)
+
+
+def _reads(view: Node, user: Node) -> bool:
+    if user.target in (aten.copy.default, aten.copy_.default):
+        return user.args[1] is view
+    return user.target not in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+
+
+def _is_free(node: Node, write: Node) -> bool:
+    """Whether the input's memory can hold the node's value for as long as that is read."""
+    old = views.readers(argument(write, 0))
+    if node > write or any(user > node and _reads(view, user) for view, user in old):
+        return False
+    if write.args[1] is node:
+        return True
+    return all(user < write for _, user in views.readers(node))
+
+
+def write_early(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
+    """Of these copies, each of its second argument, those that are now made into the input."""
+    done = []
+    for node, write in [(node, last_write(node)) for node in nodes]:
+        if write is None or not _is_free(node, write):
+            continue
+        node.target, node.args = aten.copy_.default, (write.args[0], node.args[1])
+        node.kwargs = {}
+        done.append(node)
+        if write.args[1] is node:
+            write.replace_all_uses_with(node)
+            graph.erase_node(write)
+    return done

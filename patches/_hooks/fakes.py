@@ -1,0 +1,38 @@
+"""Keeps a corrected fake out of torch's cache, so that each compile's record has the correction."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+from torch._subclasses import fake_tensor
+
+from .._infra import record
+from .._infra.edit import Edit, Function
+
+
+def corrected(fake: Tensor, patch: str, op: object, what: str) -> Tensor:
+    record.note_traced(patch, op, what)
+    vars(fake)["strideguard_corrected"] = True
+    return fake
+
+
+def _make_cache_entry(
+    original: Function,
+    self: Any,
+    state: Any,
+    key: Any,
+    func: Any,
+    args: Any,
+    kwargs: Any,
+    output: Any,
+) -> Any:
+    results = output if isinstance(output, (tuple, list)) else [output]
+    if any(hasattr(each, "strideguard_corrected") for each in results):
+        raise fake_tensor._BypassDispatchCache("corrected by strideguard")
+    return original(self, state, key, func, args, kwargs, output)
+
+
+def need_correcting(edit: Edit) -> None:
+    edit.need(fake_tensor, "_BypassDispatchCache")
+    edit.wrap(fake_tensor.FakeTensorMode, "_make_cache_entry", _make_cache_entry)

@@ -1,0 +1,131 @@
+"""Whether anything in a traced graph could tell if a node's result lay otherwise in memory."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx import Node, map_arg
+from torch.fx.passes.shape_prop import _extract_tensor_metadata
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from .._infra import record
+from .._infra.arguments import named_arguments
+from .._strides.examples import example
+from .._strides.formats import passes_on_channels_last
+from .._strides.layouts import is_dense, is_strided, same_layout, same_place
+
+aten = torch.ops.aten
+_KEEP_LAYOUT = (aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default)
+_KEEP_LAYOUT += (aten.diagonal_scatter.default, aten.as_strided_scatter.default)
+_SEE_STRIDES = ("as_strided", "resize", "set", "sym_stride", "sym_storage_offset", "is_")
+# A kernel that users do not call themselves may count on a `.contiguous()` that left no node.
+_PRIVATE = ("_", "native_", "cudnn_", "miopen_", "mkldnn_")
+_TAKE_ANY = ("_softmax", "_log_softmax", "_to_copy", "_unsafe_", "_foreach_", "_assert_async")
+_TAKE_ANY += ("native_layer_norm", "native_batch_norm", "_native_batch_norm", "_upsample_")
+_TAKE_ANY += ("_adaptive_avg_pool", "_prelu_kernel", "_fused_rms_norm", "_low_memory_max_pool")
+_SIZES_ONLY = (aten.sym_size.int, aten.sym_numel.default, aten._local_scalar_dense.default)
+
+
+def argument(node: Node, position: int) -> Any:
+    return node.args[position]
+
+
+def root(node: Node) -> Node:
+    """The first value of the tensor that this node is an updated value of."""
+    while node.target in _KEEP_LAYOUT:
+        node = argument(node, 0)
+    return node
+
+
+def _stays_inside(window: Node, before: torch.Tensor, after: torch.Tensor) -> bool:
+    """Whether an as_strided view counts from the tensor's start, and reads only its elements."""
+    given = map_arg((window.args, window.kwargs), lambda each: each.meta.get("val"))
+    named = named_arguments(aten.as_strided.default, *given)
+    if named.get("storage_offset") is not None or not same_layout(before, after):
+        return False
+    steps = zip(example(named["size"]), example(named["stride"]), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return is_dense(before) and last < example([before.numel()])[0]
+
+
+def _is_handed_back(node: Node, output: Node) -> bool:
+    """Whether it is an input's new value, returned only so that AOTAutograd can copy it in."""
+    first = root(node)
+    written = any(user.target is aten.copy_.default for user in first.users)
+    once = tree_leaves(output.args).count(node) == 1
+    return node is not first and first.op == "placeholder" and once and not written
+
+
+def _can_tell(user: Node, node: Node, value: Any) -> bool:
+    """Whether `user` would do something else if `node` were laid out as `value`."""
+    op = user.target
+    if user.op == "output":
+        return not _is_handed_back(node, user)
+    if op is operator.getitem:
+        return False
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+        return True
+    if op is aten.as_strided.default:
+        return not _stays_inside(user, node.meta["val"], value)
+    if op is aten.as_strided_scatter.default or op is aten.copy_.default:
+        return user.args[0] is node
+    name = op.__name__
+    return (
+        op._schema.is_mutable
+        or name.startswith(_SEE_STRIDES)
+        or (name.startswith(_PRIVATE) and not name.startswith(_TAKE_ANY))
+        or torch.Tag.nondeterministic_seeded in op.tags  # numbers are drawn in memory order
+        or "unbacked_bindings" in user.meta  # its fake cannot be computed twice
+    )
+
+
+def _alike(a: Any, b: Any) -> bool:
+    return all(
+        same_place(x, y) and passes_on_channels_last(x) == passes_on_channels_last(y)
+        for x, y in zip(tree_leaves(a), tree_leaves(b), strict=True)
+        if is_strided(x) and is_strided(y)
+    )
+
+
+def fake_of(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
+    """The op's fake result, with nothing traced or recorded."""
+    with _disable_current_modes(), record.muted(), mode, enable_python_dispatcher():
+        return op(*args, **kwargs)
+
+
+def consequences(node: Node, value: Any) -> dict[Node, Any] | None:
+    """The values that change if the node's is `value`, or None if something could tell."""
+    if not hasattr(value, "fake_mode") or not is_strided(node.meta.get("val")):
+        return None
+    changed = {} if _alike(value, node.meta["val"]) else {node: value}
+    waiting = set(node.users) if changed else set()
+    while waiting:
+        waiting.remove(user := min(waiting))
+        if user.target in _SIZES_ONLY:
+            continue
+        if any(_can_tell(user, n, changed[n]) for n in user.all_input_nodes if n in changed):
+            return None
+        if user.op == "output" or user.target is aten.copy_.default:
+            continue
+        try:
+            args, kwargs = map_arg(
+                (user.args, user.kwargs), lambda n: changed.get(n, n.meta["val"])
+            )
+            result = fake_of(value.fake_mode, user.target, *args, **kwargs)
+            if _alike(result, user.meta["val"]):
+                continue
+        except (RuntimeError, ValueError, AssertionError, KeyError):  # as from a view
+            return None
+        changed[user] = result
+        waiting.update(user.users)
+    return changed
+
+
+def set_value(node: Node, value: Any) -> None:
+    node.meta["val"] = value
+    if "tensor_meta" in node.meta and is_strided(value):
+        node.meta["tensor_meta"] = _extract_tensor_metadata(value)

@@ -1,0 +1,25 @@
+"""Lets rules edit each graph that `make_fx` has traced, for any backend, a subgraph too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule
+from torch.fx.experimental import proxy_tensor
+
+from .._infra.edit import Edit, Function, Rules
+
+
+def _dispatch_trace(original: Function, *args: Any, **kwargs: Any) -> GraphModule:
+    gm = original(*args, **kwargs)
+    if sum(rule(gm) for _, rule in TRACED):
+        gm.recompile()
+    return gm
+
+
+def _hook(edit: Edit) -> None:
+    edit.wrap(proxy_tensor, "dispatch_trace", _dispatch_trace)
+
+
+TRACED = Rules[Callable[[GraphModule], bool]](_hook)  # it returns whether it changed the graph

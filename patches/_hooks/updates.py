@@ -1,0 +1,84 @@
+"""In-place updates as functionalization sees them: what a call writes to, and through which views.
+
+Autograd's `_base` misses views that the trace has, such as the one that ends a matmul, so each
+view is told here where it came from.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_leaves
+
+from .._infra.arguments import named_arguments, written_arguments
+
+_ORIGIN = "_strideguard_origin"
+
+
+class Step(NamedTuple):
+    """One call of a view op."""
+
+    op: OpOverload
+    args: Sequence[Any]  # after the tensor
+    kwargs: Mapping[str, Any]
+    piece: int  # which of its results
+
+    def again(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tree_leaves(self.op(tensor, *self.args, **self.kwargs))[self.piece]
+
+
+class _Origin(NamedTuple):
+    base: FunctionalTensor
+    steps: tuple[Step, ...]
+
+
+def updated_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[FunctionalTensor]:
+    """The arguments whose elements, not whose sizes or strides, a built-in op changes."""
+    if getattr(op, "namespace", None) != "aten" or not op._schema.is_mutable:
+        return []
+    if torch.Tag.inplace_view in op.tags:
+        return []
+    named = named_arguments(op, args, kwargs)
+    written = [value for name, value in named.items() if name in written_arguments(op)]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, FunctionalTensor)]
+
+
+def value_of(tensor: FunctionalTensor) -> torch.Tensor:
+    torch._sync(tensor)
+    return torch._from_functional_tensor(tensor.elem)
+
+
+def set_value(tensor: FunctionalTensor, value: torch.Tensor) -> None:
+    """From now on the tensor stands for `value`, and its base and other views follow."""
+    torch._functionalize_replace(tensor.elem, value)
+    torch._functionalize_commit_update(tensor.elem)
+    torch._sync(tensor)
+
+
+def _origin(tensor: FunctionalTensor) -> _Origin:
+    origin = getattr(tensor, _ORIGIN, None)
+    if origin and torch._C._is_alias_of(origin.base.elem, tensor.elem):  # not so after `set_`
+        return origin
+    return _Origin(tensor, ())
+
+
+def base_of(tensor: FunctionalTensor) -> FunctionalTensor:
+    return _origin(tensor).base
+
+
+def steps_to(tensor: FunctionalTensor) -> tuple[Step, ...]:
+    """The view ops that lead from its base to the tensor."""
+    return _origin(tensor).steps
+
+
+def track_views(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+    is_view = getattr(op, "is_view", False) or op is torch.ops.aten._unsafe_view.default
+    if is_view and isinstance(args[0], FunctionalTensor):
+        base, steps = _origin(args[0])
+        for piece, view in enumerate(result if isinstance(result, (list, tuple)) else [result]):
+            if isinstance(view, FunctionalTensor) and view is not base:
+                setattr(view, _ORIGIN, _Origin(base, (*steps, Step(op, args[1:], kwargs, piece))))

@@ -1,0 +1,75 @@
+"""`suggest_memory_format`, in Python and in C++, for a size that depends on the data."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.sym_node import SymNode
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from .._infra import record
+from .._infra.edit import Function
+from .._strides.examples import evaluate, example, has_unbacked, is_unbacked
+from .._strides.formats import FORMATS
+from .._strides.layouts import is_strided
+
+_WHAT = "takes the memory format of a tensor with a data-dependent size from a typical size"
+
+
+class _Thread(threading.local):
+    guessing = False
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def _guessing() -> Iterator[None]:
+    before, _thread.guessing = _thread.guessing, True
+    try:
+        yield
+    finally:
+        _thread.guessing = before
+
+
+def _tell() -> None:
+    """Once in a compile, where the first such tensor is made: all that follow it are alike."""
+    if not any(done.what.startswith(_WHAT) for done in record.current().actions):
+        record.note_traced("conv.followers", "suggest_memory_format", _WHAT)
+
+
+def python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any]) -> bool:
+    if not is_unbacked((*shape, *strides)):
+        return original(shape, strides)
+    if answer := original(example(shape), example(strides)):
+        _tell()
+    return answer
+
+
+def guard_bool(original: Function, self: SymNode, file: str, line: int) -> bool:
+    if _thread.guessing:
+        return bool(evaluate(self.expr, self.shape_env))
+    return original(self, file, line)
+
+
+def frozen_convolution(original: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The meta of the op that freezing puts in asks the C++ rule about a tensor of its own."""
+    with _guessing() if has_unbacked(x) else nullcontext():
+        return original(x, *args, **kwargs)
+
+
+def answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Tensor:
+    """The C++ rule cannot be wrapped, but each tensor remembers its first answer."""
+    tensor = original(*args, **kwargs)
+    symbolic = tensor._has_symbolic_sizes_strides
+    if symbolic and is_strided(tensor) and tensor.dim() in FORMATS and has_unbacked(tensor):
+        with _guessing(), _disable_current_modes(), no_dispatch():
+            torch.ops.aten.is_strides_like_format(tensor, FORMATS[tensor.dim()])
+        _tell()
+    return tensor
