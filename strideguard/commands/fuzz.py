@@ -16,6 +16,7 @@ from ._device import device_for
 def main(options: argparse.Namespace) -> int:
     options.device = device_for(options.device)
     journal = Journal(options.out, {"torch": str(torch.__version__), "device": options.device})
+    options.edition = journal.edition
     seeds = range(options.seed, options.seed + options.count)
     if can_fork():
         warm_up(options.device)

@@ -47,11 +47,15 @@ Move = Callable[["Builder", Variable], str]
 
 
 class Builder(random.Random):
-    def __init__(self, seed: int, moves: Mapping[Move, int]) -> None:
+    def __init__(self, seed: int, moves: Mapping[Move, int], edition: int) -> None:
         super().__init__(seed)
         self.moves = moves
         sizes = self.choice(["static", "static", "dynamic", "unbacked"])
         self.case = Case(sizes=sizes, padding=self.random() < 0.35, grad=self.random() < 0.3)
+        if edition > 1:
+            backend = self.choice(["inductor"] * 6 + ["aot_eager"] * 3 + ["eager"])
+            sliced = sizes == "static" and self.random() < 0.3
+            self.case = dataclasses.replace(self.case, backend=backend, sliced=sliced)
         self.names: list[str] = []
         self.scopes: list[dict[str, Any]] = []
 

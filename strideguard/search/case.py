@@ -19,12 +19,14 @@ from ..harness.compiled.setting import Setting
 from ..harness.core import repro
 from ..harness.core.calls import Call
 from ..harness.core.layouts import derive
-from . import probes
+from . import control, probes
 
 BATCH = -1  # in a shape: the size that differs from call to call
 _BATCHES = {"static": (4,), "dynamic": (5, 7), "unbacked": (5, 7)}
 MASKED = 8  # the rows that an unbacked batch is picked from
 NAMES = {"torch": torch, "F": F, "sense": probes.sense, "sense_": probes.sense_}
+NAMES |= {"branch": control.branch, "loop": control.loop}
+_SLICES = 7  # calls of a sliced case, each with its inputs further into their storage
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Input:
     layout: str = "contiguous"
 
     def make(self, call: int, case: Case, device: str, dtype: torch.dtype) -> torch.Tensor:
-        batch = _BATCHES[case.sizes][call]
+        batch = _BATCHES[case.sizes][0 if case.sliced else call]
         if self.name == "keep":
             return (torch.arange(MASKED) * 3 % MASKED < batch).to(device)
         if self.name == "flag":
@@ -46,6 +48,13 @@ class Input:
         tensor = derive(values.to(device, dtype), self.layout)
         if not tensor.is_contiguous():  # as_strided may read the gaps
             tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num_(0.5)
+        if case.sliced:
+            own = tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num(0.5)
+            memory = torch.cat([torch.arange(8 * call).to(own).sin(), own, own.new_ones(8)])
+            offset = tensor.storage_offset() + 8 * call
+            tensor = tensor.new_empty(0).set_(
+                memory.untyped_storage(), offset, shape, tensor.stride()
+            )
         return tensor.requires_grad_(case.grad)
 
 
@@ -57,10 +66,12 @@ class Case:
     sizes: str = "static"
     padding: bool = False
     grad: bool = False
+    backend: str = "inductor"
+    sliced: bool = False
 
     @property
     def call_count(self) -> int:
-        return len(_BATCHES[self.sizes])
+        return _SLICES if self.sliced else len(_BATCHES[self.sizes])
 
     def source(self) -> str:
         head = f"def fn({', '.join(each.name for each in self.inputs)}):"
@@ -88,7 +99,9 @@ class Case:
         config = (
             {"padding_stride_threshold": 4, "padding_alignment_bytes": 32} if self.padding else {}
         )
-        return Setting(patches, padding=self.padding, config=config, fullgraph=True)
+        return Setting(
+            patches, padding=self.padding, config=config, fullgraph=True, backend=self.backend
+        )
 
     def operations(self) -> list[str]:
         """The names of what the lines call."""
@@ -113,7 +126,10 @@ class Case:
 
     def script(self, message: str, device: str, patches: frozenset[str]) -> str:
         """A standalone repro."""
-        ops = inspect.getsource(probes).partition('"""\n')[2].replace("import torch\n\n", "", 1)
+        ops, flow = (
+            inspect.getsource(each).partition('"""\n')[2].replace("import torch\n", "", 1)
+            for each in (probes, control)
+        )
         with torch.set_grad_enabled(self.grad):
             return repro.script(
                 message,
@@ -121,6 +137,7 @@ class Case:
                 # As in the workers: ATen picks a convolution's kernel by it.
                 "torch.set_num_threads(1)" * ("conv" in self.source()),
                 ops * ("sense" in self.source()),
+                flow * bool({"branch", "loop"} & set(self.operations())),
                 self.source(),
                 repro.calls_function(self.calls(device), values=False),
                 comparison("fn", "calls", self.setting(patches)),

@@ -45,7 +45,7 @@ def _in_worker(options: argparse.Namespace, case: Case, side: str) -> Failure | 
 
 
 def _try_seed(options: argparse.Namespace, task: tuple[int, str]) -> Failure | None:
-    return _in_worker(options, generate(task[0]), task[1])
+    return _in_worker(options, generate(task[0], options.edition), task[1])
 
 
 def _as_failure(result: Any) -> Failure | None:
@@ -58,7 +58,7 @@ def _as_failure(result: Any) -> Failure | None:
 
 def _shrink(options: argparse.Namespace, task: tuple[int, str, Failure]) -> tuple[Case, Failure]:
     seed, side, failure = task
-    failures = {(case := generate(seed)): failure}
+    failures = {(case := generate(seed, options.edition)): failure}
 
     def fails(candidate: Case) -> bool:
         work = functools.partial(_in_worker, options, side=side)
@@ -81,7 +81,7 @@ def _finished(journal: Journal, seeds: range) -> dict[int, dict[str, Any]]:
 
 def _findings(journal: Journal, seeds: range) -> dict[int, Finding]:
     return {
-        seed: Finding.of(generate(seed), record)
+        seed: Finding.of(generate(seed, journal.edition), record)
         for seed, record in _finished(journal, seeds).items()
         if is_checked(record) and any(record[side] for side in SIDES)
     }

@@ -8,10 +8,10 @@ import torch
 
 from .builder import Builder
 from .case import Case
-from .moves import MOVES
+from .moves import EDITION, MOVES
 
 
-def generate(seed: int) -> Case:
+def generate(seed: int, edition: int = EDITION) -> Case:
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        return Builder(seed, MOVES).build()
+        return Builder(seed, MOVES[edition], edition).build()

@@ -8,13 +8,15 @@ from typing import Any
 
 from ..harness.core.errors import UsageError
 
-FORMAT = 1
+FORMAT = 2  # the same lines as in 1, for programs from the next edition of the generator
+_EDITIONS = {1: 1, 2: 2}
 
 
 class Journal:
     def __init__(self, folder: Path, run: dict[str, Any]) -> None:
         """`run` says what was tested. Results for anything else are not mixed with these."""
         self.path = folder / "results.jsonl"
+        self.edition = _EDITIONS[FORMAT]  # of the generator, whose seeds these are
         self.records: dict[int, dict[str, Any]] = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -32,7 +34,9 @@ class Journal:
                 raise UsageError(
                     f"line {number} of {self.path} is damaged; remove it, or give another --out"
                 ) from error
-            if number == 1 and record != head:
+            if number == 1 and any(record == {**head, "format": each} for each in _EDITIONS):
+                self.edition = _EDITIONS[record["format"]]
+            elif number == 1:
                 raise UsageError(
                     f"{self.path} holds results for {record}, not for {head}; give another --out"
                 )

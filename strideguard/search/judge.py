@@ -16,6 +16,7 @@ from .case import Case
 from .causes import EAGER_VARIES, OVERWRITTEN, ROUNDING, WINDOW_ESCAPES, Failure, excuse_for
 from .moves import places
 
+_MOST_COMPILES = 2  # one for the first offset, and one for any
 # Layouts are settled before C++ is generated, and without vector code that compiles faster.
 _QUICK = {"compile_threads": 1, "cpp.simdlen": 1}
 
@@ -101,7 +102,12 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
             with torch._inductor.config.patch(_QUICK):
                 outcome = trial(fn, case.calls(device, dtype), case.setting(patches), ignore)
         where = _where(str(outcome.error))
-        return [Failure(fault.kind, fault.message + where) for fault in outcome.differences]
+        found = [Failure(fault.kind, fault.message + where) for fault in outcome.differences]
+        if case.sliced and outcome.graphs > _MOST_COMPILES:
+            found.append(
+                Failure("recompiles", f"{outcome.graphs} graphs for {outcome.calls_made} slices")
+            )
+        return found
 
     fn = case.function()
     found = attempt(fn)

@@ -13,12 +13,15 @@ import torch
 
 from .builder import Builder, Move, Variable
 
-MOVES: dict[Move, int] = {}
+# Stored results name programs by their seed, so each edition of the generator stays as it is.
+EDITION = 2
+MOVES: dict[int, dict[Move, int]] = {edition: {} for edition in range(1, EDITION + 1)}
 
 
-def _move(weight: int) -> Callable[[Move], Move]:
+def _move(weight: int, since: int = 1) -> Callable[[Move], Move]:
     def register(move: Move) -> Move:
-        MOVES[move] = weight
+        for edition in range(since, EDITION + 1):
+            MOVES[edition][move] = weight
         return move
 
     return register
@@ -217,3 +220,31 @@ def branch(b: Builder, x: Variable) -> str:
 @_move(4)
 def custom_op(b: Builder, x: Variable) -> str:
     return f"sense({x})"
+
+
+# They keep the shape, and between them give every kind of layout, traced rightly by torch or not.
+_BODIES = [
+    "t.sin()",
+    "F.logsigmoid(t)",
+    "2 ** t.tanh()",
+    "t.softmax(-1)",
+    "t.roll(1, 0)",
+    "t.cumsum(0)",
+    "t.cos().cumsum_(0)",
+    "t.masked_fill(t > 0.1, 0.5)",
+    "t.contiguous().tanh()",
+    "t.mT.contiguous().mT + 1",
+    "F.layer_norm(t, t.shape[-1:], eps=0.1)",
+    "F.batch_norm(t, None, None, training=True, eps=0.1)",
+]
+
+
+@_move(3, since=2)
+def unlike_branches(b: Builder, x: Variable) -> str:
+    first, second = b.sample([*_BODIES, "sense(t)", "sense(t.flip(0))"], 2)
+    return f"branch({b.flag()}, lambda t: {first}, lambda t: {second}, {x})"
+
+
+@_move(2, since=2)
+def loop(b: Builder, x: Variable) -> str:
+    return f"loop({b.choice(['while', 'while', 'scan'])!r}, lambda t: {b.choice(_BODIES)}, {x})"

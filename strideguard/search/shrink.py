@@ -45,10 +45,13 @@ def _simpler(case: Case) -> Iterator[Case]:
         if name is None:
             yield change(lines=rest)
         else:  # what used the line's result uses its first operand
-            bypass = functools.partial(re.sub, rf"\b{name}\b", _words(line)[1])
+            operand = next(word for word in _words(line)[1:] if word != "flag")
+            bypass = functools.partial(re.sub, rf"\b{name}\b", operand)
             yield change(lines=tuple(map(bypass, rest)), outputs=tuple(map(bypass, case.outputs)))
     if case.grad:
         yield change(grad=False)
+    if case.sliced:
+        yield change(sliced=False)
     if case.padding:
         yield change(padding=False)
     if case.sizes == "dynamic":

@@ -1,11 +1,18 @@
+import hashlib
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+import strideguard
 from strideguard import cli
+from strideguard.activation import registry
 from strideguard.activation.selection import DEFAULT
 from strideguard.harness.core.errors import UsageError
+from strideguard.patches import OLDEST, Patch
+from strideguard.patches.view import input_offset
 from strideguard.search import fuzz
 from strideguard.search.case import BATCH, Case, Input
 from strideguard.search.causes import excuse_for
@@ -33,9 +40,19 @@ def test_programs_are_seeded_varied_and_run_in_eager():
     cases = [generate(seed) for seed in range(60)]
     assert cases[:5] == [generate(seed) for seed in range(5)]
     assert {case.sizes for case in cases} == {"static", "dynamic", "unbacked"}
-    assert {"as_strided", "conv2d", "cat", "sense", "sense_", "cond", "matmul"} <= {
-        name for case in cases for name in case.operations()
-    }
+    assert {
+        "as_strided",
+        "conv2d",
+        "cat",
+        "sense",
+        "sense_",
+        "cond",
+        "matmul",
+        "branch",
+        "loop",
+    } <= {name for case in cases for name in case.operations()}
+    assert {case.backend for case in cases} == {"inductor", "aot_eager", "eager"}
+    assert any(case.sliced for case in cases)
     for case in cases[:20]:
         assert Case.from_dict(json.loads(json.dumps(case.to_dict()))) == case
         for args, _ in case.calls("cpu") if "cond" not in case.operations() else ():
@@ -91,7 +108,7 @@ def test_a_seeded_slice_has_no_fault_with_the_patches(tmp_path, capsys):
 
 
 def test_a_finding_is_shrunk_written_and_kept_across_an_interruption(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(fuzz, "generate", lambda seed: FAULTY)
+    monkeypatch.setattr(fuzz, "generate", lambda seed, edition: FAULTY)
     arguments = ["fuzz", "--device=cpu", "--count=1", "--workers=1", "--out", str(tmp_path)]
     add = Journal.add
 
@@ -121,3 +138,44 @@ def test_results_of_another_run_or_damaged_ones_are_left_alone(tmp_path):
     (tmp_path / "results.jsonl").write_bytes(before + b"rubbish\n")
     with pytest.raises(UsageError, match=r"line 3 of .* is damaged"):
         Journal(tmp_path, {"torch": "2.11"})
+
+
+def test_the_first_edition_of_the_generator_stays_as_it_was_released():
+    sources = "".join(generate(seed, 1).source() for seed in range(40))
+    assert hashlib.sha256(sources.encode()).hexdigest().startswith("a55b0295bfcf54d1")
+
+
+def test_results_of_format_1_open_and_resume_with_their_own_programs(tmp_path, capsys):
+    shutil.copy(Path(__file__).with_name("format_1.jsonl"), stored := tmp_path / "results.jsonl")
+    stored.write_text(before := stored.read_text().replace("2.13.0+cpu", torch.__version__))
+    arguments = ["fuzz", "--device=cpu", "--seed=7", "--count=7", "--shrink=none"]
+    assert cli.main([*arguments, "--out", str(tmp_path)]) == 0
+    assert "7 programs" in capsys.readouterr().out and stored.read_text().startswith(before)
+    assert "F.conv3d(v2, x2, x3, stride=2)" in (tmp_path / "repro_11.py").read_text()
+    assert Journal(tmp_path, {"torch": torch.__version__, "device": "cpu"}).edition == 1
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "v0 = branch(flag, lambda t: F.logsigmoid(t), lambda t: t.sin(), x0)",
+        "v0 = loop('while', lambda t: F.logsigmoid(t), x0)",
+    ],
+)
+def test_control_flow_that_a_corrected_op_would_break_is_caught(line, monkeypatch):
+    inputs = Input("x0", (BATCH, 6), "permuted"), Input("flag")
+    case = Case(inputs, (line,), ("v0",), backend="aot_eager")
+    assert failure_of(case, frozenset(), "cpu") is None
+    assert failure_of(case, DEFAULT, "cpu") is None
+    monkeypatch.setitem(registry._ALL, "view.branches", Patch(fixed_in=OLDEST))
+    monkeypatch.setitem(registry._ALL, "view.carries", Patch(fixed_in=OLDEST))
+    assert failure_of(case, DEFAULT, "cpu").kind == "crash"
+    strideguard.deactivate()
+
+
+def test_a_compile_for_every_slice_is_caught(monkeypatch):
+    line = "v0 = x0.as_strided((2, 2), (6, 1), 0) + 1"
+    case = Case((Input("x0", (BATCH, 6)),), (line,), ("v0",), sliced=True)
+    assert failure_of(case, DEFAULT, "cpu") is None
+    monkeypatch.setattr(input_offset, "_has_changed", lambda source, offset: False)
+    assert failure_of(case, DEFAULT, "cpu").kind == "recompiles"

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._inductor.compile_fx
 
 from ...patches._infra.compat import call_with_known
 from ..core.calls import Call
@@ -25,7 +24,7 @@ class Compiled:
         self, fn: Callable[..., Any], setting: Setting, backend: Backend | None = None
     ) -> None:
         self.setting, self.graphs, self._ran = setting, 0, False
-        self._backend = backend or torch._inductor.compile_fx.compile_fx
+        self._backend = backend or torch._dynamo.lookup_backend(setting.backend)
 
         def entry(*args: Any, **kwargs: Any) -> Any:
             return fn(*args, **kwargs)

@@ -46,6 +46,7 @@ def comparison(fn: str, calls: str, setting: Setting) -> str:
         "dynamic": {"static": False, "dynamic": True}.get(setting.sizes),
         "config": setting.inductor_config() or None,
         "export": setting.export or None,
+        "backend": None if setting.backend == "inductor" else setting.backend,
     }
     given = "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)
     patched = "import strideguard  # the fault shows with the patches on\n\n" * bool(

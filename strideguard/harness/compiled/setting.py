@@ -27,6 +27,7 @@ class Setting:
     interpret: bool = False
     config: Mapping[str, Any] = field(default_factory=dict)
     fullgraph: bool = False
+    backend: str = "inductor"
 
     def __str__(self) -> str:
         patches = {frozenset(): "patches off", selection.DEFAULT: "patches on"}

@@ -25,6 +25,7 @@ class Outcome:
     wrong_fakes: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     calls_made: int = 0
+    graphs: int = 0
     error: Exception | None = None
 
 
@@ -83,6 +84,7 @@ def _trial(
             by_chance |= bool(random_names) and program.watch.is_random
             if outcome.differences:
                 break
+        outcome.graphs = compiled.graphs
         if compiled.graphs > outcome.calls_made:
             outcome.notes.append("the code between graph breaks, which runs eagerly")
     return outcome, by_chance

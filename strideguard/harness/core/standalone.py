@@ -45,7 +45,12 @@ def tensor(
 
 
 def against_eager(
-    fn: Any, calls: Any, dynamic: Any = None, config: Any = None, export: bool = False
+    fn: Any,
+    calls: Any,
+    dynamic: Any = None,
+    config: Any = None,
+    export: bool = False,
+    backend: str = "inductor",
 ) -> None:
     from torch.utils._pytree import tree_leaves
 
@@ -65,7 +70,7 @@ def against_eager(
             package = torch._inductor.aoti_compile_and_package(torch.export.export(fn, calls()[0]))
             compiled = torch._inductor.aoti_load_package(package)
         else:
-            compiled = torch.compile(fn, fullgraph=True, dynamic=dynamic)
+            compiled = torch.compile(fn, fullgraph=True, dynamic=dynamic, backend=backend)
         for args, same_args in zip(calls(), calls(), strict=True):
             want, got = observe(fn, args), observe(compiled, same_args)
             torch.testing.assert_close(got[0], want[0], rtol=1e-3, atol=1e-3, equal_nan=True)

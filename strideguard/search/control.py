@@ -1,0 +1,25 @@
+"""Control flow that is plain Python in eager, where torch's own would trace. Repros contain it."""
+
+from typing import Any
+
+import torch
+from torch._higher_order_ops.scan import scan
+
+
+def branch(flag: torch.Tensor, first: Any, second: Any, x: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        y = torch.cond(flag, first, second, (x,))
+    else:
+        y = first(x) if flag else second(x)
+    return y.clone(memory_format=torch.contiguous_format)  # no one layout is right for both
+
+
+def loop(kind: str, step: Any, x: torch.Tensor) -> torch.Tensor:
+    if not torch.compiler.is_compiling():
+        y = step(step(x))
+    elif kind == "scan":
+        y = scan(lambda t, n: (step(t), n + 1), x, x.new_zeros(2, 1))[0]
+    else:
+        start = torch.zeros((), dtype=torch.long, device=x.device)
+        y = torch.while_loop(lambda n, t: n < 2, lambda n, t: (n + 1, step(t)), (start, x))[1]
+    return y.clone(memory_format=torch.contiguous_format)
