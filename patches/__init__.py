@@ -31,14 +31,16 @@ class Patch(NamedTuple):
         return self.broken_from <= version and (self.fixed_in is None or version < self.fixed_in)
 
 
-# Machinery that patches depend on; users do not select it.
+# Machinery that patches depend on; users do not select it. Some waits for the very module that it
+# wraps, since importing that from another stage could meet a module that is half imported.
 SUPPORT = {
     "_infra.frames": Patch(DYNAMO),
-    "_infra.precompile": Patch(DYNAMO),
+    "_infra.precompile": Patch("torch._dynamo.package"),
     "_infra.cache": Patch(),
     "_hooks.traced": Patch(),
     "_hooks.order": Patch(),
     "_hooks.marks": Patch(TORCH),
+    "_hooks.early_write": Patch("torch._functorch._aot_autograd.graph_compile"),
     "_hooks.restride": Patch(requires=("_hooks.traced",)),
 }
 ALWAYS = ("_infra.frames", "_infra.precompile", "_infra.cache")
@@ -47,7 +49,7 @@ _PINS = ("_hooks.traced", "_hooks.order")
 _VIEWS = ("view.freeze", "view.as_strided", "view.dtype", "view.control_flow", "view.outputs")
 # Making one op's traced strides right can make two branches, or a loop's carry, disagree.
 _RETRACE = ("view.branches", "view.carries")
-_RESTRIDE = ("_hooks.marks", "_hooks.restride", "aten.results", *_RETRACE)
+_RESTRIDE = ("_hooks.marks", "_hooks.early_write", "_hooks.restride", "aten.results", *_RETRACE)
 
 PATCHES = {
     "conv.lowering": Patch(requires=("_hooks.order",)),

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -70,3 +71,15 @@ def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
     number = first + next(n for n, line in enumerate(lines) if text in line)
     return f"{inspect.getsourcefile(function)}:{number}"
+
+
+LIBRARY = torch.library.Library("test_ops", "FRAGMENT")
+_numbers = itertools.count()
+
+
+def define(schema, kernel, fake, tags=()):
+    name = f"op{next(_numbers)}"
+    LIBRARY.define(name + schema, tags=tags)
+    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"test_ops::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.test_ops, name).default

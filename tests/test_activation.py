@@ -6,6 +6,7 @@ import torch
 import torch._inductor.compile_fx
 from torch._dynamo.utils import counters
 from torch._inductor import graph, ir, lowering
+from torch._inductor.fx_passes import reinplace
 from torch._inductor.utils import fresh_cache
 
 import strideguard
@@ -139,7 +140,7 @@ def caught_while_activating():
 def test_a_changed_seam_skips_the_patch_whole_with_those_that_need_it(monkeypatch):
     strideguard.deactivate()
     stock = lowering.lowerings[torch.ops.aten.as_strided.default]
-    monkeypatch.setattr(torch._inductor.fx_passes.post_grad, "same_meta", lambda a, b, c: False)
+    monkeypatch.setattr(reinplace, "scatter_always_uses_mutation", lambda a, b: False)
     (message,) = caught_while_activating()
     assert message.startswith("strideguard: skipped view.as_strided, view.input_offset, ops.")
     assert lowering.lowerings[torch.ops.aten.as_strided.default] is stock
@@ -147,7 +148,7 @@ def test_a_changed_seam_skips_the_patch_whole_with_those_that_need_it(monkeypatc
     assert rows["view.dtype"].state == "active" and rows["ops.mutation"].state == "unavailable"
     assert_expected_inline(
         rows["ops.mutation"].reason,
-        """depends on view.as_strided: torch._inductor.fx_passes.post_grad.same_meta takes (a, b, c), not (node1, node2)""",  # noqa: E501
+        """depends on view.as_strided: torch._inductor.fx_passes.reinplace.scatter_always_uses_mutation takes (a, b), not (node)""",  # noqa: E501
     )
     strideguard.deactivate()
 

@@ -7,12 +7,16 @@ own, and to give that a slice's strides and offset takes memory the size of the 
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
+from torch._functorch._aot_autograd import graph_compile
 from torch.fx import Graph, Node
 
+from .._infra import record
+from .._infra.edit import Edit, Function
 from .._strides.layouts import is_slice, is_strided
-from . import views
+from . import marks, views
 from .observers import argument, root
 
 aten = torch.ops.aten
@@ -36,7 +40,7 @@ def _reads(view: Node, user: Node) -> bool:
 
 def _is_free(node: Node, write: Node) -> bool:
     """Whether the input's memory can hold the node's value for as long as that is read."""
-    old = views.readers(argument(write, 0))
+    old = views.readers(argument(write, 0), lambda n: None if n is write else views.aliased(n))
     if node > write or any(user > node and _reads(view, user) for view, user in old):
         return False
     if write.args[1] is node:
@@ -57,3 +61,23 @@ def write_early(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
             write.replace_all_uses_with(node)
             graph.erase_node(write)
     return done
+
+
+def _inference_graph(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """For other backends, once AOTAutograd has checked the graph. `restride` serves Inductor."""
+    before, marks.thread.in_inference = marks.thread.in_inference, True
+    try:
+        result = original(*args, **kwargs)
+    finally:
+        marks.thread.in_inference = before
+    if not record.thread.in_inductor:
+        gm = result[0]
+        kept = (n for n in gm.graph.nodes if marks.is_marked(n))
+        if in_place := write_early(gm.graph, kept):
+            gm.recompile()
+        marks.close(gm, in_place)
+    return result
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(graph_compile, "aot_dispatch_base_graph", _inference_graph)

@@ -6,7 +6,8 @@ those that nothing can tell from their source are taken out again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -19,12 +20,19 @@ from .._infra.edit import Edit
 from .._infra.record import Action
 from .._strides.examples import example
 from .._strides.formats import FORMATS, has_format, leads_to_channels_last, looks_channels_last
-from .._strides.layouts import dense, is_dense, order_of
-from . import early_write, observers
+from .._strides.layouts import dense, is_dense, is_slice, order_of
+from . import observers, views
 from .tracing import TRACED
 
 _KEY = "strideguard_restride"
 aten = torch.ops.aten
+
+
+class _Thread(threading.local):
+    in_inference = False  # of AOTAutograd, where `early_write` has the last word
+
+
+thread = _Thread()
 
 
 class Why(NamedTuple):
@@ -48,16 +56,16 @@ def tell(node: Node, copies: bool) -> None:
         record.add(done._replace(what=f"{done.what}; {record.cost(copies)}"))
 
 
-def marked(why: Why | None, op: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Call a copying op. It is left unmarked, to stay whatever follows, if there is no `why`."""
+def marked(why: Why, op: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Call a copying op, and mark its node if it gets one."""
     mode = get_proxy_mode()
-    graph = mode.tracer.graph if mode and why else None
+    graph = mode.tracer.graph if mode else None
     last = graph and next(iter(reversed(graph.nodes)), None)
     copy = op(*args, **kwargs)
     node = graph and next(iter(reversed(graph.nodes)), None)
-    if why and node and node is not last and node.target is op:
+    if node and node is not last and node.target is op:
         node.meta[_KEY] = tuple(record.action(*why)) if record.is_program() else ()
-    elif why:
+    else:
         record.note_traced(*why)
     return copy
 
@@ -76,7 +84,7 @@ def in_order(tensor: Tensor, order: Sequence[int], call: Callable[..., Any]) -> 
     return call(aten.permute.default, copy, [list(order).index(d) for d in range(rank)])
 
 
-def reordered(tensor: Tensor, order: Sequence[int], why: Why | None) -> Tensor:
+def reordered(tensor: Tensor, order: Sequence[int], why: Why) -> Tensor:
     """The tensor, dense and with its dimensions in `order`."""
 
     def call(op: Any, *args: Any, **kwargs: Any) -> Tensor:
@@ -94,7 +102,12 @@ def relaid(tensor: Tensor, like: Tensor, why: Why) -> Tensor:
 
 def _drop(node: Node, source: Node) -> bool:
     """Put `source` in the node's place, unless something could tell."""
-    changed = observers.consequences(node, source.meta.get("val"))
+    value = source.meta.get("val")
+    # The fake of aten.copy has memory around a slice, but Inductor's result has none.
+    surrounds = node.target is aten.as_strided_scatter.default and is_slice(value)
+    if surrounds and any("as_strided" in str(user.target) for _, user in views.readers(node)):
+        return False
+    changed = observers.consequences(node, value)
     if changed is None:
         return False
     for each, value in changed.items():
@@ -125,6 +138,16 @@ def _earlier_copy(node: Node) -> Node | None:
     return found if only_a_layout and len(found.users) == 1 and not is_marked(found) else None
 
 
+def close(gm: GraphModule, in_place: Collection[Node]) -> None:
+    """Record the marked copies that are left in a graph which no later stage of ours will see."""
+    for module in gm.modules():
+        for node in filter(
+            is_marked, module.graph.nodes if isinstance(module, GraphModule) else ()
+        ):
+            tell(node, copies=node not in in_place)
+            del node.meta[_KEY]
+
+
 def _settle(gm: GraphModule) -> bool:
     nodes = [node for node in gm.graph.nodes if is_marked(node)]
     if not nodes:
@@ -135,13 +158,8 @@ def _settle(gm: GraphModule) -> bool:
     for node in reversed(nodes):
         if not _drop(node, source_of(node)) and (earlier := _earlier_copy(node)):
             _drop(earlier, observers.argument(earlier, 0))
-    if not record.thread.in_inductor:
-        is_joint = any(node.name.startswith("tangents") for node in gm.graph.nodes)
-        kept = [node for node in gm.graph.nodes if is_marked(node)]
-        in_place = [] if is_joint else early_write.write_early(gm.graph, kept)
-        for node in kept:  # under Inductor, `restride` knows better what they cost
-            tell(node, copies=node not in in_place)
-            del node.meta[_KEY]
+    if not (record.thread.in_inductor or thread.in_inference):
+        close(gm, in_place=())
     return True
 
 

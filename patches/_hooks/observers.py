@@ -16,7 +16,7 @@ from .._infra import record
 from .._infra.arguments import named_arguments
 from .._strides.examples import example
 from .._strides.formats import passes_on_channels_last
-from .._strides.layouts import is_dense, is_strided, same_layout, same_place
+from .._strides.layouts import is_dense, is_slice, is_strided, same_layout, same_place
 
 aten = torch.ops.aten
 _KEEP_LAYOUT = (aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default)
@@ -85,7 +85,9 @@ def _can_tell(user: Node, node: Node, value: Any) -> bool:
 
 def _alike(a: Any, b: Any) -> bool:
     return all(
-        same_place(x, y) and passes_on_channels_last(x) == passes_on_channels_last(y)
+        same_place(x, y)
+        and is_slice(x) == is_slice(y)
+        and passes_on_channels_last(x) == passes_on_channels_last(y)
         for x, y in zip(tree_leaves(a), tree_leaves(b), strict=True)
         if is_strided(x) and is_strided(y)
     )

@@ -6,15 +6,18 @@ stand between an update and the input that Inductor would have made it on in pla
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._inductor import compile_fx
+from torch._ops import HigherOrderOperator
 from torch.fx import Graph, GraphModule, Node
 
 from .._infra.edit import Edit, Function
 from . import early_write, marks, traced
 from .noops import KEEP
+from .observers import argument
 
 aten = torch.ops.aten
 # Their fake values are computed again from their inputs', which would fail on other strides.
@@ -23,7 +26,7 @@ _BY_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.view_as_complex, a
 
 def reads_strides(node: Node) -> bool:
     return (
-        isinstance(node.target, torch._ops.HigherOrderOperator)
+        isinstance(node.target, HigherOrderOperator)
         or node.target is aten.view.dtype
         or getattr(node.target, "overloadpacket", None) in _BY_STRIDES
     )
@@ -66,7 +69,19 @@ def _is_computed(node: Node) -> bool:
     return torch.Tag.pointwise in getattr(node.target, "tags", ())
 
 
+def _retraced(gm: GraphModule) -> Iterator[str]:
+    """The bodies that a later pass traces again as a while_loop's, and which need their copies."""
+    for node in gm.graph.nodes:
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() in (
+            "scan",
+            "map_impl",
+        ):
+            yield argument(node, 0).target
+
+
 def _post_grad(original: Function, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    for name in _retraced(gm):
+        marks.close(getattr(gm, name), in_place=())
     if any(map(marks.is_marked, gm.graph.nodes)):
         _drop_copies(gm.graph)
     result = original(gm, *args, **kwargs)

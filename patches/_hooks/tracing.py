@@ -13,7 +13,9 @@ from .._infra.edit import Edit, Function, Rules
 
 def _dispatch_trace(original: Function, *args: Any, **kwargs: Any) -> GraphModule:
     gm = original(*args, **kwargs)
-    if sum(rule(gm) for _, rule in TRACED):
+    with proxy_tensor.disable_proxy_modes_tracing():  # or arithmetic on sizes would add nodes
+        changed = [rule(gm) for _, rule in TRACED]
+    if any(changed):
         gm.recompile()
     return gm
 

@@ -47,8 +47,11 @@ def lies_in(tensor: torch.Tensor, order: Sequence[int]) -> bool:
 
 
 def is_slice(tensor: torch.Tensor) -> bool:
-    """Whether it has an offset or gaps, and so other memory around its elements."""
-    whole = example([tensor.storage_offset()]) == [0] and lies_in(tensor, order_of(tensor))
+    """Whether its storage has other memory before, between or after its elements."""
+    offset, count, room = example(
+        [tensor.storage_offset(), tensor.numel(), tensor.untyped_storage().nbytes()]
+    )
+    whole = offset == 0 and is_dense(tensor) and room <= max(count, 1) * tensor.itemsize
     return not whole and not may_overlap(tensor)
 
 

@@ -26,7 +26,7 @@ from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit
 from .._strides.examples import has_unbacked
-from .._strides.layouts import lies_in, same_place
+from .._strides.layouts import is_slice, lies_in, same_place
 
 aten = torch.ops.aten
 Scatter = Callable[[], object]
@@ -56,9 +56,14 @@ def _unfolded(x: Tensor, dim: int, size: int, step: int, scatters: list[Scatter]
     """`x.unfold` for windows that do not overlap, by ops whose way back is right."""
     dim %= x.dim()
     count = (x.size(dim) - size) // step + 1
-    if count * step <= x.size(dim):
+    if size == step and count * step == x.size(dim):
+        return x.unflatten(dim, (count, size)).movedim(dim + 1, -1)
+    # The last gap may be cut short. And other backends put a slice back by cloning its storage.
+    if count * step <= x.size(dim) and (
+        record.thread.in_inductor or not is_slice(value_of(base_of(x)))
+    ):
         rows = x.narrow(dim, 0, count * step).unflatten(dim, (count, step))
-    else:  # the gap after the last window is cut short, so they are no slice of anything
+    else:
         index = torch.arange(x.size(dim), device=x.device).unfold(0, size, step).flatten()
         picked = x.index_select(dim, index)
         scatters.append(partial(x.index_copy_, dim, index, picked))

@@ -29,7 +29,7 @@ from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import example
 from .._strides.formats import in_words
-from .._strides.layouts import dense, is_dense, is_strided, lies_in, order_of
+from .._strides.layouts import is_dense, is_strided, lies_in, order_of
 
 _NAME = "view.branches"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
@@ -42,23 +42,22 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def _describe(tensor: Tensor) -> list[Any]:
-    return [tensor.dtype, tensor.device, *map(str, tensor.shape), order_of(tensor)]
-
-
-def _need_no_merging(a: Tensor, b: Tensor) -> bool:
+def _share_their_sizes(a: Tensor, b: Tensor) -> bool:
+    """Symbolic ones from outside the branches, which torch before 2.14 cannot merge strides for."""
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-    if not (a._has_symbolic_sizes_strides and is_dense(a) and is_dense(b)):
+    if torch_version() >= (2, 14) or not a._has_symbolic_sizes_strides:
         return False
-    outer = free_unbacked_symbols(list(_thread.operands))  # any other is from inside a branch
-    return _describe(a) == _describe(b) and free_unbacked_symbols(a) <= outer
+    first, second = ([t.dtype, t.device, *map(str, t.shape)] for t in (a, b))
+    outer = free_unbacked_symbols(list(_thread.operands))
+    return first == second and free_unbacked_symbols(a) <= outer
 
 
 def _merge(original: Function, a: Any, b: Any, mode: FakeTensorMode) -> Any:
     if not (is_strided(a) and is_strided(b) and a.dim() == b.dim()):
         return original(a, b, mode)
-    if torch_version() < (2, 14) and _need_no_merging(a, b):
+    shared = _share_their_sizes(a, b)
+    if shared and is_dense(a) and is_dense(b) and order_of(a) == order_of(b):
         if "Max" in str(a.stride()):
             record.note_traced(_NAME, "cond", "takes results with a symbolic size as dense")
         return a.new_empty_strided(a.shape, a.stride())
@@ -70,17 +69,12 @@ def _merge(original: Function, a: Any, b: Any, mode: FakeTensorMode) -> Any:
         del fresh[count:]
     plain = list(range(a.dim()))
     order = plain if lies_in(a, plain) or lies_in(b, plain) else order_of(a)
-    with mode:  # as contiguous tensors, torch merges their sizes, or names what else differs
-        a, b = (_contiguous([t.size(dim) for dim in order], t) for t in (a, b))
-        merged = original(a, b, mode)
-        sizes = [merged.size(order.index(dim)) for dim in plain]
-        what = f"takes branches whose results lie differently, and gives {in_words(order)}"
+    with mode:  # with no strides to compare, torch merges their sizes, or names what else differs
+        flat = [t.new_empty_strided(t.shape, [0] * t.dim()) for t in (a, b)]
+        sizes = a.shape if shared else original(*flat, mode).shape
+        what = f"takes branches whose results lie differently, and is {in_words(order)}"
         record.note_traced(_NAME, "cond", what)
-        return merged.new_empty_strided(sizes, dense(sizes, order))
-
-
-def _contiguous(sizes: list[Any], like: Tensor) -> Tensor:
-    return like.new_empty_strided(sizes, dense(sizes, range(len(sizes))))
+        return torch.empty_permuted(sizes, order, dtype=a.dtype, device=a.device)
 
 
 def _fake(

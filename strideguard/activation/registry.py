@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import patches
-from ..patches import CHOSEN, COMPILER, DYNAMO, OLDEST, PATCHES, SUPPORT, TORCH, torch_version
+from ..patches import CHOSEN, OLDEST, PATCHES, SUPPORT, TORCH, torch_version
 from . import log, selection
 from .importhook import Watcher
 
@@ -30,6 +30,7 @@ class Status(NamedTuple):
 
 
 _ALL = {**SUPPORT, **PATCHES}
+_STAGES = {patch.stage for patch in _ALL.values()}
 _OURS = f"{patches.__name__}."
 _lock = RLock()
 _wanted: frozenset[str] = frozenset()
@@ -203,4 +204,4 @@ def _warn(message: str) -> None:
         warnings.warn(f"strideguard: {message}", RuntimeWarning, stacklevel=2)
 
 
-_watcher = Watcher(lambda name: name in (TORCH, DYNAMO, COMPILER) or name.startswith(_OURS), _sync)
+_watcher = Watcher(lambda name: name in _STAGES or name.startswith(_OURS), _sync)

@@ -1,4 +1,3 @@
-import itertools
 import warnings
 
 import pytest
@@ -8,18 +7,7 @@ from torch import nn
 
 import strideguard
 from strideguard.patches._infra.demo import masks, ops, rand
-from tests.support import allocations, assert_expected_inline, code_of, same
-
-LIBRARY = torch.library.Library("test_ops", "FRAGMENT")
-_numbers = itertools.count()
-
-
-def define(schema, kernel, fake, tags=()):
-    name = f"op{next(_numbers)}"
-    LIBRARY.define(name + schema, tags=tags)
-    LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"test_ops::{name}", fake, lib=LIBRARY)
-    return getattr(torch.ops.test_ops, name).default
+from tests.support import allocations, assert_expected_inline, code_of, define, same
 
 
 def contiguous(x, *args, **kwargs):

@@ -1,0 +1,133 @@
+"""Control flow takes any layouts, and the patches reach into every kind of subgraph."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._higher_order_ops.scan import scan
+from torch.utils.checkpoint import checkpoint
+
+import strideguard
+from strideguard.harness.core.layouts import derive
+from strideguard.patches._infra.demo import masks, ops, rand
+
+BRANCHES = {
+    "logsigmoid": (F.logsigmoid, torch.sigmoid),
+    "power": (lambda y: y.exp(), lambda y: 2**y),
+    "norm": (lambda y: F.batch_norm(y, None, None, training=True), torch.clone),
+    "update": (lambda y: y.sin().cumsum_(0), lambda y: y.cumsum(0)),
+    "slice": (lambda y: torch.cat([y, y.cos()], 1)[:, 1::2], torch.sin),
+}
+BACKENDS = ["eager", "aot_eager", "inductor"]
+
+
+def agree(got, want, x):
+    torch.testing.assert_close(got, want)
+    if x.requires_grad:
+        seed = torch.randn_like(want)
+        torch.testing.assert_close(*(torch.autograd.grad(y, x, seed.clone()) for y in (got, want)))
+
+
+def run(fn, backend):
+    torch._dynamo.reset()
+    return fn if backend == "eager" else torch.compile(fn, backend=backend, fullgraph=True)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", BRANCHES)
+def test_branches_may_return_different_layouts(name, backend, device):
+    first, second = BRANCHES[name]
+
+    def fn(flag, x):
+        return torch.cond(flag, lambda y: first(y), lambda y: second(y), (x,)).flatten() * 2
+
+    x, compiled = rand(device, 2, 3, 4, 5, last=True, grad=True), run(fn, backend)
+    for flag, branch in ((True, first), (False, second)):
+        agree(compiled(torch.tensor(flag, device=device), x), branch(x).flatten() * 2, x)
+
+
+@pytest.mark.parametrize("backend", BACKENDS[1:])
+def test_branches_of_an_unbacked_size(backend, device):
+    def fn(flag, x, keep):
+        return torch.cond(flag, F.logsigmoid, lambda y: y.sin(), (x[keep].t(),)).sum(1)
+
+    x, compiled = rand(device, 8, 4), run(fn, backend)
+    for flag, keep in zip((True, False), masks(device, 8, 3, 5), strict=True):
+        want = (F.logsigmoid if flag else torch.sin)(x[keep].t()).sum(1)
+        torch.testing.assert_close(compiled(torch.tensor(flag, device=device), x, keep), want)
+
+
+def test_branches_that_differ_in_more_than_layout_are_still_refused():
+    with pytest.raises(Exception, match="expected same dtype"):
+        torch.cond(torch.tensor(True), lambda y: y.sin(), lambda y: y.double(), (torch.ones(2, 3),))
+
+
+def while_loop(step, x, count):
+    start = torch.zeros((), dtype=torch.long, device=x.device)
+    return torch.while_loop(lambda n, y: n < count, lambda n, y: (n + 1, step(y)), (start, x))[1]
+
+
+def scanned(step, x, count):
+    return scan(lambda y, n: (step(y), n.clone()), x, x.new_zeros(count, 1))[0]
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("loop", [while_loop, scanned])
+@pytest.mark.parametrize("layout", ["permuted", "stepped"])
+def test_a_body_may_change_the_layout_of_its_carry(layout, loop, backend, grad, device):
+    def step(y):
+        return F.logsigmoid(y.t().reshape(-1).view(4, 6).t())
+
+    x = derive(rand(device, 6, 4), layout).requires_grad_(grad)
+    agree(run(lambda x: loop(step, x, 2).flatten(), backend)(x), step(step(x)).flatten(), x)
+
+
+def test_a_loop_that_never_runs_returns_its_first_value(device):
+    x = rand(device, 6, 4).t()
+    compiled = run(lambda x: while_loop(F.logsigmoid, x, 0) + 1, "inductor")
+    torch.testing.assert_close(compiled(x), x + 1)
+
+
+def test_control_flow_that_agrees_is_exported_as_on_stock():
+    class Model(torch.nn.Module):
+        def forward(self, flag, x):
+            y = torch.cond(flag, lambda t: t.sin(), lambda t: t.cos(), (x,))
+            return while_loop(torch.tanh, y, 2), scanned(torch.tanh, y, 2)
+
+    def graphs():
+        gm = torch.export.export(Model(), args).run_decompositions().graph_module
+        return [[node.target for node in each.graph.nodes] for each in gm.modules()]
+
+    args = torch.tensor(True), rand("cpu", 6, 4).t()
+    patched = graphs()
+    with strideguard.disabled():
+        assert graphs() == patched
+
+
+SUBGRAPHS = {
+    "cond": lambda body, x: torch.cond(x.abs().sum() > 0, body, lambda y: y.cos(), (x,)),
+    "while_loop": lambda body, x: while_loop(body, x, 1),
+    "scan": lambda body, x: scanned(body, x, 1),
+    "checkpoint": lambda body, x: checkpoint(body, x, use_reentrant=False),
+    "nested_compile_region": lambda body, x: body(x),
+}
+
+
+@pytest.mark.parametrize("kind", SUBGRAPHS)
+def test_the_patches_act_inside_a_subgraph_and_say_so(kind, device):
+    sense = ops().sense
+
+    def body(x):
+        window = (x + 1)[:, 2:].as_strided((2, 2), (6, 1)).sum()
+        bits = x.t().contiguous().view(torch.int16).float().mean() / 9999
+        return x + window + bits + sense(F.logsigmoid(x.t())).sum() + sense((x * 2)[1:]).sum()
+
+    inner = torch.compiler.nested_compile_region(body) if "region" in kind else body
+
+    def fn(x):
+        return SUBGRAPHS[kind](inner, x)
+
+    x = rand(device, 4, 6)
+    torch.testing.assert_close(run(fn, "inductor")(x), body(x))
+    acted = {action.patch for action in strideguard.explain(fn, (x,)).actions}
+    assert {"view.as_strided", "view.dtype", "aten.rules", "ops.offsets"} <= acted

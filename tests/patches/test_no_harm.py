@@ -1,0 +1,283 @@
+"""Programs that stock torch gets right cost no more compiles, copies or memory with the patches."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+
+import strideguard
+from strideguard.harness.compiled.demos import symptom
+from strideguard.patches._infra import edit
+from strideguard.patches._infra.demo import ops, rand
+from tests.support import define
+
+
+def written_window(x):
+    x.as_strided((2, 2), (5, 1), 3).mul_(2)
+    return x + 1
+
+
+def written_overlap(x):
+    x.unfold(0, 4, 2)[1].neg_()
+    return x + 1
+
+
+def window_in_a_branch(x):
+    window = lambda y: y.as_strided((4,), (2,), 1) * 2  # noqa: E731
+    if not torch.compiler.is_compiling():
+        return window(x)
+    return torch.cond(x.abs().sum() > 0, window, lambda y: y[:4] * 2, (x,))
+
+
+SLICED = {
+    "read": lambda x: x.as_strided((7, 4), (2, 1), 0).sum(1) + x[:7],
+    "read_after_an_update": lambda x: x.mul_(2).as_strided((7, 4), (2, 1), 5).sum(1),
+    "written_window": written_window,
+    "written_overlap": written_overlap,
+    "written_unfold": lambda x: x.unfold(0, 4, 6).mul_(3) + 1,
+    "in_a_branch": window_in_a_branch,
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("name", SLICED)
+def test_compiles_do_not_grow_with_the_number_of_slices(name, backend, device):
+    torch._dynamo.reset()
+    fn, counter = SLICED[name], CompileCounterWithBackend(backend)
+    compiled = torch.compile(fn, backend=counter, fullgraph=True)
+    for start in range(0, 400, 16):
+        ours = rand(device, 400 + start)
+        theirs = ours.clone()
+        got, want = compiled(ours[start : start + 16]), fn(theirs[start : start + 16])
+        torch.testing.assert_close(got, want)
+        if name != "written_window" or start == 0:  # or else it writes outside of its input
+            torch.testing.assert_close(ours, theirs)
+    assert counter.frame_count <= (1 if backend == "eager" else 2)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_the_gradient_of_a_window_is_right_for_every_slice(backend, device):
+    def fn(x):
+        return x.as_strided((3, 4), (2, 1), 12).square()
+
+    torch._dynamo.reset()
+    counter, stream = CompileCounterWithBackend(backend), rand(device, 40, grad=True)
+    compiled = torch.compile(fn, backend=counter, fullgraph=True)
+    for start in range(2, 12):
+        grads = (
+            torch.autograd.grad(f(stream[start : start + 20]).sum(), stream) for f in (compiled, fn)
+        )
+        torch.testing.assert_close(*grads)
+    assert counter.frame_count == 2
+
+
+HANDED = []
+
+
+def _look(x):
+    HANDED.append(x.untyped_storage())
+    return x.contiguous() + x.is_contiguous()
+
+
+look = define("(Tensor x) -> Tensor", _look, lambda x: x.new_empty(x.shape))
+UPDATES = {
+    "then_an_op": lambda x, y: look(x.mul_(y)),
+    "an_op_between": lambda x, y: look(x.mul_(y)) + look(x.add_(y)),
+    "returned": lambda x, y: x.mul_(y).add_(1),
+    "unfold": lambda x, y: x.unfold(-1, 4, 4).mul_(2) + 1,
+    "unfold_with_gaps": lambda x, y: x.unfold(-1, 4, 6).mul_(2) + 1,
+    "unfold_of_halves": lambda x, y: x.unfold(-1, 2, 4).mul_(2) + 1,
+    "window_before": lambda x, y: (x.as_strided((7, 4), (2, 1)).sum(1), x.mul_(y))[0],
+    "window_after": lambda x, y: x.mul_(y).as_strided((7, 4), (2, 1)).sum(1),
+    "copy_then_an_op": lambda x, y: look(x.copy_(y)),
+}
+SLICES = {"rows": lambda big: big[5:6, 4000:], "columns": lambda big: big[:, 9:10]}
+
+
+@pytest.mark.parametrize("where", SLICES)
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("name", UPDATES)
+def test_updating_a_slice_takes_no_memory_of_the_buffers_size(name, backend, where):
+    if (name, backend) == ("copy_then_an_op", "aot_eager"):
+        pytest.skip("stock torch's own aten.copy clones the whole storage")
+    torch._dynamo.reset()
+    fn, ours = UPDATES[name], rand("cpu", 8, 4096, 16)
+    theirs, y = ours.clone(), torch.randn_like(SLICES[where](ours))
+    compiled = torch.compile(fn, backend=backend, fullgraph=True)
+    compiled(SLICES[where](ours.clone()), y)
+    HANDED.clear()
+    with torch.profiler.profile(profile_memory=True) as profile:
+        got = compiled(SLICES[where](ours), y)
+    others = [each.nbytes() for each in HANDED if each.data_ptr() != ours.data_ptr()]
+    assert max([0, *others, *(e.cpu_memory_usage for e in profile.events())]) < ours.nbytes / 50
+    want = fn(SLICES[where](theirs), y)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(got, want)
+
+
+def test_an_old_value_that_is_still_read_is_not_overwritten(device):
+    sense = ops().sense
+
+    def fn(x):
+        old = x.clone()
+        return sense(x.mul_(2)) + old, sense(x.add_(1)) * old
+
+    ours = rand(device, 6, 12)
+    theirs = ours.clone()
+    torch.testing.assert_close(torch.compile(fn)(ours[:, ::2]), fn(theirs[:, ::2]))
+    torch.testing.assert_close(ours, theirs)
+
+
+def copies(gm):
+    names = [str(node.target) for node in gm.graph.nodes]
+    return sorted(name for name in names if "clone" in name or "copy" in name)
+
+
+def aot_copies(fn, make, keep_mutations):
+    found = []
+
+    def backend(gm, _):
+        found.extend(copies(gm))
+        return gm
+
+    torch._dynamo.reset()
+    args = make()
+    options = {"fw_compiler": backend, "keep_inference_input_mutations": keep_mutations}
+    torch.compile(fn, backend=aot_autograd(**options), fullgraph=True)(*args)
+    return found
+
+
+def two_slices(a, b):
+    a.mul_(2)
+    b.add_(1)
+    return a + b
+
+
+def two_columns(x):
+    y = x.sin()
+    y[:, :2] *= 2
+    y[:, 2:4] += 1
+    return y
+
+
+def _columns():
+    return [rand("cpu", 4, 6)[:, :2] for _ in range(2)]
+
+
+HEALTHY = {
+    "two_slices": (two_slices, _columns),
+    "two_columns": (two_columns, lambda: [rand("cpu", 4, 6)]),
+    "two_columns_in_training": (two_columns, lambda: [rand("cpu", 4, 6, grad=True)]),
+    "update_of_a_transpose": (lambda x: x.sin().cumsum_(0).sum(1), lambda: [rand("cpu", 4, 6).t()]),
+    "window_then_update": (UPDATES["window_before"], lambda: [rand("cpu", 64)[8:24], 0.5]),
+}
+
+
+@pytest.mark.parametrize("keep_mutations", [False, True])
+@pytest.mark.parametrize("name", HEALTHY)
+def test_an_aot_graph_gains_no_copy(name, keep_mutations):
+    patched = aot_copies(*HEALTHY[name], keep_mutations)
+    with strideguard.disabled():
+        assert patched == aot_copies(*HEALTHY[name], keep_mutations)
+
+
+class Attention(torch.nn.Module):
+    def forward(self, q, k):
+        return F.scaled_dot_product_attention(q, k, k, enable_gqa=True)
+
+
+def _transformer():
+    return torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True).eval()
+
+
+def _convolutions():
+    nn = torch.nn
+    layers = nn.Conv2d(4, 4, 3), nn.BatchNorm2d(4), nn.LogSigmoid(), nn.Upsample(scale_factor=2)
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).eval()
+
+
+EXPORTED = {
+    "grouped_query_attention": lambda: (
+        Attention(),
+        (torch.randn(2, 8, 5, 16), torch.randn(2, 2, 5, 16)),
+    ),
+    "transformer": lambda: (_transformer(), (torch.randn(2, 5, 16),)),
+    "channels_last": lambda: (_convolutions(), (rand("cpu", 2, 4, 6, 6, last=True),)),
+}
+
+
+@pytest.mark.parametrize("name", EXPORTED)
+def test_a_decomposed_export_gains_no_copy(name):
+    model, args = EXPORTED[name]()
+    patched = torch.export.export(model, args).run_decompositions()
+    with strideguard.disabled():
+        stock = torch.export.export(model, args).run_decompositions()
+    assert len(copies(patched.graph_module)) <= len(copies(stock.graph_module))
+    got, want = patched.module()(*args), model(*args)
+    torch.testing.assert_close(got, want, check_stride=True)
+
+
+def test_a_copy_stays_where_something_can_tell():
+    sense = ops().sense
+    tellers = [sense, lambda y: y.t().view(-1), lambda y: y, lambda y: sense(y + 1)]
+    for tell in tellers:
+
+        def fn(x, tell=tell):
+            return tell(x.sin().cumsum_(0))
+
+        torch._dynamo.reset()
+        x = rand("cpu", 4, 6).t()
+        got = torch.compile(fn, backend="aot_eager", fullgraph=True)(x)
+        torch.testing.assert_close(got, fn(x), check_stride=True)
+
+
+def _unbacked_image(mode):
+    rows = mode.shape_env.create_unbacked_symint()
+    torch._check(rows >= 0)
+    return torch.empty(rows, 3, 4, 4)
+
+
+def test_a_guess_on_one_thread_answers_no_guard_on_another():
+    def trace(_):
+        with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+            x = _unbacked_image(mode)
+            for _ in range(30):
+                x.detach()
+                with pytest.raises(GuardOnDataDependentSymNode):
+                    bool(x.size(0) > 5)
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        list(ThreadPoolExecutor(4).map(trace, range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_a_guard_error_names_the_place_that_it_does_on_stock():
+    with FakeTensorMode(shape_env=ShapeEnv()) as mode:
+        rows = _unbacked_image(mode).size(0)
+        with pytest.raises(GuardOnDataDependentSymNode, match=r"Caused by: .*test_no_harm.py"):
+            bool(rows > 5)
+
+
+@pytest.mark.parametrize(
+    "name", ["conv.followers", "conv.lowering", "view.branches", "view.reshape", "view.unfold"]
+)
+def test_no_patch_writes_to_torch_while_it_is_active(name, monkeypatch):
+    made_by = []
+    apply = edit.Edit.apply
+
+    def spy(self):
+        made_by.append(sys._getframe(2).f_globals["__name__"])
+        apply(self)
+
+    monkeypatch.setattr(edit.Edit, "apply", spy)
+    assert symptom(name, "cpu", strideguard.activation.registry.wanted()) is None
+    assert made_by and not [module for module in made_by if ".patches." in module]
