@@ -41,7 +41,7 @@ bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks.cost
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1 --seconds 12
+	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1 --builds 1 --seconds 12
 
 matrix: $(VENV)/.ready
 	$(BIN)/pip install --quiet uv

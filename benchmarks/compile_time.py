@@ -6,6 +6,7 @@ sides compile at once, in two processes that take turns on one core, and each co
 
 from __future__ import annotations
 
+import argparse
 import gc
 import multiprocessing
 import os
@@ -18,8 +19,8 @@ import torch
 
 from strideguard.activation.selection import DEFAULT
 
-from .models import models
-from .timing import STOCK, build
+from .models import workloads
+from .timing import STOCK, build_of
 
 _SIDES = (STOCK, DEFAULT)
 
@@ -35,35 +36,31 @@ def _on_one_core() -> Iterator[None]:
 
 
 @torch.no_grad()
-def _compile_all(
-    first: int, start: Barrier, rounds: int, device: str, offline: bool
-) -> dict[str, list[float]]:
+def _compile_all(first: int, start: Barrier, options: argparse.Namespace) -> dict[str, list[float]]:
     """The process changes sides each round, so that what is peculiar to it cancels."""
-    torch._dynamo.config.recompile_limit = 64
     times: dict[str, list[float]] = {}
     try:
-        for name, model, x in models(device, offline):
-            for patches in _SIDES:  # imports, and the cache of C++ or Triton binaries
-                build(model, [x], patches)
-            for turn in range(first, first + rounds):
+        for work in workloads(options.device, options.offline, options.k):
+            build_of(work, _SIDES[first])  # imports, and the cache of C++ or Triton binaries
+            for turn in range(first, first + options.compiles):
                 gc.collect()
                 gc.freeze()  # or each compile would pay for scanning what the earlier ones left
                 with _on_one_core():
                     start.wait()
-                    built = build(model, [x], _SIDES[turn % 2])
-                times.setdefault(name, []).append(built.cpu_seconds)
+                    built = build_of(work, _SIDES[turn % 2])
+                times.setdefault(work.name, []).append(built.cpu_seconds)
     except BaseException:
         start.abort()  # or the other process would wait for ever
         raise
     return times
 
 
-def compile_ratios(rounds: int, device: str, offline: bool) -> dict[str, list[float]]:
+def compile_ratios(options: argparse.Namespace) -> dict[str, list[float]]:
     """For each model, the ratio in each round."""
     spawn = multiprocessing.get_context("spawn")
     with spawn.Manager() as manager, ProcessPoolExecutor(2, spawn) as pool:
         start = manager.Barrier(2)
-        jobs = [pool.submit(_compile_all, n, start, rounds, device, offline) for n in (0, 1)]
+        jobs = [pool.submit(_compile_all, n, start, options) for n in (0, 1)]
         one, other = (job.result() for job in jobs)
     return {
         name: [

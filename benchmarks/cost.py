@@ -17,14 +17,14 @@ from strideguard.activation.selection import DEFAULT
 from strideguard.patches._infra.demo import PADDING, any_batch
 
 from .compile_time import compile_ratios
-from .models import models
-from .timing import STOCK, Build, build, ratios, table
+from .models import workloads
+from .timing import STOCK, Build, build, build_of, ratios, table
 
 COMPILE_LIMIT, RUN_LIMIT, MASKED_LIMIT = 1.05, 1.02, 1.10
 
 
 def _counts(built: Build) -> tuple[int, int]:
-    calls = built.source[built.source.index("def call(") :]
+    calls = "".join(re.findall(r"(?s)def call\(.*?\n(?=\S)", built.source))  # backward's too
     kernels = r"^\s+(?:\w+ = )?(?:cpp_\w+|triton_\w+\.run|extern_kernels\.\w+|torch\.ops\.[\w.]+)\("
     return len(re.findall(r"= empty_strided_", calls)), len(
         re.findall(kernels, calls, re.MULTILINE)
@@ -36,13 +36,14 @@ def _run_all(builds: list[Build]) -> None:
         each.run()
 
 
-def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
-    rows = [("model", "allocations, stock → patched", "kernels", "compile time", "run time")]
-    compile_times = compile_ratios(options.compiles, options.device, options.offline)
-    for name, model, x in models(options.device, options.offline):
+def healthy_programs(options: argparse.Namespace) -> Iterator[bool]:
+    rows = [("program", "allocations, stock → patched", "kernels", "compile time", "run time")]
+    compile_times = compile_ratios(options)
+    for work in workloads(options.device, options.offline, options.k):
+        name = work.name
         builds: dict[frozenset[str], list[Build]] = {STOCK: [], DEFAULT: []}
-        for patches in [*builds] * options.compiles:
-            builds[patches].append(build(model, [x], patches))
+        for patches in [*builds] * options.builds:
+            builds[patches].append(build_of(work, patches))
         # Every build of a side is timed: where its buffers happen to lie is worth a percent or two.
         sides = {str(bool(p)): functools.partial(_run_all, each) for p, each in builds.items()}
         _, run_time = ratios(sides, options.seconds).values()
@@ -51,8 +52,9 @@ def healthy_models(options: argparse.Namespace) -> Iterator[bool]:
         compile_time = statistics.median(rounds)
         spread = f"{compile_time:.3f} ({min(rounds):.3f} to {max(rounds):.3f})"
         rows.append((name, *(f"{a} → {b}" for a, b in pairs), spread, f"{run_time:.3f}"))
+        print(f"measured {name}", file=sys.stderr, flush=True)
         yield (
-            all(b <= a for a, b in pairs)
+            all(a == b for a, b in pairs)
             and compile_time <= COMPILE_LIMIT
             and run_time <= RUN_LIMIT
         )
@@ -112,7 +114,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--offline", action="store_true", help="random weights, and no download")
-    parser.add_argument("--compiles", type=int, default=4, help="of each model on each side")
+    parser.add_argument("--compiles", type=int, default=4, help="rounds for each compile time")
+    parser.add_argument("--builds", type=int, default=2, help="timed on each side for a run time")
+    parser.add_argument("-k", default="", metavar="TEXT", help="only programs named with this")
     parser.add_argument("--seconds", type=float, default=40, help="of timing for each ratio")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -123,14 +127,15 @@ def main() -> int:
         else f"CPU, {torch.get_num_threads()} threads"
     )
     print(f"torch {torch.__version__}, {card}\n")
-    torch._dynamo.config.recompile_limit = 64
     with torch.no_grad():
-        within = list(masked_stack(options))
-        padded_batches(options)
-        if importlib.util.find_spec("transformers"):
-            within += healthy_models(options)
-        else:
-            print("The three models were not measured: transformers is not installed.")
+        within = list(healthy_programs(options))
+        if not options.k:
+            within += masked_stack(options)
+            padded_batches(options)
+    if not importlib.util.find_spec("transformers"):
+        print("The real architectures were not measured: transformers is not installed.")
+    if not within:
+        parser.error(f"-k {options.k!r} matches no program")
     print("Every limit is met." if all(within) else "A limit is missed.")
     return int(not all(within))
 

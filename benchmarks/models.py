@@ -1,10 +1,15 @@
-"""The three models that cost and false alarms are measured on."""
+"""The programs that cost and false alarms are measured on."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import importlib.util
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
+
+from strideguard.patches._infra.demo import any_batch
 
 
 def models(
@@ -28,3 +33,63 @@ def models(
     yield "whisper-tiny encoder", whisper.encoder, torch.randn(1, 80, 3000, device=device)
     gpt = load("distilbert/distilgpt2", transformers.GPT2Config(n_layer=6))
     yield "distilgpt2", gpt, torch.randint(50257, (2, 64), device=device)
+
+
+class Workload(NamedTuple):
+    name: str
+    fn: Callable[..., Any]
+    args: tuple[torch.Tensor, ...]
+    sizes: str = "static"
+    trained: tuple[torch.Tensor, ...] = ()  # the parameters, if backward is part of it
+
+
+def _training(name: str, model: nn.Module, x: torch.Tensor) -> Workload:
+    def loss(x: torch.Tensor) -> torch.Tensor:
+        return model(x).last_hidden_state.square().mean()
+
+    return Workload(f"{name}, training", loss, (x,), trained=tuple(model.train().parameters()))
+
+
+def _deep_unbacked(device: str) -> Workload:
+    """No convolution and no norm, with which stock torch would fail."""
+    gain = torch.rand(32, 1, 1, device=device)
+
+    def fn(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
+        y = x[keep]
+        for _ in range(40):
+            y = (y * gain).tanh() + y.mean((2, 3), keepdim=True)
+        return y
+
+    x = torch.randn(16, 32, 16, 16, device=device)
+    return Workload("40 blocks, unbacked batch", fn, (x, torch.arange(16, device=device) % 2 == 0))
+
+
+def _cache_update(device: str) -> Workload:
+    def step(keys: torch.Tensor, new: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        keys.copy_(new)
+        keys.mul_(0.125)
+        return keys @ weight
+
+    cache = torch.zeros(32, 32, 512, 128, device=device)
+    new, weight = torch.randn(32, 32, 1, 128, device=device), torch.randn(128, 128, device=device)
+    return Workload("a step of a 256 MiB cache", step, (cache[:, :, 9:10], new, weight))
+
+
+def workloads(device: str, offline: bool, only: str = "") -> Iterator[Workload]:
+    """Those whose name contains `only`. The real architectures need `transformers`."""
+    found = [_deep_unbacked(device), _cache_update(device)]
+    if importlib.util.find_spec("transformers"):
+        import transformers
+
+        pretrained = list(models(device, offline))
+        found[:0] = [Workload(name, model, (x,)) for name, model, x in pretrained]
+        name, gpt, tokens = pretrained[-1]
+        found.append(Workload(f"{name}, dynamic batch", gpt, (any_batch(tokens.clone()),), "auto"))
+        layers = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+        resnet = transformers.ResNetModel(transformers.ResNetConfig(**layers)).to(device)
+        found.append(_training("ResNet-18", resnet, torch.randn(4, 3, 96, 96, device=device)))
+        small = transformers.GPT2Config(n_layer=3, n_embd=384, n_head=6, use_cache=False)
+        found.append(
+            _training("GPT-2 of 3 layers", transformers.GPT2Model(small).to(device), tokens)
+        )
+    return (each for each in found if only in each.name)

@@ -14,6 +14,8 @@ from strideguard.harness.compiled.demos import generated_code
 from strideguard.harness.compiled.runners import Compiled
 from strideguard.harness.compiled.setting import Setting
 
+from .models import Workload
+
 STOCK: frozenset[str] = frozenset()
 
 
@@ -34,21 +36,37 @@ def seconds(run: Callable[[], Any]) -> float:
 
 
 def build(
-    fn: Callable[..., Any], args: Sequence[Any], patches: frozenset[str], **config: Any
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    patches: frozenset[str],
+    sizes: str = "static",
+    trained: Sequence[torch.Tensor] = (),
+    **config: Any,
 ) -> Build:
-    """Compile with the graph caches off, and make the first call."""
-    compiled = Compiled(fn, Setting(patches, "static", fullgraph=True))
+    """Compile with the graph caches off, and make the first call, backward too if `trained`."""
+    compiled = Compiled(fn, Setting(patches, sizes, fullgraph=True))
+
+    def run() -> Any:
+        with torch.set_grad_enabled(bool(trained)):
+            result = compiled(*args)
+        return torch.autograd.grad(result, trained, allow_unused=True) if trained else result
+
     torch._subclasses.FakeTensorMode.cache_clear()
     with (
         registry.only(patches),
+        torch._dynamo.config.patch(recompile_limit=64),
         torch._inductor.config.patch(fx_graph_cache=False, **config),
         torch._functorch.config.patch(enable_autograd_cache=False),
         generated_code() as sources,
     ):
         before = time.process_time()
-        took = seconds(lambda: compiled(*args))
+        took = seconds(run)
         used = time.process_time() - before
-    return Build(lambda: compiled(*args), took, used, "\n".join(sources))
+    return Build(run, took, used, "\n".join(sources))
+
+
+def build_of(work: Workload, patches: frozenset[str]) -> Build:
+    return build(work.fn, work.args, patches, work.sizes, work.trained)
 
 
 def ratios(runs: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """ResNet-50 on the crops that a detector kept. How many there are depends on the data.
 
-    python examples/kept_crops.py                  the same numbers as eager
+    python examples/kept_crops.py                  eager's numbers, and what the patches did
     STRIDEGUARD=0 python examples/kept_crops.py    as without the import: a stride assertion fails
 
 Needs `transformers`, and downloads microsoft/resnet-50.
@@ -9,7 +9,7 @@ Needs `transformers`, and downloads microsoft/resnet-50.
 import torch
 from transformers import ResNetForImageClassification
 
-import strideguard  # noqa: F401
+import strideguard
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 model = ResNetForImageClassification.from_pretrained("microsoft/resnet-50").eval()
@@ -29,3 +29,4 @@ with torch.no_grad():
         logits = compiled(crops, scores)
         gap = (logits - classify(crops, scores)).abs().max()
         print(f"kept {len(logits)} of {len(crops)} crops; largest difference from eager {gap:.1e}")
+    print(strideguard.explain(classify, (crops, scores)))

@@ -116,17 +116,19 @@ def _lower_pinned(original: Function, graph: Any, node: Node) -> Any:
     buffers = len(graph.buffers)
     pinned = graph.strideguard.held[node] = _forced(graph, result, wanted)
     copies = stored and len(graph.buffers) > buffers
-    anyway = wanted.routine or ((settled or _follows_its_inputs(node)) and not preferred)
+    anyway = wanted.routine or (
+        (settled or _follows_its_inputs(node, wanted.like)) and not preferred
+    )
     if copies or not anyway or (node.op != "placeholder" and _would_pad(wanted.like)):
         _tell(patch, wanted, copies)
     return pinned
 
 
-def _follows_its_inputs(node: Node) -> bool:
+def _follows_its_inputs(node: Node, like: Tensor) -> bool:
     """Whether it is contiguous, and computed elementwise from inputs that are."""
     seen, queue = {node}, [node]
     for each in queue:
-        value = traced.value(each)
+        value = like if each is node else traced.value(each)
         elementwise = torch.Tag.pointwise in getattr(each.target, "tags", ())
         if is_strided(value) and not (
             (elementwise or each.op == "placeholder") and lies_in(value, range(value.dim()))

@@ -6,9 +6,12 @@ every other cache.
 
 from __future__ import annotations
 
+import gc
 import hashlib
 from typing import Any
 
+from torch._C._dynamo.eval_frame import _reset_precompile_entries
+from torch._dynamo.bytecode_transformation import unique_id
 from torch._dynamo.package import CompilePackage, DynamoStore
 
 from .edit import Edit, Function
@@ -24,10 +27,31 @@ def _initialize(original: Function, self: Any, *args: Any, **kwargs: Any) -> Non
     self.strideguard = salt()
 
 
+def _is_ours(package: CompilePackage) -> bool:
+    return getattr(package, "strideguard", None) == salt()
+
+
 def _keep(original: Function, self: Any, package: Any) -> None:
     """A function that was decorated before the patches changed may hold entries from then."""
-    if getattr(package, "strideguard", None) == salt():
+    if _is_ours(package):
         original(self, package)
+
+
+def _avoid_names_in(scope: dict[str, Any]) -> None:
+    """A package leaves numbered globals behind, and a compile refuses to use their names again."""
+    taken = [int(name.rpartition("_")[2]) for name in scope if name.startswith("__builtins_dict__")]
+    while taken and int(unique_id("").lstrip("_")) < max(taken):
+        pass
+
+
+def drop_foreign_entries() -> None:
+    """Unload what decorators have loaded under other patches. torch keeps no list of it."""
+    for package in gc.get_objects():
+        if type(package) is CompilePackage and package.is_initialized() and not _is_ours(package):
+            package.uninstall()
+            for code in package._codes:  # also the functions that resume after graph breaks
+                _reset_precompile_entries(code)
+            _avoid_names_in(package._innermost_fn.__globals__)
 
 
 def install(edit: Edit) -> None:

@@ -105,6 +105,8 @@ def _switch(names: frozenset[str], recompile: bool = True) -> None:
         changed = before != set(_edits)
     if recompile and changed and _watcher.imported("torch._dynamo"):
         sys.modules["torch._dynamo"].reset_code_caches()
+        if sys.modules["torch._dynamo"].config.caching_precompile:
+            import_module(f"{_OURS}_infra.precompile").drop_foreign_entries()
 
 
 def _obstacle(name: str) -> Status | None:

@@ -233,7 +233,7 @@ _BODIES = [
     "t.cos().cumsum_(0)",
     "t.masked_fill(t > 0.1, 0.5)",
     "t.contiguous().tanh()",
-    "t.mT.contiguous().mT + 1",
+    "t.transpose(0, -1).contiguous().transpose(0, -1) + 1",
     "F.layer_norm(t, t.shape[-1:], eps=0.1)",
     "F.batch_norm(t, None, None, training=True, eps=0.1)",
 ]

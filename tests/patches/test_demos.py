@@ -5,13 +5,17 @@ import pytest
 from strideguard.activation import selection
 from strideguard.harness.compiled.demos import symptom
 from strideguard.patches import PATCHES, torch_version
+from strideguard.patches._infra import record
 
 pytestmark = pytest.mark.short
 
 
 @pytest.mark.parametrize("name", PATCHES)
-def test_the_demo_passes_with_the_patch_alone(name, device):
-    assert symptom(name, device, frozenset([name])) is None
+def test_the_demo_passes_with_the_patch_alone_which_says_that_it_acted(name, device):
+    with record.listening() as actions:
+        assert symptom(name, device, frozenset([name])) is None
+    if device == "cpu" and PATCHES[name].needed_on(torch_version()):
+        assert name in {action.patch for action in actions}
 
 
 @pytest.mark.parametrize("name", PATCHES)

@@ -12,6 +12,7 @@ import torch
 
 from ...activation import registry
 from ...patches._infra import record
+from ...patches._infra.edit import Edit, Function
 from ...patches._infra.record import Action
 from ..core.busy import checking
 from ..core.calls import Call, as_call
@@ -48,9 +49,24 @@ class Explanation:
         return json.dumps({**head, "patched": self.patched, "actions": actions}, indent=2)
 
 
+def _all_frames(original: Function, tracer: Any, /, *args: Any) -> Any:
+    """torch.export keeps only the frames of methods named `forward`, and so loses a function's."""
+    before, tracer._record_forward_stack_traces_only = (
+        tracer._record_forward_stack_traces_only,
+        False,
+    )
+    try:
+        return original(tracer, *args)
+    finally:
+        tracer._record_forward_stack_traces_only = before
+
+
 def _run(fn: Callable[..., Any], call: Call, setting: Setting) -> tuple[list[Action], list[Action]]:
     """The actions, and the checks that were put into the generated code."""
-    with setting.applied(), torch.no_grad() if setting.export else nullcontext():
+    frames = Edit()
+    if setting.export:
+        frames.wrap(torch.fx.proxy.TracerBase, "_filter_traceback_frames", _all_frames)
+    with frames, setting.applied(), torch.no_grad() if setting.export else nullcontext():
         with record.muted():  # its eager run compiles any torch.cond
             program = Program(fn, call)
         compiled = Exported(fn, setting, [call]) if setting.export else Compiled(fn, setting)
