@@ -44,7 +44,7 @@ def plain(stride: Any, sizes: Sequence[Any]) -> Any:
     return stride.replace(is_clamp, lambda e: e.args[1])
 
 
-def has_strides(x: Any, strides: Sequence[Any]) -> bool:
+def has_strides(x: ir.TensorBox, strides: Sequence[Any]) -> bool:
     """Whether `x` is in memory, for good, with these strides."""
     if not ir.is_storage_and_layout(x) or isinstance(x.get_layout(), ir.FlexibleLayout):
         return False
@@ -61,7 +61,7 @@ def is_in_memory(x: ir.IRNode) -> bool:
     return ir.is_storage_and_layout(x.unwrap_view() if isinstance(x.data, ir.BaseView) else x)
 
 
-def force(x: Any, strides: Sequence[Any], allow_padding: bool = False) -> Any:
+def force(x: ir.TensorBox, strides: Sequence[Any], allow_padding: bool = False) -> ir.TensorBox:
     """`x` with these strides."""
     if not strides or has_strides(x, strides):
         return x
@@ -72,7 +72,9 @@ def force(x: Any, strides: Sequence[Any], allow_padding: bool = False) -> Any:
     return forced if isinstance(forced, ir.TensorBox) else ir.TensorBox(forced)
 
 
-def view_of(x: Any, sizes: Any, strides: Any, offset: Any, dtype: Any = None) -> Any:
+def view_of(
+    x: ir.TensorBox, sizes: Any, strides: Any, offset: Any, dtype: Any = None
+) -> ir.TensorBox:
     """A window on the memory of `x`, with `offset` counted from the first element of `x`."""
     x.realize()
     storage, layout = ir.as_storage_and_layout(x)
@@ -86,7 +88,7 @@ def view_of(x: Any, sizes: Any, strides: Any, offset: Any, dtype: Any = None) ->
     return ir.TensorBox(ir.ReinterpretView(data=storage, layout=window))
 
 
-def write(source: Any, target: Any) -> None:
+def write(source: ir.TensorBox, target: ir.TensorBox) -> None:
     if source.get_dtype().is_complex:
         ir.InplaceCopyFallback.create(target, source)
     else:
@@ -99,7 +101,7 @@ def end_of(sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
     return expr(offset) + 1 + sum(steps)
 
 
-def placed(x: Any, strides: Sequence[Any], offset: Any = 0) -> Any:
+def placed(x: ir.TensorBox, strides: Sequence[Any], offset: Any = 0) -> ir.TensorBox:
     """A copy of `x` in new memory, with these strides and this storage offset."""
     sizes = x.get_size()
     length = end_of(sizes, strides, offset)

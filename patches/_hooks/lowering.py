@@ -101,7 +101,7 @@ def _tell(patch: str, wanted: Requirement, copies: bool) -> None:
     record.note(patch, wanted.node if returned else wanted.observer, what, copies)
 
 
-def _lower_pinned(original: Function, graph: Any, node: Node) -> Any:
+def _lower_pinned(original: Function, graph: GraphLowering, node: Node) -> Any:
     patch, wanted = graph.strideguard.pins[node]
     preferred = node in graph.nodes_prefer_channels_last
     graph.nodes_prefer_channels_last.discard(node)

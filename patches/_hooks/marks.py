@@ -102,7 +102,7 @@ def relaid(tensor: Tensor, like: Tensor, why: Why) -> Tensor:
 
 def _drop(node: Node, source: Node) -> bool:
     """Put `source` in the node's place, unless something could tell."""
-    value = source.meta.get("val")
+    value: Any = source.meta.get("val")
     # The fake of aten.copy has memory around a slice, but Inductor's result has none.
     surrounds = node.target is aten.as_strided_scatter.default and is_slice(value)
     if surrounds and any("as_strided" in str(user.target) for _, user in views.readers(node)):

@@ -19,14 +19,32 @@ from .._strides.formats import passes_on_channels_last
 from .._strides.layouts import is_dense, is_slice, is_strided, same_layout, same_place
 
 aten = torch.ops.aten
-_KEEP_LAYOUT = (aten.copy.default, aten.slice_scatter.default, aten.select_scatter.default)
-_KEEP_LAYOUT += (aten.diagonal_scatter.default, aten.as_strided_scatter.default)
+_KEEP_LAYOUT = (
+    aten.copy.default,
+    aten.slice_scatter.default,
+    aten.select_scatter.default,
+    aten.diagonal_scatter.default,
+    aten.as_strided_scatter.default,
+)
 _SEE_STRIDES = ("as_strided", "resize", "set", "sym_stride", "sym_storage_offset", "is_")
 # A kernel that users do not call themselves may count on a `.contiguous()` that left no node.
 _PRIVATE = ("_", "native_", "cudnn_", "miopen_", "mkldnn_")
-_TAKE_ANY = ("_softmax", "_log_softmax", "_to_copy", "_unsafe_", "_foreach_", "_assert_async")
-_TAKE_ANY += ("native_layer_norm", "native_batch_norm", "_native_batch_norm", "_upsample_")
-_TAKE_ANY += ("_adaptive_avg_pool", "_prelu_kernel", "_fused_rms_norm", "_low_memory_max_pool")
+_TAKE_ANY = (
+    "_softmax",
+    "_log_softmax",
+    "_to_copy",
+    "_unsafe_",
+    "_foreach_",
+    "_assert_async",
+    "native_layer_norm",
+    "native_batch_norm",
+    "_native_batch_norm",
+    "_upsample_",
+    "_adaptive_avg_pool",
+    "_prelu_kernel",
+    "_fused_rms_norm",
+    "_low_memory_max_pool",
+)
 _SIZES_ONLY = (aten.sym_size.int, aten.sym_numel.default, aten._local_scalar_dense.default)
 
 

@@ -61,7 +61,8 @@ def set_value(tensor: FunctionalTensor, value: torch.Tensor) -> None:
 
 def _origin(tensor: FunctionalTensor) -> _Origin:
     origin = getattr(tensor, _ORIGIN, None)
-    if origin and torch._C._is_alias_of(origin.base.elem, tensor.elem):  # not so after `set_`
+    is_alias = torch._C._is_alias_of  # type: ignore[attr-defined]
+    if origin and is_alias(origin.base.elem, tensor.elem):  # not so after `set_`
         return origin
     return _Origin(tensor, ())
 

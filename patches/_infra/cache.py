@@ -27,7 +27,12 @@ KEYS = Rules[Callable[[GraphModule, Sequence[Any]], object]](lambda edit: None)
 
 
 def _key(
-    original: Function, self: Any, gm: Any, example_inputs: Any, *args: Any, **kwargs: Any
+    original: Function,
+    self: Any,
+    gm: GraphModule | None,
+    example_inputs: Sequence[Any],
+    *args: Any,
+    **kwargs: Any,
 ) -> None:
     original(self, gm, example_inputs, *args, **kwargs)
     more = [rule(gm, example_inputs) for _, rule in KEYS] if isinstance(gm, GraphModule) else []

@@ -39,10 +39,14 @@ def _elementwise(call: Call, result: Tensor) -> Tensor:
     return result.new_empty_strided(result.shape, strides)
 
 
+def _is_symbolic(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and not size.node.expr.is_number
+
+
 def _reshaped(op: Any, call: Call, result: Tensor) -> Tensor:
     """The fake may keep the strides that the source had for them."""
-    source, symbolic = call.tensors[0], [n for n in result.shape if isinstance(n, torch.SymInt)]
-    if 1 in example(n for n in symbolic if not n.node.expr.is_number):  # 1 in this example only
+    source, symbolic = call.tensors[0], [n for n in result.shape if _is_symbolic(n)]
+    if 1 in example(symbolic):  # 1 in this example only
         return result
     if op is aten.stack.default:  # a reshape of a `cat`, unless the new dimension is the last
         if call.named.get("dim", 0) in (-1, source.dim()):

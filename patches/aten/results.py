@@ -8,9 +8,8 @@ https://github.com/pytorch/pytorch/issues/145094
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
+from torch import Tensor
 from torch._library.utils import is_builtin
 
 from .._hooks.codegen import CONFORM, Conform
@@ -24,7 +23,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(grad: Any, x: Any) -> Any:
+    def fn(grad: Tensor, x: Tensor) -> Tensor:
         return torch.ops.aten.replication_pad2d_backward(grad, x, [1, 1, 1, 1]).sum((0, 2, 3))
 
     return Demo(fn, [(rand(device, 2, 4, 5, 7), rand(device, 2, 4, 3, 5, last=True))])

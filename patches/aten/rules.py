@@ -10,9 +10,9 @@ https://github.com/pytorch/pytorch/issues/145094
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
@@ -40,7 +40,7 @@ def install(edit: Edit) -> None:
 def demo(device: str) -> Demo:
     sense = ops().sense
 
-    def fn(x: Any, y: Any) -> Any:
+    def fn(x: Tensor, y: Tensor) -> Tensor:
         return sense(torch.xlogy(x, y.abs() + 1))
 
     return Demo(fn, [(rand(device, 6, 10), rand(device, 10, 6).t())])

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 
@@ -84,7 +85,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> Tensor:
         return x.mul_(2).as_strided((2, 3), (7, 1), 8) + 1
 
     return Demo(fn, [(rand(device, 6, 6)[1:],)])

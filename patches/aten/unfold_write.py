@@ -52,7 +52,7 @@ def _is_window(tensor: FunctionalTensor) -> bool:
     return cut and base.dtype == tensor.dtype and not _loses_nothing(base, steps)
 
 
-def _unfolded(x: Tensor, dim: int, size: int, step: int, scatters: list[Scatter]) -> Tensor:
+def _unfolded(scatters: list[Scatter], x: Tensor, dim: int, size: int, step: int) -> Tensor:
     """`x.unfold` for windows that do not overlap, by ops whose way back is right."""
     dim %= x.dim()
     count = (x.size(dim) - size) // step + 1
@@ -86,7 +86,7 @@ def _by_slices(tensor: FunctionalTensor, scatters: list[Scatter]) -> Tensor | No
     if not (view.dim() and same_place(again, tensor)):  # an op like `t_` has changed a view since
         return None
     for step in steps:
-        view = _unfolded(view, *step.args, scatters) if _is_unfold(step) else step.again(view)
+        view = _unfolded(scatters, view, *step.args) if _is_unfold(step) else step.again(view)
     return view
 
 
@@ -122,7 +122,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> Tensor:
         y = x + 1
         y.unfold(1, 2, 4).neg_()
         return y

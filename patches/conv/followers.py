@@ -9,10 +9,8 @@ https://github.com/pytorch/pytorch/issues/82846
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
-from torch import _prims_common
+from torch import Tensor, _prims_common
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.sym_node import SymNode
@@ -38,7 +36,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, keep: Any) -> Any:
+    def fn(x: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
         kept = x.movedim(1, -1)[keep].movedim(-1, 1)
         functional = torch.nn.functional
         return functional.avg_pool2d(kept, 2), functional.adaptive_avg_pool2d(kept, 1)

@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import _meta_registrations
+from torch import Tensor, _meta_registrations
 from torch._subclasses import fake_impls
 
 from .._hooks.fakes import corrected, need_correcting
@@ -50,7 +50,7 @@ def _stand_in_size(named: dict[str, Any], output_shape: list[Any]) -> int | None
     return None
 
 
-def _by_groups(fake_mode: Any, named: dict[str, Any], result: Any) -> Any:
+def _by_groups(fake_mode: Any, named: dict[str, Any], result: Tensor) -> Tensor:
     with fake_mode:
         if "grad_output" not in named and is_made_contiguous(named, result):
             what = "is traced contiguous, as groups of one value are in eager"
@@ -115,7 +115,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, weight: Any, keep: Any) -> Any:
+    def fn(x: Tensor, weight: Tensor, keep: Tensor) -> Tensor:
         return torch.conv2d(x[keep], weight).relu()
 
     x, weight = rand(device, 6, 4, 7, 7), rand(device, 5, 4, 3, 3, last=True)

@@ -13,6 +13,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -28,7 +29,7 @@ _FORWARD = (aten.convolution.default, aten._convolution.default)
 _BACKWARD = aten.convolution_backward.default
 
 
-def _forward(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(original: Function, x: ir.TensorBox, *args: Any, **kwargs: Any) -> Any:
     if not free_unbacked_symbols(x.get_size()):
         return original(x, *args, **kwargs)
     with guessing("conv.lowering"):
@@ -56,7 +57,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, weight: Any, length: Any) -> Any:
+    def fn(x: Tensor, weight: Tensor, length: Tensor) -> Tensor:
         steps = torch.arange(length.item(), device=x.device)
         return torch.conv1d(x[steps][:, :, steps], weight, padding=1).relu()
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 from torch._library.utils import is_builtin, zip_schema
@@ -51,7 +52,7 @@ def install(edit: Edit) -> None:
 def demo(device: str) -> Demo:
     sense_ = ops().sense_
 
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> Tensor:
         y = torch.nn.functional.instance_norm(x)
         sense_(x)
         return y.sin()

@@ -14,6 +14,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor import graph, ir, lowering
 from torch._inductor.virtualized import V
 from torch._library import utils
@@ -80,7 +81,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, grid: Any) -> Any:
+    def fn(x: Tensor, grid: Tensor) -> Tensor:
         return torch.nn.functional.grid_sample(x, grid, align_corners=False)
 
     x, grid = rand(device, 2, 4, 3, 3, 3, last=True, grad=True), rand(device, 2, 2, 2, 2, 3)

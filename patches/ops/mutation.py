@@ -11,7 +11,8 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch._inductor import lowering
+from torch import Tensor
+from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from .._hooks.force import expr
@@ -20,7 +21,7 @@ from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit
 
 
-def _storage_offset(x: Any) -> Any:
+def _storage_offset(x: ir.TensorBox) -> Any:
     record.note("ops.mutation", V.graph.current_node, "is the offset that the slice has in eager")
     return expr(V.graph.current_node.meta["val"])
 
@@ -32,7 +33,7 @@ def install(edit: Edit) -> None:
 def demo(device: str) -> Demo:
     sense_ = ops().sense_
 
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> Tensor:
         y = x + 1
         sense_(y[2:, 1:])
         return y * 2

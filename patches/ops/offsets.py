@@ -21,7 +21,7 @@ from .._infra.edit import Edit, Function
 from .._strides.layouts import is_strided
 
 
-def _offset(x: Any) -> Any:
+def _offset(x: ir.TensorBox) -> Any:
     """The storage offset that `x` will have at run time, or None if that is the caller's."""
     storage, layout = ir.as_storage_and_layout(x)
     buffer = storage.data

@@ -7,9 +7,9 @@ call. So a saved activation keeps its traced strides if padding would make them 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 
@@ -34,7 +34,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(a: Any, b: Any) -> Any:
+    def fn(a: Tensor, b: Tensor) -> Tensor:
         return (a @ b).sin().sum(-1)
 
     sizes = [(4, 37), (5, 70)]

@@ -8,7 +8,7 @@ https://github.com/pytorch/pytorch/issues/159404
 
 from __future__ import annotations
 
-from typing import Any
+from torch import Tensor
 
 from .._hooks.padding import SIZES
 from .._infra.demo import PADDING, WIDE, Demo, any_batch, rand
@@ -21,7 +21,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, weight: Any) -> Any:
+    def fn(x: Tensor, weight: Tensor) -> Tensor:
         return x.sin() @ weight
 
     calls = [(any_batch(rand(device, n, WIDE)), rand(device, WIDE, 4)) for n in (3, 5)]

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch._inductor import freezing
 from torch._inductor.fx_passes import reinplace
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .._hooks import traced
 from .._hooks.noops import KEEP
+from .._hooks.observers import argument
 from .._infra import record
 from .._infra.edit import Edit, Function
 from .._strides.layouts import is_slice, is_strided
@@ -38,15 +39,15 @@ def _has_its_own_offset(node: Node, origin: Node) -> bool:
 
 def _by_mutating_a_clone(original: Function, node: Node) -> bool:
     """The clone of a slice has neither its offset nor what lies around its elements."""
-    base, _, views = node.args
+    base, views = argument(node, 0), argument(node, 2)
     whole = traced.value(base)
     through_window = any(view.target is READ for view in views)
     return original(node) and not (through_window and is_strided(whole) and is_slice(whole))
 
 
-def _as_scatters(original: Function, graph: Any, node: Any) -> Any:
+def _as_scatters(original: Function, graph: Graph, node: Node) -> Any:
     """An earlier scatter has left a clone's layout on its result, which is too small for this."""
-    base = node.args[0]
+    base = argument(node, 0)
     if is_strided(whole := traced.value(base)) and is_slice(whole):
         base.meta["val"] = whole
     return original(graph, node)

@@ -6,6 +6,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch import Tensor
 from torch.fx import Node, map_arg
 
 from .._hooks import traced
@@ -24,13 +25,13 @@ def windows_on(base: Node) -> list[Node]:
     return [user for view, user in pairs if user.target in WINDOWS and user.args[0] is view]
 
 
-def seen_by(window: Node, node: Node) -> Any:
+def seen_by(window: Node, node: Node) -> Tensor:
     """The layout of `node` that the window's numbers were written for."""
     added_by_a_pass = window.target is READ and not traced.was_traced_as_view(window)
     return node.meta["val"] if added_by_a_pass else traced.value(node)
 
 
-def reach(base: Node, whole: Any) -> Any:
+def reach(base: Node, whole: Tensor) -> Any:
     """The end, in the storage, of the base and of all windows on it and on its later values."""
     ends = [end_of(whole.shape, whole.stride(), whole.storage_offset())]
     for window in windows_on(base):

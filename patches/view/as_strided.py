@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
@@ -74,7 +75,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> Tensor:
         return (x + 1)[:, 2:].as_strided((2, 2), (6, 1)) * 2
 
     return Demo(fn, [(rand(device, 4, 6),)])

@@ -78,7 +78,7 @@ def _merge(original: Function, a: Any, b: Any, mode: FakeTensorMode) -> Any:
 
 
 def _fake(
-    original: Function, mode: Any, pred: Any, true_fn: Any, false_fn: Any, operands: Any
+    original: Function, mode: Any, pred: Tensor, true_fn: Any, false_fn: Any, operands: Any
 ) -> Any:
     before, _thread.operands = _thread.operands, operands
     try:
@@ -142,7 +142,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, flag: Any) -> Any:
+    def fn(x: Tensor, flag: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():  # torch.cond would trace, and refuse, in eager too
             return (x.sin() if flag else x.cos()).sum(0)
         return torch.cond(flag, lambda y: y.sin(), lambda y: y.contiguous().cos(), (x,)).sum(0)

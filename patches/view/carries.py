@@ -95,7 +95,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():  # the loop would trace, and refuse, in eager too
             return x.sin().sin().sum(0)
         start = torch.zeros((), dtype=torch.long, device=x.device)

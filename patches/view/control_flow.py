@@ -9,9 +9,9 @@ https://github.com/pytorch/pytorch/issues/169778
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 
@@ -35,7 +35,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, flag: Any) -> Any:
+    def fn(x: Tensor, flag: Tensor) -> Tensor:
         return torch.cond(flag, lambda y: y.sin(), lambda y: y.cos(), (x.t().contiguous(),))
 
     return Demo(fn, [(rand(device, 4, 6), torch.tensor(True, device=device))])

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
@@ -58,7 +59,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> Tensor:
         return x.t().contiguous().view(torch.complex64).abs()
 
     return Demo(fn, [(rand(device, 4, 6),)])

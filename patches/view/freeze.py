@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
@@ -18,7 +19,7 @@ from .._infra.demo import PADDING, Demo, rand
 from .._infra.edit import Edit, Function
 
 
-def _create(original: Function, cls: type, x: Any, new_size: Any) -> Any:
+def _create(original: Function, cls: type, x: ir.TensorBox, new_size: Any) -> Any:
     view = original(cls, x, new_size)
     if view is not x and isinstance(view, ir.ReinterpretView):
         layout = view.data.get_layout()
@@ -35,7 +36,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> tuple[Tensor, Tensor]:
         y = x.sigmoid()
         return y.sum(1), y.view(1, 2, 4, 33, 35).transpose(1, 2).reshape(1, 8, 33, 35) + 1
 

@@ -6,11 +6,13 @@ op's traced layout. Here the op stays if the two lie differently, and something 
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor.fx_passes import joint_graph
-from torch.fx import Node
+from torch.fx import Graph, GraphModule, Node
 
 from .._hooks import traced
 from .._hooks.restride import is_seen, reads_strides
@@ -24,7 +26,7 @@ aten = torch.ops.aten
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
 
 
-def _operands(graph: Any, zeros: Any, ones: Any) -> dict[Node, Node]:
+def _operands(graph: Graph, zeros: Container[Node], ones: Container[Node]) -> dict[Node, Node]:
     """For each op that torch may take for an identity, what would stand in for it."""
     found = {}
     for target, neutral in _NEUTRAL.items():
@@ -50,7 +52,9 @@ def _matters(node: Node, operand: Node, identities: dict[Node, Node]) -> bool:
     return chained or is_seen(node) or is_seen(operand)
 
 
-def _remove_no_ops(original: Function, gm: Any, zeros: Any, ones: Any) -> Any:
+def _remove_no_ops(
+    original: Function, gm: GraphModule, zeros: Container[Node], ones: Container[Node]
+) -> Any:
     identities = _operands(gm.graph, zeros, ones)
     kept = {n: n.target for n, operand in identities.items() if _matters(n, operand, identities)}
     for node in kept:
@@ -68,7 +72,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any) -> Any:
+    def fn(x: Tensor) -> tuple[Tensor, Tensor]:
         window = (x @ x.t())[:, ::2]
         return window, window + torch.zeros_like(window)
 

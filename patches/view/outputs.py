@@ -12,9 +12,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from torch import Tensor
 from torch._inductor import config, freezing
 from torch._inductor.graph import GraphLowering
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from .._hooks import traced
 from .._hooks.lowering import REQUIRE, Requirement, of_use
@@ -64,7 +65,7 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
             yield Requirement(node, value, "they hold a data-dependent size", output, one_use=True)
 
 
-def _before_freezing(original: Function, gm: Any) -> None:
+def _before_freezing(original: Function, gm: GraphModule) -> None:
     """torch's way to keep the outputs' strides cannot name an unbacked size. The pins can."""
     values = (node.meta.get("val") for node in gm.graph.output_node().all_input_nodes)
     if not any(is_strided(value) and is_unbacked(value.stride()) for value in values):
@@ -77,7 +78,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, keep: Any) -> Any:
+    def fn(x: Tensor, keep: Tensor) -> Tensor:
         return x[keep].t().contiguous()
 
     return Demo(fn, [(rand(device, 8, 6), keep) for keep in masks(device, 8, 4, 6)])

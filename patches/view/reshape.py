@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import sympy
+from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.virtualized import V
@@ -84,7 +85,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, bias: Any, keep: Any) -> Any:
+    def fn(x: Tensor, bias: Tensor, keep: Tensor) -> Tensor:
         return (x[keep] + bias).view(-1, 4).softmax(-1)
 
     x, bias = rand(device, 8, 12), rand(device, 12)

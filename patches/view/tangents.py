@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 
 from .._infra import record
@@ -17,7 +18,7 @@ from .._infra.edit import Edit, Function
 from .._strides.layouts import is_strided, may_overlap
 
 
-def _from_tensor(original: Function, t: Any, *args: Any, **kwargs: Any) -> Any:
+def _from_tensor(original: Function, t: Tensor, *args: Any, **kwargs: Any) -> Any:
     meta = original(t, *args, **kwargs)
     if meta is not None and meta.memory_format is None and is_strided(t) and may_overlap(t):
         what = "takes its gradient contiguous, because its elements overlap"

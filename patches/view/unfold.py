@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
@@ -20,7 +21,7 @@ from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
 
 
-def _unfold(original: Function, x: Any, *args: Any, **kwargs: Any) -> Any:
+def _unfold(original: Function, x: ir.TensorBox, *args: Any, **kwargs: Any) -> Any:
     with guessing("view.unfold"):
         windows = original(x, *args, **kwargs)
     settled = ir.is_storage_and_layout(x) and type(x.get_layout()) is ir.FixedLayout
@@ -42,7 +43,7 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Any, keep: Any) -> Any:
+    def fn(x: Tensor, keep: Tensor) -> Tensor:
         signal = x[keep]
         torch._check(signal.size(0) >= 3)
         return signal.unfold(0, 3, 1).sum(-1)

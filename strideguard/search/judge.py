@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._functorch.config
 from torch.overrides import TorchFunctionMode
 
 from ..harness.compiled.trial import trial

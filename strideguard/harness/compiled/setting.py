@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch._inductor.compile_fx
 
 from ...activation import registry, selection

@@ -106,8 +106,11 @@ def difference(
     flat_got, flat_want = _flat(got), _flat(want)
     apart = torch.cat([*_apart(flat_got, flat_want, tol)])
     reference = exact()
-    usable = reference is not None and reference.shape == want.shape
-    if usable and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol, scale):
+    if (
+        reference is not None
+        and reference.shape == want.shape
+        and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol, scale)
+    ):
         return None
     worst = _largest(
         (flat_got[apart].double() - flat_want[apart].double()).nan_to_num(torch.inf, torch.inf)

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import _unsafe_set_version_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -111,6 +112,6 @@ class Watch:
         for tensor, data, version in self.written.values():
             tensor.untyped_storage().copy_(data)
             if not tensor.is_inference():
-                torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+                _unsafe_set_version_counter((tensor,), (version,))
         for parameter, grad in self.parameters.values():
             parameter.grad = grad

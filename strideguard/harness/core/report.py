@@ -27,7 +27,7 @@ class Layout:
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> Layout:
-        return cls(tuple(tensor.shape), tuple(tensor.stride()), tensor.storage_offset())
+        return cls(tuple(tensor.shape), tuple(tensor.stride()), int(tensor.storage_offset()))
 
     @classmethod
     def from_dict(cls, data: dict[str, Any] | None) -> Layout | None:

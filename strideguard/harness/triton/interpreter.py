@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch._inductor.compile_fx
 import triton
 from torch._dynamo.device_interface import CpuInterface
