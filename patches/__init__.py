@@ -63,7 +63,7 @@ PATCHES = {
     "view.dtype": Patch(requires=_PINS),
     "view.control_flow": Patch(requires=_PINS),
     "view.branches": Patch(TORCH, ("view.control_flow",)),
-    "view.carries": Patch(TORCH, ("_hooks.order",)),
+    "view.carries": Patch(TORCH, ("view.control_flow",)),
     "view.outputs": Patch(requires=_PINS),
     "view.overlap": Patch(),
     "view.identity": Patch(requires=("view.outputs",)),

@@ -14,16 +14,18 @@ import torch
 from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V
-from torch._ops import OpOverload
+from torch._ops import OperatorBase, OpOverload
 
 from .._infra import record
 from .._infra.edit import Edit, Function, Rules
 from .conform import ADVICE, CPP, PYTHON
 
 
-def _producer(buffer: Any) -> OpOverload | None:
+def _producer(buffer: Any) -> OperatorBase | None:
     """The operator that allocates this buffer, if a copy of its result is as good as the result."""
     kernel = buffer.inputs[0] if isinstance(buffer, ir.MultiOutput) else buffer
+    if isinstance(kernel, ir.WhileLoop) and kernel.stack_output:
+        return torch.ops.higher_order.while_loop_stack_output
     op = getattr(kernel, "op_overload", None)
     # Not their subclasses: a collective's result is not ready yet, and a ComplexView is a view.
     plain = type(kernel) in (ir.FallbackKernel, ir.ExternKernelAlloc)
@@ -42,7 +44,7 @@ def _define(wrapper: Any, source: str) -> None:
         wrapper.header.splice(source)
 
 
-def _emit(buffer: ir.Buffer, wrapper: Any, patch: str, op: OpOverload, warn: bool) -> None:
+def _emit(buffer: ir.Buffer, wrapper: Any, patch: str, op: OperatorBase, warn: bool) -> None:
     name = buffer.get_name()
     size = wrapper.codegen_shape_tuple(buffer.get_size())
     stride = wrapper.codegen_shape_tuple(buffer.get_stride())
@@ -71,14 +73,14 @@ def _codegen_size_asserts(original: Function, self: Any, wrapper: Any) -> None:
     op = _producer(self)
     if op is not None and not getattr(V.graph, "fx_wrapper", False):
         for patch, rule in CONFORM:
-            if rule.wanted(op) and _can_hold_a_copy(self):
+            if isinstance(op, rule.kind) and rule.wanted(op) and _can_hold_a_copy(self):
                 _emit(self, wrapper, patch, op, rule.warn)
                 break
     original(self, wrapper)
 
 
 def _hook(edit: Edit) -> None:
-    edit.need(ir, "MultiOutput", "FallbackKernel", "ExternKernelAlloc")
+    edit.need(ir, "MultiOutput", "FallbackKernel", "ExternKernelAlloc", "WhileLoop")
     edit.need(PythonWrapperCodegen, "codegen_shape_tuple", "writeline")
     edit.wrap(ir.ExternKernel, "codegen_size_asserts", _codegen_size_asserts)
 
@@ -86,8 +88,9 @@ def _hook(edit: Edit) -> None:
 class Conform(NamedTuple):
     """Holds the results of each operator that `wanted` accepts to their promised strides."""
 
-    wanted: Callable[[OpOverload], bool]
+    wanted: Callable[[Any], bool]
     warn: bool = False
+    kind: type = OpOverload  # of the operators that `wanted` is asked about
 
 
 CONFORM = Rules[Conform](_hook)

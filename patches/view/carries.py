@@ -29,8 +29,8 @@ _NAME = "view.carries"
 
 def _diff_meta(original: Function, meta1: Any, meta2: Any, *args: Any, **kwargs: Any) -> Any:
     """Only loops ask this, of what goes into their body and what comes out."""
-    if example(meta1.stride or ()) != example(meta2.stride or ()):
-        record.note_traced(_NAME, "a loop", "takes a carry whose layout changes")
+    if not record.thread.in_inductor and example(meta1.stride or ()) != example(meta2.stride or ()):
+        record.note(_NAME, "a loop", "takes a carry whose layout changes")
     layout = {"stride": None, "memory_format": None}
     return original(meta1._replace(**layout), meta2._replace(**layout), *args, **kwargs)
 

@@ -1,7 +1,8 @@
 """`torch.cond` fails a stride assertion, or reads its operands wrongly where that is off.
 
 The branches are compiled for the strides in the graph, but nothing holds the operands to them,
-so they arrive permuted or padded.
+so they arrive permuted or padded. And the carries that a loop stacks for backward are taken to be
+contiguous, which `torch.stack` does not promise.
 
 https://github.com/pytorch/pytorch/issues/169778
 """
@@ -13,8 +14,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 from torch._inductor.graph import GraphLowering
+from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
+from .._hooks.codegen import CONFORM, Conform
 from .._hooks.lowering import REQUIRE, Requirement, calls_of, of_use
 from .._hooks.observers import argument
 from .._infra.compat import branching_ops
@@ -32,6 +35,8 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
 
 def install(edit: Edit) -> None:
     edit.hand(REQUIRE, _require)
+    stacks = Conform(lambda op: op.name() == "while_loop_stack_output", kind=HigherOrderOperator)
+    edit.hand(CONFORM, stacks)
 
 
 def demo(device: str) -> Demo:

@@ -17,8 +17,8 @@ def branch(flag: torch.Tensor, first: Any, second: Any, x: torch.Tensor) -> torc
 def loop(kind: str, step: Any, x: torch.Tensor) -> torch.Tensor:
     if not torch.compiler.is_compiling():
         y = step(step(x))
-    elif kind == "scan":
-        y = scan(lambda t, n: (step(t), n + 1), x, x.new_zeros(2, 1))[0]
+    elif kind == "scan":  # it refuses a carry that backward saves as well
+        y = scan(lambda t, n: (step(t).clone(), n + 1), x, x.new_zeros(2, 1))[0]
     else:
         start = torch.zeros((), dtype=torch.long, device=x.device)
         y = torch.while_loop(lambda n, t: n < 2, lambda n, t: (n + 1, step(t)), (start, x))[1]

@@ -82,6 +82,11 @@ def test_a_body_may_change_the_layout_of_its_carry(layout, loop, backend, grad, 
     agree(run(lambda x: loop(step, x, 2).flatten(), backend)(x), step(step(x)).flatten(), x)
 
 
+def test_the_gradient_of_a_loop_over_a_channels_last_carry(device):
+    x = rand(device, 2, 4, 3, 2, last=True, grad=True)
+    agree(run(lambda x: while_loop(torch.sin, x, 2) * 2, "inductor")(x), x.sin().sin() * 2, x)
+
+
 def test_a_loop_that_never_runs_returns_its_first_value(device):
     x = rand(device, 6, 4).t()
     compiled = run(lambda x: while_loop(F.logsigmoid, x, 0) + 1, "inductor")
