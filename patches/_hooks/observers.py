@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._library.utils import is_builtin
 from torch.fx import Node, map_arg
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from .._infra import record
-from .._infra.arguments import named_arguments
+from .._infra.operators import named_arguments
 from .._strides.examples import example
 from .._strides.formats import passes_on_channels_last
 from .._strides.layouts import is_dense, is_slice, is_strided, same_layout, same_place
@@ -85,7 +86,7 @@ def _can_tell(user: Node, node: Node, value: Any) -> bool:
         return not _is_handed_back(node, user)
     if op is operator.getitem:
         return False
-    if not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+    if not isinstance(op, torch._ops.OpOverload) or not is_builtin(op):
         return True
     if op is aten.as_strided.default:
         return not _stays_inside(user, node.meta["val"], value)

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch._inductor import compile_fx
-from torch._ops import HigherOrderOperator
+from torch._library.utils import is_builtin
+from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 from .._infra.edit import Edit, Function
@@ -37,7 +38,7 @@ def is_seen(node: Node) -> bool:
     return any(
         user.op == "output"
         or reads_strides(user)
-        or getattr(user.target, "namespace", "aten") not in ("aten", "prims")
+        or (isinstance(user.target, OpOverload) and not is_builtin(user.target))
         for _, user in traced.readers(node)
     )
 

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_leaves
 
-from .._infra.arguments import named_arguments, written_arguments
+from .._infra.operators import named_arguments, written_arguments
 
 _ORIGIN = "_strideguard_origin"
 

@@ -43,34 +43,18 @@ def any_batch(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _stamp(x: torch.Tensor) -> float:
-    """A number that changes with the storage offset and with any stride that matters."""
-    steps = zip(x.shape, x.stride(), strict=True)
-    return float(x.storage_offset() + sum((d + 2) * s for d, (n, s) in enumerate(steps) if n > 1))
-
-
 @functools.cache
 def ops() -> Any:
-    """Custom ops whose results show the layout that they were handed."""
+    """The probes, one of them with effects too, and an op whose fake is wrong."""
+    from .probes import sense
 
-    def sense(x: torch.Tensor) -> torch.Tensor:
-        return x.contiguous() + _stamp(x)
+    def define(name: str, kernel: Any, fake: Any) -> None:
+        qualified, schema = f"strideguard_demo::{name}", "(Tensor x) -> Tensor"
+        op = torch.library.custom_op(qualified, kernel, mutates_args=(), schema=schema)
+        op.register_fake(fake)
 
-    def sense_(x: torch.Tensor) -> None:
-        x.add_(_stamp(x))
-
-    def contiguous(x: torch.Tensor) -> torch.Tensor:
-        return x.new_empty(x.shape)
-
-    def define(name: str, kernel: Any, mutates: tuple[str, ...] = ()) -> Any:
-        schema = "(Tensor(a!) x) -> ()" if mutates else "(Tensor x) -> Tensor"
-        qualified = f"strideguard_demo::{name}"
-        return torch.library.custom_op(qualified, kernel, mutates_args=mutates, schema=schema)
-
-    define("sense", sense).register_fake(contiguous)
-    define("sense_", sense_, ("x",))
-    define("wrong_fake", lambda x: x.contiguous() * 2).register_fake(torch.empty_like)
-    define("sense_in_order", sense).register_fake(contiguous)
+    define("wrong_fake", lambda x: x.contiguous() * 2, torch.empty_like)
+    define("sense_in_order", lambda x: sense(x), lambda x: x.new_empty(x.shape))
     namespace = torch.ops.strideguard_demo
     effects = torch._higher_order_ops.effects
     effects._register_effectful_op(namespace.sense_in_order.default, effects._EffectType.ORDERED)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .._infra.arguments import named_arguments
+from .._infra.operators import named_arguments
 from .._strides.examples import example, is_unbacked
 from .._strides.formats import channels_last_order, looks_channels_last, suggests_channels_last
 from .._strides.layouts import dense, lies_in, order_of

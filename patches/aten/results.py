@@ -10,16 +10,16 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch._library.utils import is_builtin
 
 from .._hooks.codegen import CONFORM, Conform
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit
+from .._infra.operators import is_custom
 
 
 def install(edit: Edit) -> None:
     convolutions = ("aten::convolution", "aten::convolution_backward")  # conv.lowering has these
-    edit.hand(CONFORM, Conform(lambda op: is_builtin(op) and op.name() not in convolutions))
+    edit.hand(CONFORM, Conform(lambda op: not is_custom(op) and op.name() not in convolutions))
 
 
 def demo(device: str) -> Demo:

@@ -18,9 +18,9 @@ from torch import Tensor, _meta_registrations
 from torch._subclasses import fake_impls
 
 from .._hooks.fakes import corrected, need_correcting
-from .._infra.arguments import named_arguments
 from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
+from .._infra.operators import named_arguments
 from .._strides.examples import example, has_unbacked, is_unbacked
 from .._strides.formats import in_words
 from .._strides.layouts import dense, lies_in, order_of

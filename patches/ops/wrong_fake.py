@@ -8,15 +8,14 @@ https://github.com/NVIDIA/cuEquivariance/issues/223
 
 from __future__ import annotations
 
-from torch._library.utils import is_builtin
-
 from .._hooks.codegen import CONFORM, Conform
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit
+from .._infra.operators import is_custom
 
 
 def install(edit: Edit) -> None:
-    edit.hand(CONFORM, Conform(lambda op: not is_builtin(op), warn=True))
+    edit.hand(CONFORM, Conform(is_custom, warn=True))
 
 
 def demo(device: str) -> Demo:

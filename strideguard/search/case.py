@@ -19,7 +19,8 @@ from ..harness.compiled.setting import Setting
 from ..harness.core import repro
 from ..harness.core.calls import Call
 from ..harness.core.layouts import derive
-from . import control, probes
+from ..patches._infra import probes
+from . import control
 
 BATCH = -1  # in a shape: the size that differs from call to call
 _BATCHES = {"static": (4,), "dynamic": (5, 7), "unbacked": (5, 7)}

@@ -17,7 +17,8 @@ from torch.fx import GraphModule, Node
 from ...activation import selection
 from ...patches import FAMILIES, PATCHES
 from ...patches._infra import lines
-from ..core import fakes, source
+from ...patches._infra.operators import is_custom
+from ..core import source
 from ..core.calls import Call
 from ..core.errors import Unchecked
 from ..core.program import Program
@@ -148,7 +149,7 @@ def _describe(
         if want and not (want.agrees_with(got) and want.offset == got.offset):
             fault.argument, fault.eager, fault.compiled = name, want, got
             fault.traced = next((t for e, t in operands.values() if e == want), None)
-            if fakes.is_custom(op) and _tolerates_other_strides(op):
+            if is_custom(op) and _tolerates_other_strides(op):
                 fault.owner = YOUR_KERNEL
                 fault.fix = (
                     "its tag lets Inductor change the layout: remove the tag, or honour strides"

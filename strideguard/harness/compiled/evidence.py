@@ -15,8 +15,8 @@ from torch.fx import GraphModule, Node
 
 from ...patches._hooks.force import expr
 from ...patches._hooks.order import guess
-from ...patches._infra.arguments import named_arguments
 from ...patches._infra.edit import Edit, Function
+from ...patches._infra.operators import is_custom, named_arguments
 from ...patches._strides.layouts import is_strided
 from ..core import fakes
 from ..core.calls import Call
@@ -51,7 +51,7 @@ class EagerSteps(torch.fx.Interpreter):
 
     def run_node(self, n: Node) -> Any:
         def on_call(op: Any, args: Any, kwargs: Any) -> Any:
-            if not fakes.is_custom(self.ops.get(n.name, [None])[0]) and "detach" not in op.name():
+            if not is_custom(self.ops.get(n.name, [None])[0]) and "detach" not in op.name():
                 self.ops[n.name] = op, _argument_layouts(op, args, kwargs)
             return self._watch(op, args, kwargs)
 
@@ -104,7 +104,7 @@ def compiled_arguments(
         try:
             return original(self, n)
         finally:
-            if getattr(n.target, "overloadpacket", n.target) is name and not fakes.is_custom(op):
+            if getattr(n.target, "overloadpacket", n.target) is name and not is_custom(op):
                 pairs = zip(eager.items(), operands, strict=False)
                 found = {key: _stored_layout(x, layout) for (key, layout), x in pairs}
                 seen.append({key: layout for key, layout in found.items() if layout})

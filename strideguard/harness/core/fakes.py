@@ -21,20 +21,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ...patches._infra.operators import is_custom
 from ...patches._strides.formats import looks_channels_last
 from ...patches._strides.layouts import is_strided
 from . import source
 from .report import TORCH, YOUR_FAKE, Fault, Layout
 from .trees import map_tensors, named_tensors, tensors
-
-
-def is_custom(op: Any) -> bool:
-    if not isinstance(op, torch._ops.OpOverload):
-        return False
-    return (
-        op.namespace not in ("aten", "prim", "prims", "profiler", "inductor")
-        and "c10d" not in op.namespace
-    )
 
 
 def has_no_fake(error: Exception) -> bool:

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...patches._infra import lines
-from ...patches._infra.arguments import named_arguments, written_arguments
+from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ...patches._strides.layouts import is_strided
 from . import fakes, repro
 from .report import Fault, Layout
@@ -76,7 +76,7 @@ class Watch:
                 self._own.add(tensor.untyped_storage()._cdata)
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
         self.uses_tf32 |= _may_use_tf32(op, inputs)
-        if fakes.is_custom(op) or (self._builtins_too and not op._schema.is_mutable):
+        if is_custom(op) or (self._builtins_too and not op._schema.is_mutable):
             scalars = [leaf for leaf in tree_leaves((args, kwargs)) if not is_strided(leaf)]
             key = repr((op, [(Layout.of(t), t.dtype) for t in inputs], scalars))
             if key not in self._compared:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...patches._infra.operators import is_custom
 from . import source, standalone
 from .calls import Call
 from .report import Fault
@@ -79,7 +80,7 @@ def _definitions_in_main(module: Any) -> str:
 
 def definitions(ops: Iterable[Any]) -> str:
     """Code that defines the custom ops again, by importing the modules that did."""
-    custom = [op for op in ops if op.namespace not in ("aten", "prim", "prims")]
+    custom = [op for op in ops if is_custom(op)]
     lines = []
     for module in dict.fromkeys(m for op in custom for m in source.modules_of(op)):
         file = getattr(module, "__file__", None)

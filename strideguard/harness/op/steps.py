@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patches._infra.arguments import named_arguments, written_arguments
+from ...patches._infra.operators import named_arguments, written_arguments
 from ..core.calls import Call
 from ..core.layouts import GIVEN, derive, layout_for
 from ..core.report import Layout

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from ...patches._infra.edit import Function
-from ..core import fakes, limits
+from ...patches._infra.operators import is_custom_namespace
+from ..core import limits
 from ..core.busy import checking, is_checking
 from ..core.report import Layout, Report
 from ..core.trees import map_tensors, tensors
@@ -24,7 +25,7 @@ class OpCalls:
 
     def call(self, original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = op._name if isinstance(op, torch._ops.OpOverload) else op._qualified_op_name
-        if not name.startswith(("aten:", "prim")) and not is_checking():
+        if is_custom_namespace(name.partition("::")[0]) and not is_checking():
             self._check_op(op, (args, kwargs))
         return original(op, *args, **kwargs)
 
@@ -39,7 +40,7 @@ class OpCalls:
             op = overload_of(op, call)
         except RuntimeError:  # the call itself is about to say so
             return
-        if not fakes.is_custom(op) or not tensors(call):
+        if not tensors(call):
             return
         with self.session.lock, checking():
             self.session.findings.ops.add(str(op))

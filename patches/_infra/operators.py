@@ -1,4 +1,4 @@
-"""An op's arguments, by what its schema says of them."""
+"""What an op's name and schema say of it and of its arguments."""
 
 from __future__ import annotations
 
@@ -7,6 +7,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch._ops import OpOverload
+
+_TORCHS = frozenset({"aten", "prim", "prims", "profiler", "inductor"})
+
+
+def is_custom_namespace(namespace: str) -> bool:
+    return namespace not in _TORCHS and "c10d" not in namespace
+
+
+def is_custom(op: object) -> bool:
+    """Whether it is an op that a user or a library defined, and not torch."""
+    return isinstance(op, OpOverload) and is_custom_namespace(op.namespace)
 
 
 def named_arguments(
