@@ -83,6 +83,15 @@ PATCHES = {
     "aten.inplace": Patch(TORCH, _RESTRIDE),
     "aten.unfold_write": Patch(TORCH, ("aten.inplace", "view.input_offset")),
     "aten.surroundings": Patch(TORCH, ("aten.unfold_write", "aten.inplace")),
+    "alias.self_read": Patch(),
+    "alias.old_values": Patch(),
+    "alias.snapshots": Patch(requires=("_hooks.traced",)),
+    "alias.results": Patch(requires=("alias.old_values",)),
+    "alias.donation": Patch(),
+    "alias.inputs": Patch(DYNAMO, ("view.input_offset",)),
+    "alias.returned_views": Patch("torch._functorch._aot_autograd.graph_compile"),
+    "alias.broadcast": Patch(TORCH, ("aten.inplace",)),
+    "alias.repeated": Patch(),
 }
 
 FAMILIES = tuple(dict.fromkeys(name.partition(".")[0] for name in PATCHES))

@@ -13,9 +13,13 @@ from typing import Any
 
 import torch
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.utils._pytree import tree_map_only
 
+from .._infra import record
 from .._infra.edit import Edit, Function, Rules
 from .updates import track_views, updated_by, value_of
+
+Scatter = Callable[[], object]
 
 
 @dataclass(slots=True)
@@ -27,6 +31,29 @@ class Call:
     updated: list[FunctionalTensor]
     old_values: list[torch.Tensor] = field(default_factory=list)  # theirs, for AFTER rules
     around: list[AbstractContextManager[Any]] = field(default_factory=list)  # torch runs in these
+
+
+def redirected(
+    call: Call,
+    patch: str,
+    targets: list[FunctionalTensor],
+    stand_in: Callable[[FunctionalTensor, list[Scatter]], torch.Tensor],
+) -> Any:
+    """Make the call on a stand-in for each target. Its maker lists what carries the write back."""
+    if not targets:
+        return NotImplemented
+    scatters: list[Scatter] = []
+    with call.mode:
+        stand_ins = {id(target): stand_in(target, scatters) for target in targets}
+        args, kwargs = tree_map_only(
+            FunctionalTensor, lambda t: stand_ins.get(id(t), t), (call.args, call.kwargs)
+        )
+        result = call.op(*args, **kwargs)
+        for scatter in reversed(scatters):
+            scatter()
+    record.note_traced(patch, call.op, "writes only the elements of its view")
+    back = {id(stand_ins[id(target)]): target for target in targets}
+    return tree_map_only(FunctionalTensor, lambda t: back.get(id(t), t), result)
 
 
 def _dispatch(

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch._ops import OpOverload
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
 from .._infra.operators import named_arguments, written_arguments
+from .._strides.layouts import same_place
 
 _ORIGIN = "_strideguard_origin"
 
@@ -74,6 +76,15 @@ def base_of(tensor: FunctionalTensor) -> FunctionalTensor:
 def steps_to(tensor: FunctionalTensor) -> tuple[Step, ...]:
     """The view ops that lead from its base to the tensor."""
     return _origin(tensor).steps
+
+
+def steps_still_hold(tensor: FunctionalTensor) -> bool:
+    """Not so once an op like `t_` has changed a view."""
+    view: torch.Tensor = base_of(tensor)
+    with disable_proxy_modes_tracing():
+        for step in steps_to(tensor):
+            view = step.again(view)
+    return same_place(view, tensor)
 
 
 def track_views(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:

@@ -10,26 +10,23 @@ https://github.com/pytorch/pytorch/issues/198102
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.utils._pytree import tree_map_only
 
-from .._hooks.functionalize import REDISPATCH, Call
-from .._hooks.updates import Step, base_of, steps_to, value_of
+from .._hooks.functionalize import REDISPATCH, Call, Scatter, redirected
+from .._hooks.updates import Step, base_of, steps_still_hold, steps_to, value_of
 from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit
 from .._strides.examples import has_unbacked
-from .._strides.layouts import is_slice, lies_in, same_place
+from .._strides.layouts import is_slice, lies_in
 
 aten = torch.ops.aten
-Scatter = Callable[[], object]
 
 
 def _is_unfold(step: Step) -> bool:
@@ -81,9 +78,7 @@ def _by_slices(tensor: FunctionalTensor, scatters: list[Scatter]) -> Tensor | No
         or has_unbacked(view)
     ):
         return None
-    with disable_proxy_modes_tracing():
-        again = reduce(lambda each, step: step.again(each), steps, view)
-    if not (view.dim() and same_place(again, tensor)):  # an op like `t_` has changed a view since
+    if not (view.dim() and steps_still_hold(tensor)):
         return None
     for step in steps:
         view = _unfolded(scatters, view, *step.args) if _is_unfold(step) else step.again(view)
@@ -96,25 +91,13 @@ def _as_window(tensor: FunctionalTensor) -> Tensor:
     return base.as_strided(tensor.shape, tensor.stride(), base.storage_offset() + inset)
 
 
+def _stand_in(tensor: FunctionalTensor, scatters: list[Scatter]) -> Tensor:
+    sliced = _by_slices(tensor, scatters)
+    return _as_window(tensor) if sliced is None else sliced
+
+
 def _redispatch(call: Call) -> Any:
-    targets = [tensor for tensor in call.updated if _is_window(tensor)]
-    if not targets:
-        return NotImplemented
-    scatters: list[Scatter] = []
-    with call.mode:
-        sliced = {id(t): _by_slices(t, scatters) for t in targets}
-        stand_ins = {
-            id(t): _as_window(t) if sliced[id(t)] is None else sliced[id(t)] for t in targets
-        }
-        args, kwargs = tree_map_only(
-            FunctionalTensor, lambda t: stand_ins.get(id(t), t), (call.args, call.kwargs)
-        )
-        result = call.op(*args, **kwargs)
-        for scatter in reversed(scatters):
-            scatter()
-    record.note_traced("aten.unfold_write", call.op, "writes only the elements of its view")
-    back = {id(stand_ins[id(t)]): t for t in targets}
-    return tree_map_only(FunctionalTensor, lambda t: back.get(id(t), t), result)
+    return redirected(call, "aten.unfold_write", [*filter(_is_window, call.updated)], _stand_in)
 
 
 def install(edit: Edit) -> None:

@@ -1,0 +1,1 @@
+"""Shared memory, and the order of reads and writes."""

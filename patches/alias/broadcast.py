@@ -1,0 +1,106 @@
+"""A write through `expand` adds up its copies.
+
+The trace carries the write back with the gradient formula of `expand`: the base plus the sum of all
+changes. That is wrong for a fill, and for any value that is not finite. Here each element of the base
+gets the value that was written to it.
+
+https://github.com/pytorch/pytorch/issues/197448
+"""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from .._hooks.functionalize import REDISPATCH, Call, Scatter, redirected
+from .._hooks.updates import Step, base_of, steps_still_hold, steps_to
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit
+from .._infra.operators import named_arguments
+from .._strides.examples import example
+from .._strides.layouts import is_strided, may_overlap
+
+aten = torch.ops.aten
+_BY_STRIDES = (aten.as_strided.default, aten.view.dtype, aten.unfold.default)
+
+
+def _is_expand(step: Step) -> bool:
+    return step.op is aten.expand.default
+
+
+def _is_broadcast(tensor: FunctionalTensor) -> bool:
+    steps, base = steps_to(tensor), base_of(tensor)
+    if not any(map(_is_expand, steps)) or any(step.op in _BY_STRIDES for step in steps):
+        return False
+    return is_strided(tensor) and base.dtype == tensor.dtype and not may_overlap(base)
+
+
+def _without_expand(tensor: FunctionalTensor) -> Tensor | None:
+    """The same view by other ops, if no `expand` on the way repeats an element."""
+    view: Tensor = base_of(tensor)
+    for step in steps_to(tensor):
+        expanded = step.again(view)
+        if _is_expand(step) and example([expanded.numel()]) != example([view.numel()]):
+            return None
+        view = view.view(expanded.shape) if _is_expand(step) else expanded
+    return view
+
+
+def _written(old: Tensor, new: Tensor, repeats: list[int]) -> Tensor:
+    """Of the copies of each element along these dimensions, one that has changed, if any has."""
+    for dim in repeats:
+        changed = (new != old) & ((new == new) | (old == old))
+        new = new.gather(dim, changed.to(torch.int32).argmax(dim, keepdim=True))
+        old = old.narrow(dim, 0, 1)
+    return new
+
+
+def _scatter(tensor: FunctionalTensor, old: Tensor, new: Tensor) -> None:
+    base = base_of(tensor)
+    if not base.dim():
+        base.copy_(_written(old, new, [*range(new.dim())]).reshape(()))
+        return
+    counted = torch.arange(base.numel(), device=base.device).view(base.shape)
+    places = torch.empty_like(base, dtype=torch.int64).copy_(counted)
+    for step in steps_to(tensor):
+        places = step.again(places)
+    repeats = [d for d, stride in enumerate(example(tensor.stride())) if stride == 0]
+    for dim in repeats:
+        places = places.narrow(dim, 0, 1)
+    inner = [math.prod(base.shape[dim + 1 :]) for dim in range(base.dim())]
+    index = [places // step % size for step, size in zip(inner, base.shape, strict=True)]
+    base.index_put_(index, _written(old, new, repeats))
+
+
+def _stand_in(tensor: FunctionalTensor, scatters: list[Scatter]) -> Tensor:
+    if (view := _without_expand(tensor)) is not None:
+        return view
+    new = tensor.clone(memory_format=torch.contiguous_format)
+    scatters.append(partial(_scatter, tensor, tensor, new))
+    return new
+
+
+def _redispatch(call: Call) -> Any:
+    targets = [tensor for tensor in call.updated if _is_broadcast(tensor)]
+    if not targets or named_arguments(call.op, call.args, call.kwargs).get("accumulate"):
+        return NotImplemented  # a sum is right for that
+    with call.mode:
+        targets = [t for t in targets if 0 not in example(t.shape) and steps_still_hold(t)]
+    return redirected(call, "alias.broadcast", targets, _stand_in)
+
+
+def install(edit: Edit) -> None:
+    edit.hand(REDISPATCH, _redispatch)
+
+
+def demo(device: str) -> Demo:
+    def fn(row: Tensor) -> Tensor:
+        row.expand(4, -1).fill_(7.0)
+        return row
+
+    return Demo(fn, [(rand(device, 5),)])

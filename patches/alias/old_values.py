@@ -1,0 +1,104 @@
+"""A value is read after an in-place update of an input that should come later.
+
+A functional graph writes to its inputs at its end, one after another. Once Inductor has dropped a
+copy of an input, or computed a result in that input's memory, what still wants that value finds
+the next one: `backup.copy_(live); live.mul_(3)` backs up the product. Backward has the same
+trouble with what was saved for it. Here such a value is copied first.
+
+https://github.com/pytorch/pytorch/issues/198131
+https://github.com/pytorch/pytorch/issues/198094
+"""
+
+from __future__ import annotations
+
+import collections
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
+
+from .._hooks import views
+from .._hooks.observers import argument
+from .._hooks.passes import JOINT, REINPLACE, Repair
+from .._infra import record
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit
+from .._strides.layouts import same_place
+from ._graphs import after, copy_of, input_writes, is_read, is_tensor
+from ._in_place import tenants
+
+_WRITTEN_LATER = "strideguard_written_later"
+_WHAT = "is copied, because it is read after its memory has been updated"
+
+
+def _mark_inputs(graph: Graph) -> None:
+    """Those that AOTAutograd updates itself, between forward and backward."""
+    outputs = tree_leaves(graph.output_node().meta.get("desc", ()))
+    written = {each.mutated_input for each in outputs if hasattr(each, "mutated_input")}
+    for node in graph.find_nodes(op="placeholder") if written else ():
+        if node.meta.get("desc") in written:
+            node.meta[_WRITTEN_LATER] = True
+
+
+def _late_reads(target: Node, write: Node) -> list[tuple[Node, Node]]:
+    held, new = tenants(target, until=write), argument(write, 1)
+    if new in held and is_tensor(new) and same_place(new.meta["val"], target.meta["val"]):
+        return []  # the write changes nothing
+    late = [(view, user) for view in held for user in view.users if view < write < user]
+    return [(view, user) for view, user in late if is_tensor(view) and is_read(user)]
+
+
+def _copy_for(reads: list[tuple[Node, Node]], before: Any) -> bool:
+    copies: dict[Node, Node] = {}
+    for view, user in reads:
+        if view not in copies:
+            copies[view] = copy_of(view, before(view))
+            record.note("alias.old_values", view if view.op != "placeholder" else user, _WHAT, True)
+        user.replace_input_with(view, copies[view])
+    return bool(reads)
+
+
+def _copy_before_writes(graph: Graph, early: bool) -> bool:
+    writes = input_writes(graph)
+    counts = collections.Counter(write.args[0] for write in writes)
+    changed = False
+    for write in writes:
+        if counts[write.args[0]] == 1:
+            reads = _late_reads(argument(write, 0), write)
+            changed |= _copy_for(reads, after if early else lambda _, write=write: write)
+    return changed
+
+
+def _copy_what_is_saved(graph: Graph) -> None:
+    inputs = [n for n in graph.find_nodes(op="placeholder") if n.meta.get(_WRITTEN_LATER)]
+    output = graph.output_node()
+    results, kinds = tree_leaves(output.args), tree_leaves(output.meta.get("desc", ()))
+    for node in inputs if len(results) == len(kinds) else ():
+        held = {view for view, user in views.readers(node) if user is output and is_tensor(view)}
+        for n, (view, kind) in enumerate(zip(results, kinds, strict=True)):
+            if view in held and "SavedForBackwards" in type(kind).__name__:
+                results[n] = copy_of(view, after(view))
+                record.note("alias.old_values", results[n], _WHAT, True)
+                output.args = (tuple(results),)
+
+
+def _around_reinplacing(graph: Graph) -> Repair:
+    _copy_what_is_saved(graph)
+    _copy_before_writes(graph, early=True)
+    return lambda: _copy_before_writes(graph, early=False)
+
+
+def install(edit: Edit) -> None:
+    edit.hand(JOINT, _mark_inputs)
+    edit.hand(REINPLACE, _around_reinplacing)
+
+
+def demo(device: str) -> Demo:
+    def fn(total: Tensor, patch: Tensor) -> Tensor:
+        merged = torch.slice_scatter(total, patch, 1, 2, 4)
+        total.fill_(-1)
+        return merged
+
+    return Demo(fn, [(rand(device, 3, 7), rand(device, 3, 2))])
