@@ -21,6 +21,8 @@ class Demo(NamedTuple):
     dynamic: bool = False
     config: Mapping[str, Any] = {}  # Inductor's
     strides: tuple[int, ...] | None = None  # of the result, where it should not have eager's
+    export: bool = False
+    then: Callable[..., Any] | None = None  # what the caller does with the results
     code: Callable[[str], bool] | None = None  # what has to hold of the generated code
 
 

@@ -49,8 +49,9 @@ def is_read(user: Node) -> bool:
 
 
 def input_writes(graph: Graph) -> list[Node]:
-    """The copies, at the end of a functional graph, that give inputs their new values."""
-    writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
+    """The ops, at the end of a functional graph, that give inputs their new values."""
+    ops = aten.copy_.default, aten.set_.source_Tensor
+    writes = sorted(n for op in ops for n in graph.find_nodes(op="call_function", target=op))
     return [n for n in writes if is_input(argument(n, 0)) and isinstance(n.args[1], Node)]
 
 

@@ -1,8 +1,8 @@
 """A write through `expand` adds up its copies.
 
-The trace carries the write back with the gradient formula of `expand`: the base plus the sum of all
-changes. That is wrong for a fill, and for any value that is not finite. Here each element of the base
-gets the value that was written to it.
+The trace carries the write back with the gradient formula of `expand`: the base plus the sum of
+all changes. That is wrong for a fill, and for any value that is not finite. Here each element of
+the base gets the value that was written to it.
 
 https://github.com/pytorch/pytorch/issues/197448
 """

@@ -1,7 +1,8 @@
-"""Backward overwrites a result of forward, or an input.
+"""Backward overwrites a result of forward, an input, or what it still needs itself.
 
 It may reuse the memory of what was saved for it, unless that is shared, which torch asks of the
-fake tensors. Once a copy has been dropped they no longer tell. Here the graph is asked too.
+fake tensors. Once a copy has been dropped they no longer tell. Here the graph is asked too. And a
+subgraph, as of `nested_compile_region` or a loop, takes the outer graph's list for its own inputs.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 from torch._functorch._aot_autograd import graph_compile
+from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
@@ -17,6 +19,8 @@ from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from ._graphs import is_input, owner
+
+_NAME = "alias.donation"
 
 
 def _donated(
@@ -30,15 +34,25 @@ def _donated(
     for place in donated:
         node = saved[place - fw_metadata.num_symints_saved_for_bw]
         if owner(node) in shown or is_input(owner(node)):
-            record.note(
-                "alias.donation", node, "is not reused by backward, since the caller has it"
-            )
+            record.note(_NAME, node, "is not reused by backward, since the caller has it")
         else:
             free.append(place)
     return free
 
 
+def _make_subgraph(
+    original: Function, self: Any, gm: GraphModule, *args: Any, **kwargs: Any
+) -> Any:
+    subgraph = original(self, gm, *args, **kwargs)
+    inputs = gm.graph.find_nodes(op="placeholder")
+    if subgraph.is_backward and min(subgraph.bw_donated_idxs or [len(inputs)]) < len(inputs):
+        record.note(_NAME, self.current_node, "does not reuse the memory of its operands")
+    subgraph.bw_donated_idxs = None
+    return subgraph
+
+
 def install(edit: Edit) -> None:
+    edit.wrap(GraphLowering, "make_subgraph", _make_subgraph)
     edit.wrap(graph_compile, "collect_bw_donated_buffer_idxs", _donated)
 
 

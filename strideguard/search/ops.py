@@ -5,40 +5,39 @@ from __future__ import annotations
 import argparse
 import random
 import warnings
+from typing import Any
 
 import torch
 
 from ..activation import registry, selection
 from ..harness.core import fakes
+from ..harness.core.calls import Call
 from ..harness.core.copies import copied
 from ..harness.core.program import Program
 from ..harness.core.report import Report, add, brief, note
-from ..harness.op.steps import GRADIENT, Plan, Step
 from ..harness.op.trials import Result
 from .samples import images_for, one_channel, samples_of
+from .variants import variants
 
-_LAYOUTS = ["permuted", "channels_last", "stepped"]
-_STEPS = 7  # for each sample, besides the contiguous one
 _IMAGES, _ONE_CHANNEL = 3, 2  # for each op
 
 
-def _traced_strides(plan: Plan, step: Step) -> Result:
+def _traced_strides(op: Any, call: Call) -> Result:
     """Only strides are compared: the values of some of torch's ops rightly depend on layout."""
-    call = plan.arguments(step)
     try:
         copy = copied(call)
         with torch.no_grad():
-            real = plan.op(*copy[0], **copy[1])
+            real = op(*copy[0], **copy[1])
     except Exception:  # it does not take this layout
         return Result(checked=False)
     try:
-        fault = fakes.first_difference(plan.op, call[0], call[1], real, formats=True)
+        fault = fakes.first_difference(op, call[0], call[1], real, formats=True)
     except Exception as error:
         return Result(
             notes=[f"a sample that does not trace: {type(error).__name__}"], checked=False
         )
     if fault or torch.is_grad_enabled():  # op by op, to name the guilty one and to see backward
-        inner = Program(plan.op, call, builtins_too=True).watch.wrong_fakes
+        inner = Program(op, call, builtins_too=True).watch.wrong_fakes
         return Result(inner or [fault] if fault else inner)
     return Result()
 
@@ -61,15 +60,13 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
         chosen = chance.sample(samples, min(len(samples), options.samples))
         chosen += images_for(chosen, samples)[:_IMAGES]
         for op, call in chosen + one_channel(chosen)[:_ONE_CHANNEL]:
-            plan = Plan(op, call, _LAYOUTS)
-            first, *rest = (step for step in plan.steps if step.argument != GRADIENT)
-            for step in [first, *chance.sample(rest, min(len(rest), _STEPS))]:
-                result = _traced_strides(plan, step)
-                report.checked += [str(step)] * result.checked
+            for step, variant, arguments in variants(op, call, chance):
+                result = _traced_strides(variant, arguments)
+                report.checked += [step] * result.checked
                 for text in result.notes:
                     note(report, text)
                 for fault in result.faults:
                     fault.op = fault.op if str(fault.op).startswith("aten.") else name
                     fault.source = None
-                    add(report, fault, str(step))
+                    add(report, fault, step)
     return report

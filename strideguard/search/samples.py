@@ -45,6 +45,7 @@ def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator
         ):
             yield info.op, ((sample.input, *sample.args), sample.kwargs)
         return
+    yield from _fast_paths(info.module_cls, device, dtype)
     for sample in info.module_inputs_func(
         info, device=device, dtype=dtype, requires_grad=grad, training=False
     ):
@@ -52,6 +53,22 @@ def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator
             made = sample.constructor_input
             module = info.module_cls(*made.args, **made.kwargs).to(device, dtype).eval()
             yield module, (sample.forward_input.args, sample.forward_input.kwargs)
+
+
+def _fast_paths(kind: type, device: str, dtype: torch.dtype) -> Iterator[Sample]:
+    """Attention has fused kernels for inference, which torch's samples do not all reach."""
+    nn, x = torch.nn, torch.randn(2, 5, 8, device=device).to(dtype)
+    layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).to(device, dtype).eval()
+    if kind is nn.TransformerEncoderLayer:
+        yield layer, ((x,), {})
+    elif kind is nn.TransformerEncoder:
+        yield nn.TransformerEncoder(layer, 2).eval(), ((x,), {})
+    elif kind is nn.MultiheadAttention:
+        for weights in (True, False):
+            yield (
+                lambda x, **kwargs: layer.self_attn(x, x, x, **kwargs),
+                ((x,), {"need_weights": weights}),
+            )
 
 
 def _has_a_layout(sample: Sample) -> bool:

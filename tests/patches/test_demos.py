@@ -12,10 +12,11 @@ pytestmark = pytest.mark.short
 
 @pytest.mark.parametrize("name", PATCHES)
 def test_the_demo_passes_with_the_patch_alone_which_says_that_it_acted(name, device):
-    with record.listening() as actions:
+    with record.listening() as actions, record.listening(checks=True) as checks:
         assert symptom(name, device, frozenset([name])) is None
     if device == "cpu" and PATCHES[name].needed_on(torch_version()):
-        assert name in {action.patch for action in actions}
+        told = checks if name == "view.exported_inputs" else actions  # a package cannot tell
+        assert name in {action.patch for action in told}
 
 
 @pytest.mark.parametrize("name", PATCHES)

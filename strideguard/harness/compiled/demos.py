@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch._inductor.graph import GraphLowering
@@ -37,16 +38,30 @@ def warm_up(device: str) -> None:
         )
 
 
+def _with_its_caller(demo: Demo) -> Callable[..., Any]:
+    if demo.then is None:
+        return demo.fn
+    caller = torch.compiler.disable(demo.then)
+    return lambda *args: caller(*demo.fn(*args))
+
+
 def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = False) -> str | None:
     """What goes wrong in the patch's demo with these patches on, or None if nothing does."""
     torch.manual_seed(0)
     demo: Demo = import_module(f"strideguard.patches.{name}").demo(device)
     sizes = "dynamic" if demo.dynamic else "auto"
     config = {**demo.config, "compile_threads": 1}
-    setting = Setting(patches, sizes, interpret=interpret, config=config, fullgraph=True)
+    setting = Setting(
+        patches,
+        sizes,
+        export=demo.export,
+        interpret=interpret,
+        config=config,
+        fullgraph=not demo.then,
+    )
     with generated_code() as sources, warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        outcome = trial(demo.fn, [(args, {}) for args in demo.calls], setting)
+        outcome = trial(_with_its_caller(demo), [(args, {}) for args in demo.calls], setting)
     if outcome.differences:
         return {"crash": "crash", "strides": "wrong strides"}.get(
             outcome.differences[0].kind, "wrong numbers"

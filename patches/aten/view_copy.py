@@ -1,0 +1,46 @@
+"""`view_copy` fails to trace for a tensor that cannot be viewed in the new shape.
+
+Eager reshapes it. The decomposition asks for a view.
+
+https://github.com/pytorch/pytorch/issues/191136
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+from .._hooks.functionalize import REDISPATCH, Call
+from .._infra import record
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit
+
+aten = torch.ops.aten
+
+
+def _redispatch(call: Call) -> Any:
+    if call.op is not aten.view_copy.default:
+        return NotImplemented
+    x, size = call.args
+    with call.mode:
+        try:
+            with disable_proxy_modes_tracing():
+                x.view(size)
+        except (ValueError, RuntimeError):
+            record.note_traced("aten.view_copy", call.op, "copies first, as in eager")
+            return x.clone(memory_format=torch.contiguous_format).view(size)
+    return NotImplemented
+
+
+def install(edit: Edit) -> None:
+    edit.hand(REDISPATCH, _redispatch)
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Tensor) -> Tensor:
+        return torch.view_copy(x, (15,))
+
+    return Demo(fn, [(rand(device, 3).expand(5, 3),)])
