@@ -41,6 +41,7 @@ SUPPORT = {
     "_hooks.order": Patch(),
     "_hooks.marks": Patch(TORCH),
     "_hooks.early_write": Patch("torch._functorch._aot_autograd.graph_compile"),
+    "conv._emptiness": Patch("torch._export.non_strict_utils"),
     "_hooks.restride": Patch(requires=("_hooks.traced",)),
 }
 ALWAYS = ("_infra.frames", "_infra.precompile", "_infra.cache")
@@ -56,7 +57,10 @@ PATCHES = {
     "conv.followers": Patch(TORCH, ("_hooks.order", *_RETRACE)),
     "conv.format": Patch(TORCH, ("conv.lowering", "conv.followers", "view.outputs")),
     "conv.matmul": Patch(),
-    "conv.norms": Patch(DYNAMO),
+    "conv.attention": Patch(TORCH),
+    "conv.nonempty": Patch(DYNAMO, ("conv._emptiness",)),
+    "conv.norms": Patch(DYNAMO, ("conv.nonempty",)),
+    "conv.pools": Patch(requires=("conv.followers",)),
     "view.freeze": Patch(fixed_in=(2, 15)),
     "view.reshape": Patch(broken_from=(2, 12), fixed_in=(2, 15)),
     "view.unfold": Patch(),
@@ -70,6 +74,7 @@ PATCHES = {
     "view.overlap": Patch(),
     "view.identity": Patch(requires=("view.outputs",)),
     "view.tangents": Patch(broken_from=(2, 12)),
+    "view.diagonal": Patch(),
     "view.indices": Patch(),
     "view.negated": Patch(),
     "view.exported_inputs": Patch(),

@@ -56,11 +56,14 @@ def _compile(original: Function, self: Any, gm: GraphModule, *args: Any, **kwarg
     return result
 
 
-def depend_on_offset(patch: str, graph: Compiled, arg: Any, op: object) -> None:
+def depend_on_offset(
+    patch: str, graph: Compiled, arg: Any, op: object, for_good: bool = False
+) -> None:
     """As with sizes: a guard at first, and once that has failed, a symbol for every offset."""
     offset = arg.fake_tensor.storage_offset()
     if isinstance(offset, int):
-        _guarded[graph.code] = {arg.source: offset, **_guarded.get(graph.code, {})}
+        if not for_good:
+            _guarded[graph.code] = {arg.source: offset, **_guarded.get(graph.code, {})}
         guard = TensorPropertySource(arg.source, TensorProperty.STORAGE_OFFSET)
         install_guard(guard.make_guard(GuardBuilder.EQUALS_MATCH))
     how = "is guarded on" if isinstance(offset, int) else "is computed at run time from"

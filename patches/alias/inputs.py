@@ -89,8 +89,10 @@ def _guard(graph: Compiled) -> None:
             if any(is_written(a.fake_tensor) for a in members):
                 fixed = not base_of([a.fake_tensor for a in members]).is_symbolic
                 merged.append((group, base_of([a.example for a in members]) if fixed else None))
+                # Without a base, AOTAutograd makes one of their storage, and needs its size.
+                for_good = all(a.example._base is None for a in members)
                 for arg in members:
-                    depend_on_offset(_NAME, graph, arg, "inputs that overlap")
+                    depend_on_offset(_NAME, graph, arg, "inputs that overlap", for_good)
     written = [n for n, arg in enumerate(args) if may_be_written(arg)]
     check = Sharing(written, together, merged)
     build = partial(_build, names=[a.source.name for a in args], check=check)

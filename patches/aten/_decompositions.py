@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from .._hooks.marks import reordered
 from .._infra import record
 from .._infra.edit import Function
-from .._strides.examples import example
+from .._strides.examples import example, is_unbacked
 from .._strides.formats import passes_on_channels_last
 from .._strides.layouts import is_strided, lies_in, order_of
 from ._fakes import RULES, by_rule, has_order, why
@@ -34,7 +34,13 @@ def _reordered(op: Any, result: Tensor, order: Sequence[int]) -> Tensor:
 
 def early(op: Any, original: Function, *args: Any, **kwargs: Any) -> Any:
     """One that the Python dispatcher runs in place of the op, before any mode sees the op."""
-    return by_rule(op, args, kwargs, original(*args, **kwargs), partial(_reordered, op))
+    if op is torch.ops.aten.max_pool1d.default and is_unbacked(args[0].shape):
+        # Without gradients, its C++ reads the sizes as plain integers.
+        record.note_traced("aten.rules", op, "is traced for a data-dependent size")
+        results = torch.ops.aten.max_pool1d_with_indices(*args, **kwargs)[0]
+    else:
+        results = original(*args, **kwargs)
+    return by_rule(op, args, kwargs, results, partial(_reordered, op))
 
 
 def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any) -> Any:

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves
 from .._infra.operators import named_arguments
 from .._strides.examples import example, is_unbacked
 from .._strides.formats import channels_last_order, looks_channels_last, suggests_channels_last
-from .._strides.layouts import dense, lies_in, order_of
+from .._strides.layouts import dense, lies_in, may_overlap, order_of
 from ._iterator import iteration_order, operands_of
 
 
@@ -106,6 +106,19 @@ def follows(*positions: int, copied: int | None = None) -> Rule:
         return iteration_order(example(result.shape), operands)
 
     return rule
+
+
+def scaled(call: Call, result: Tensor) -> Sequence[int] | None:
+    """As `follows`. Only with an `alpha` is the fake computed in two steps, and so wrong."""
+    return follows()(call, result) if "alpha" in call.named else None
+
+
+def contiguous_if_overlapping(call: Call, result: Tensor) -> Sequence[int] | None:
+    return range(result.dim()) if may_overlap(call.tensors[0]) else None
+
+
+def if_complex(rule: Rule) -> Rule:
+    return lambda call, result: rule(call, result) if call.tensors[0].is_complex() else None
 
 
 def halved(call: Call, result: Tensor) -> Sequence[int]:

@@ -6,24 +6,32 @@ from ._indexing import indexed
 from ._layouts import (
     Rule,
     contiguous,
+    contiguous_if_overlapping,
     contiguous_without_grad,
     counted_outermost,
     dense_or_suggested,
     follows,
     halved,
+    if_complex,
     like,
     rolled,
+    scaled,
     suggested,
 )
 
 # One piece of ATen's source allocates the result for CPU and CUDA alike: a structured meta, or a
 # kernel that both share. A test holds this list to native_functions.yaml.
 ANY_DEVICE: dict[str, Rule] = {
+    "_conj_physical": like,
     "_log_softmax": contiguous,
     "_log_softmax_backward_data": contiguous,
     "_prelu_kernel": like,
     "_softmax": contiguous,
+    "abs": if_complex(like),
+    "add.Tensor": scaled,
     "addr": follows(),
+    "angle": if_complex(contiguous),
+    "as_strided_scatter": contiguous_if_overlapping,
     "complex": follows(),
     "copysign.Tensor": follows(),
     "deg2rad": like,
@@ -45,6 +53,7 @@ ANY_DEVICE: dict[str, Rule] = {
     "huber_loss_backward": contiguous,
     "index_add": contiguous,
     "index_copy": contiguous,
+    "linalg_vector_norm": contiguous,
     "logaddexp": follows(),
     "logaddexp2": follows(),
     "logical_and": follows(),
@@ -71,6 +80,7 @@ ANY_DEVICE: dict[str, Rule] = {
     "sort": like,
     "sort.stable": like,
     "special_xlog1py": follows(),
+    "sub.Tensor": scaled,
     "tril": contiguous,
     "triu": contiguous,
     "xlogy.Tensor": follows(),

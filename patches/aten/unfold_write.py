@@ -96,7 +96,17 @@ def _stand_in(tensor: FunctionalTensor, scatters: list[Scatter]) -> Tensor:
     return _as_window(tensor) if sliced is None else sliced
 
 
+def _unbind(call: Call, x: Tensor, dim: int = 0) -> Any:
+    """The way back of `unbind` reads every size as a plain integer. That of `select` does not."""
+    if not has_unbacked(x) or not isinstance(x.size(dim), int):
+        return NotImplemented
+    with call.mode:
+        return [x.select(dim, n) for n in range(x.size(dim))]
+
+
 def _redispatch(call: Call) -> Any:
+    if call.op is aten.unbind.int:
+        return _unbind(call, *call.args, **call.kwargs)
     return redirected(call, "aten.unfold_write", [*filter(_is_window, call.updated)], _stand_in)
 
 

@@ -52,16 +52,23 @@ def python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any]
     return answer
 
 
+def _takes_a_short_cut() -> bool:
+    """The gradient of cumsum asks whether there is just one value. The long way is right too."""
+    step = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    return step is not None and step.name() == "CumsumBackward0"
+
+
 def guard_bool(original: Function, self: SymNode, file: str, line: int) -> bool:
-    if _thread.guessing:
+    if _thread.guessing or (self.hint is None and _takes_a_short_cut()):
         return bool(evaluate(self.expr, self.shape_env))
     return original(self, file, line)
 
 
-def frozen_convolution(original: Function, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    """The meta of the op that freezing puts in asks the C++ rule about a tensor of its own."""
-    with _guessing() if has_unbacked(x) else nullcontext():
-        return original(x, *args, **kwargs)
+def guessed_meta(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """For a meta that compares strides itself, or asks the C++ rule about a tensor of its own."""
+    tensors = (each for each in args if isinstance(each, Tensor))
+    with _guessing() if any(map(has_unbacked, tensors)) else nullcontext():
+        return original(*args, **kwargs)
 
 
 def answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Tensor:

@@ -25,7 +25,7 @@ from ._global_pool import global_pool
 def install(edit: Edit) -> None:
     if hasattr(torch.ops.mkldnn, "_convolution_pointwise"):
         frozen = torch.ops.mkldnn._convolution_pointwise.default
-        edit.wrap(frozen.py_kernels, torch._C.DispatchKey.Meta, _suggest.frozen_convolution)
+        edit.wrap(frozen.py_kernels, torch._C.DispatchKey.Meta, _suggest.guessed_meta)
         edit.refresh(frozen._dispatch_cache.clear)
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool2d.default, global_pool)
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool3d.default, global_pool)

@@ -36,14 +36,26 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
         yield Requirement(indices, like, "its kernel takes them for granted", node, one_use=True)
 
 
+def _innermost_will_be_last(x: Any) -> bool | None:
+    """None if its layout is settled."""
+    buffer = x.data.data if isinstance(x.data, ir.StorageBox) else None
+    if not (isinstance(buffer, ir.ComputedBuffer) and isinstance(buffer.layout, ir.FlexibleLayout)):
+        return None
+    order = buffer.get_fill_order()
+    return not order or order[0] == len(order) - 1
+
+
 def _features_innermost(original: Function, x: Any) -> Any:
-    if ir.is_storage_and_layout(x) and not isinstance(x.get_layout(), ir.FlexibleLayout):
-        return original(x)
     x.realize()
-    if ir.is_storage_and_layout(x) and ir.as_storage_and_layout(x)[1].stride[-1] == 1:
-        return x
-    record.note("ops.assumed", V.graph.current_node, "is handed its features innermost", True)
-    return ir.ExternKernel.require_contiguous(x)
+    fits = _innermost_will_be_last(x)
+    if fits is None and ir.is_storage_and_layout(x):
+        ir.as_storage_and_layout(x)  # a view's base may not move any more
+        return original(x)
+    if fits is None:  # a view that has no strides yet
+        return original(ir.TensorBox(ir.ExternKernel.realize_input(x)))
+    if not fits:
+        record.note("ops.assumed", V.graph.current_node, "is handed its features innermost")
+    return x if fits else ir.ExternKernel.require_contiguous(x)
 
 
 def install(edit: Edit) -> None:

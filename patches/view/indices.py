@@ -64,12 +64,12 @@ def _reorder(
 
 def _select_tiling(original: Function, self: Any, fn_list: Any, var_sizes_list: Any) -> Any:
     """Vector code on a CPU counts its lanes as steps of the innermost loop."""
-    factors, loops = original(self, fn_list, var_sizes_list)
+    factors, loops, *rest = original(self, fn_list, var_sizes_list)
     kept, reduced = max(var_sizes_list, key=lambda sizes: len(sizes[1]))
     outer = range(len(kept), len(kept) + len(reduced) - 1)
     if any(loop in outer for loop in loops) and any(map(_is_counted, _get_loop_body(fn_list))):
-        return [], []
-    return factors, loops
+        factors, loops = [], []
+    return factors, loops, *rest
 
 
 def install(edit: Edit) -> None:

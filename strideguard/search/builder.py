@@ -47,17 +47,46 @@ Move = Callable[["Builder", Variable], str]
 
 
 class Builder(random.Random):
-    def __init__(self, seed: int, moves: Mapping[Move, int], edition: int) -> None:
+    def __init__(
+        self, seed: int, moves: Mapping[Move, int], updating: Mapping[Move, int] | None
+    ) -> None:
+        """Without `updating`, it builds the programs of the first edition."""
         super().__init__(seed)
-        self.moves = moves
+        self.moves, self.updates, self._is_first = moves, False, updating is None
         sizes = self.choice(["static", "static", "dynamic", "unbacked"])
         self.case = Case(sizes=sizes, padding=self.random() < 0.35, grad=self.random() < 0.3)
-        if edition > 1:
-            backend = self.choice(["inductor"] * 6 + ["aot_eager"] * 3 + ["eager"])
-            sliced = sizes == "static" and self.random() < 0.3
-            self.case = dataclasses.replace(self.case, backend=backend, sliced=sliced)
+        if updating is not None:
+            self.updates = self.random() < 0.45
+            self.moves = updating if self.updates else moves
+            self._choose_the_rest()
         self.names: list[str] = []
         self.scopes: list[dict[str, Any]] = []
+
+    def _choose_the_rest(self) -> None:
+        case, chance = self.case, self.random
+        sizes = "static" if self.updates and chance() < 0.5 else case.sizes
+        grad = case.grad and not (self.updates and chance() < 0.5)
+        backend = self.choice(["inductor"] * 15 + ["aot_eager"] * 4 + ["eager"])
+        plain = sizes == "static" and not grad
+        backend = "export" if plain and chance() < 0.05 else backend
+        sliced = sizes == "static" and backend != "export" and chance() < 0.2
+        writes = sizes != "unbacked" and backend != "export" and not (grad or sliced)
+        others = ["float64", "bfloat16", "float64" if grad else "int64"]
+        self.case = Case(
+            sizes=sizes,
+            padding=case.padding,
+            grad=grad,
+            backend=backend,
+            sliced=sliced,
+            caller=writes and chance() < 0.25,
+            dtype=self.choice(others[: 3 if self.updates else 1]) if chance() < 0.2 else "float32",
+        )
+
+    @property
+    def knows_offsets(self) -> bool:
+        """Whether each input starts its storage. No graph is compiled for the caller's offsets."""
+        inset = any(each.within or each.layout == "offset" for each in self.case.inputs)
+        return not (self._is_first or self.case.sliced or inset)
 
     def _variable(self, name: str) -> Variable:
         return Variable(name, [scope[name] for scope in self.scopes])
@@ -66,10 +95,17 @@ class Builder(random.Random):
         grown = {key: getattr(self.case, key) + items for key, items in more.items()}
         self.case = dataclasses.replace(self.case, **grown)
 
-    def new_input(self, shape: tuple[int, ...]) -> str:
+    def new_input(self, shape: tuple[int, ...], within: bool = False) -> str:
         if 0 in shape:
             raise ValueError("an input cannot follow a size that changes")
-        layout = self.choice(_LAYOUTS)
+        layout, case = self.choice(_LAYOUTS), self.case
+        # Tensors that need a gradient cannot be updated, and export refuses inputs that overlap.
+        if within and not (case.grad or case.sliced or case.backend == "export"):
+            hosts = [each for each in case.inputs if each.shape and not each.within]
+            self._with(
+                inputs=(Input(f"x{len(case.inputs)}", shape, within=self.choice(hosts).name),)
+            )
+            return self.case.inputs[-1].name
         applies = layout_for(torch.empty([abs(n) + (n < 0) for n in shape]), layout)
         self._with(
             inputs=(Input(f"x{len(self.case.inputs)}", shape, layout if applies else "contiguous"),)
@@ -125,7 +161,8 @@ class Builder(random.Random):
             self._with(inputs=(Input("keep"),))
             self._with(lines=(f"v0 = {x}[{':, ' * dim}keep]; torch._check(v0.size({dim}) >= 4)",))
         else:
-            self._with(lines=(f"v0 = {x}{self.choice(['', '.sin()'])}",))
+            first = self.choice(["", "", "", ".sin()"] if self.updates else ["", ".sin()"])
+            self._with(lines=(f"v0 = {x}{first}",))
         self.names.append("v0")
         self._run()
 

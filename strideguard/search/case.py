@@ -26,7 +26,9 @@ BATCH = -1  # in a shape: the size that differs from call to call
 _BATCHES = {"static": (4,), "dynamic": (5, 7), "unbacked": (5, 7)}
 MASKED = 8  # the rows that an unbacked batch is picked from
 NAMES = {"torch": torch, "F": F, "sense": probes.sense, "sense_": probes.sense_}
-NAMES |= {"branch": control.branch, "loop": control.loop}
+_FLOW = {name: getattr(control, name) for name in ("branch", "loop", "region", "caller")}
+NAMES |= {"rotate_": probes.rotate_, **_FLOW}
+_SHIFTS = (None, 1, 3)  # by call: how far into its host an input starts, if it lies there at all
 _SLICES = 7  # calls of a sliced case, each with its inputs further into their storage
 
 
@@ -35,9 +37,10 @@ class Input:
     name: str
     shape: tuple[int, ...] = ()
     layout: str = "contiguous"
+    within: str = ""  # the input whose memory it shares, from the second call on
 
     def make(self, call: int, case: Case, device: str, dtype: torch.dtype) -> torch.Tensor:
-        batch = _BATCHES[case.sizes][0 if case.sliced else call]
+        batch = _BATCHES[case.sizes][call % len(_BATCHES[case.sizes])]
         if self.name == "keep":
             return (torch.arange(MASKED) * 3 % MASKED < batch).to(device)
         if self.name == "flag":
@@ -46,7 +49,9 @@ class Input:
         values = torch.randn(
             shape, generator=torch.Generator().manual_seed(sum(map(ord, self.name)))
         )
-        tensor = derive(values.to(device, dtype), self.layout)
+        values = values if dtype.is_floating_point else values * 8
+        relaid = case.backend == "export" and call > 0 and self.layout == "contiguous"
+        tensor = derive(values.to(device, dtype), "permuted" if relaid else self.layout)
         if not tensor.is_contiguous():  # as_strided may read the gaps
             tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num_(0.5)
         if case.sliced:
@@ -69,14 +74,26 @@ class Case:
     grad: bool = False
     backend: str = "inductor"
     sliced: bool = False
+    caller: bool = False  # whether it writes to the results
+    dtype: str = "float32"
 
     @property
     def call_count(self) -> int:
-        return _SLICES if self.sliced else len(_BATCHES[self.sizes])
+        if any(each.within for each in self.inputs):
+            return len(_SHIFTS)
+        return _SLICES if self.sliced else len(_BATCHES[self.sizes]) + self._relays
+
+    @property
+    def _relays(self) -> bool:
+        """Whether a second call hands a package other layouts. It has no choice of strides."""
+        return self.backend == "export" and not {"sense", "sense_", "as_strided", "view"} & {
+            *self.operations()
+        }
 
     def source(self) -> str:
         head = f"def fn({', '.join(each.name for each in self.inputs)}):"
-        return "\n    ".join([head, *self.lines, f"return {', '.join(self.outputs)}"])
+        results = ("caller({})" if self.caller else "{}").format(", ".join(self.outputs))
+        return "\n    ".join([head, *self.lines, f"return {results}"])
 
     def function(self) -> Callable[..., Any]:
         module = sys.modules["strideguard_case"] = types.ModuleType("strideguard_case")
@@ -84,11 +101,21 @@ class Case:
         exec(self.source(), vars(module))
         return module.fn
 
-    def calls(self, device: str, dtype: torch.dtype = torch.float32) -> list[Call]:
-        calls = [
-            tuple(each.make(n, self, device, dtype) for each in self.inputs)
-            for n in range(self.call_count)
-        ]
+    def _arguments(self, call: int, device: str, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
+        made = {each.name: each.make(call, self, device, dtype) for each in self.inputs}
+        guests = [each for each in self.inputs if each.within in made]
+        for name in {each.within for each in guests} if guests and _SHIFTS[call] else ():
+            host, sharing = made[name], [each.name for each in guests if each.within == name]
+            own = host.new_empty(0).set_(host.untyped_storage()).nan_to_num(0.5)
+            pool = torch.cat([own, *(made[n].flatten() for n in sharing), own[:1].expand(8)])
+            made[name] = pool.as_strided(host.shape, host.stride(), host.storage_offset())
+            for n in sharing:
+                made[n] = pool.as_strided(made[n].shape, made[n].stride(), _SHIFTS[call])
+        return tuple(made.values())
+
+    def calls(self, device: str, dtype: torch.dtype | None = None) -> list[Call]:
+        dtype = dtype or getattr(torch, self.dtype)
+        calls = [self._arguments(n, device, dtype) for n in range(self.call_count)]
         for args in calls if self.sizes == "dynamic" else ():
             for each, tensor in zip(self.inputs, args, strict=True):
                 if BATCH in each.shape:
@@ -100,8 +127,14 @@ class Case:
         config = (
             {"padding_stride_threshold": 4, "padding_alignment_bytes": 32} if self.padding else {}
         )
+        export = self.backend == "export"
         return Setting(
-            patches, padding=self.padding, config=config, fullgraph=True, backend=self.backend
+            patches,
+            padding=self.padding,
+            export=export,
+            config=config,
+            fullgraph=not self.caller,
+            backend="inductor" if export else self.backend,
         )
 
     def operations(self) -> list[str]:
@@ -115,7 +148,7 @@ class Case:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Case:
-        inputs = tuple(Input(i["name"], tuple(i["shape"]), i["layout"]) for i in data["inputs"])
+        inputs = tuple(Input(**{**i, "shape": tuple(i["shape"])}) for i in data["inputs"])
         return cls(
             **{
                 **data,
@@ -137,8 +170,8 @@ class Case:
                 "import torch.nn.functional as F" * ("F." in self.source()),
                 # As in the workers: ATen picks a convolution's kernel by it.
                 "torch.set_num_threads(1)" * ("conv" in self.source()),
-                ops * ("sense" in self.source()),
-                flow * bool({"branch", "loop"} & set(self.operations())),
+                ops * bool(re.search("sense|rotate_", self.source())),
+                flow * (self.caller or bool(_FLOW.keys() & self.operations())),
                 self.source(),
                 repro.calls_function(self.calls(device), values=False),
                 comparison("fn", "calls", self.setting(patches)),

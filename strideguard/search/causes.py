@@ -11,10 +11,9 @@ from .case import Case
 EAGER_VARIES = "eager varies"
 # Another: a window reaches beyond the view it was cut from, and its memory is then updated.
 WINDOW_ESCAPES = "window escapes"
-# Another: the outputs are right unless backward may reuse the memory of what was saved for it.
-OVERWRITTEN = "overwritten"
 # Another: a tiny difference, which is gone when the program is compiled for float64 inputs.
 ROUNDING = "rounding"
+_WHERE = re.compile(r", in (?:the lowering of )?[\w.]+$")
 
 
 class Failure(NamedTuple):
@@ -45,17 +44,8 @@ class Excuse(NamedTuple):
 EXCUSES = [
     Excuse("eager has two gradients", f"^{EAGER_VARIES}: "),
     Excuse(
-        "max_pool1d needs a known length",
-        r"^crash: UserError: Could not extract specialized",
-        r"(?s)keep.*max_pool1d",
-    ),
-    Excuse(
-        "an adaptive pool needs a known size", r"specialized integer.*lowering of aten._adaptive"
-    ),
-    Excuse(
         "a clamped index has no range", r"^crash: InductorError.*vr must not be None", "replicate"
     ),
-    Excuse("a norm needs more than one value", r"Could not guard .*, in _verify_\w+_size$"),
     Excuse(
         "a custom op cannot mutate a complex tensor",
         r"^crash: InductorError.*auto_functionalized_v2 was not removed",
@@ -77,14 +67,7 @@ EXCUSES = [
         r"(?s)keep.*\.view\(torch\.complex64",
     ),
     Excuse("terms cancel", f"^{ROUNDING}: "),
-    Excuse("backward overwrites a dropped copy", f"^{OVERWRITTEN}: "),
     Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
-    Excuse(
-        "a write through unbind needs known sizes",
-        r"^crash: BackendCompilerFailed.*Could not extract specialized",
-        r"(?s)keep.*unbind.*_\(",
-    ),
-    Excuse("a copy is dropped", r"^aliasing: .* in eager with nothing"),
     Excuse(
         "no gradient of as_strided for an unbacked size",
         r"^crash: BackendCompilerFailed.*Could not extract specialized",
@@ -102,7 +85,17 @@ def excuse_for(case: Case, failure: Failure) -> str | None:
     return None
 
 
+def is_the_same(case: Case, failure: Failure, smaller: Case, found: Failure) -> bool:
+    """Whether a smaller program still fails as the larger did, and has not come by an excuse."""
+    alike = found.signature == failure.signature and _WHERE.findall(
+        found.message
+    ) == _WHERE.findall(failure.message)
+    in_backward = {each.kind == "gradient" for each in (failure, found)}
+    excuse = excuse_for(smaller, found)
+    return alike and len(in_backward) == 1 and excuse in (None, excuse_for(case, failure))
+
+
 def cause(case: Case, failure: Failure, shrunk: bool) -> str:
-    if name := excuse_for(case, failure):
+    if name := shrunk and excuse_for(case, failure):
         return f"not about layout: {name}"
     return failure.signature + (f", in {' + '.join(case.operations())}" if shrunk else "")

@@ -45,7 +45,7 @@ class Finding(NamedTuple):
         return "fails either way" if self.stock else "BROKEN BY THE PATCHES"
 
     def counts(self) -> dict[str, bool]:
-        excused = bool(self.patched and excuse_for(self.case, self.failure))
+        excused = bool(self.patched and self.shrunk and excuse_for(self.case, self.failure))
         return {
             "stock": bool(self.stock) and not (excused and self._same_on_stock),
             "patched": bool(self.patched) and not excused,

@@ -13,7 +13,7 @@ from ..harness.core.errors import Unchecked
 from ..harness.core.isolate import Died, isolated
 from ..harness.core.progress import with_progress
 from .case import Case
-from .causes import Failure
+from .causes import Failure, is_the_same
 from .findings import SIDES, Finding, is_checked, report
 from .generate import generate
 from .journal import Journal
@@ -58,7 +58,7 @@ def _as_failure(result: Any) -> Failure | None:
 
 def _shrink(options: argparse.Namespace, task: tuple[int, str, Failure]) -> tuple[Case, Failure]:
     seed, side, failure = task
-    failures = {(case := generate(seed, options.edition)): failure}
+    failures = {(whole := generate(seed, options.edition)): failure}
 
     def fails(candidate: Case) -> bool:
         work = functools.partial(_in_worker, options, side=side)
@@ -66,11 +66,11 @@ def _shrink(options: argparse.Namespace, task: tuple[int, str, Failure]) -> tupl
             found = _as_failure(next(isolated(work, [candidate], options.timeout))[1])
         else:
             found = work(candidate)
-        if found and found.kind != "unchecked" and found.signature == failure.signature:
+        if found and is_the_same(whole, failure, candidate, found):
             failures[candidate] = found
         return candidate in failures
 
-    case = shrink(case, fails)
+    case = shrink(whole, fails)
     return case, failures[case]
 
 

@@ -6,12 +6,13 @@ import warnings
 
 import torch
 
+from . import updates  # noqa: F401  # it registers its moves
 from .builder import Builder
 from .case import Case
-from .moves import EDITION, MOVES
+from .moves import EDITION, MOVES, UPDATING
 
 
 def generate(seed: int, edition: int = EDITION) -> Case:
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        return Builder(seed, MOVES[edition], edition).build()
+        return Builder(seed, MOVES[edition], UPDATING if edition > 1 else None).build()

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch._functorch.config
 from torch.overrides import TorchFunctionMode
 
 from ..harness.compiled.trial import trial
 from ..harness.core.trees import tensors
 from .case import Case
-from .causes import EAGER_VARIES, OVERWRITTEN, ROUNDING, WINDOW_ESCAPES, Failure, excuse_for
+from .causes import EAGER_VARIES, ROUNDING, WINDOW_ESCAPES, Failure, excuse_for
 from .moves import places
 
 _MOST_COMPILES = 2  # one for the first offset, and one for any
@@ -95,15 +94,20 @@ def _explained(found: list[Failure], again: list[Failure], kind: str) -> list[Fa
 def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | None:
     """The first that has no excuse, if there is one. Raises Unchecked if eager fails too."""
 
-    def attempt(
-        fn: Callable[..., Any], *ignore: str, dtype: torch.dtype = torch.float32
-    ) -> list[Failure]:
+    def attempt(fn: Callable[..., Any], dtype: torch.dtype | None = None) -> list[Failure]:
         with warnings.catch_warnings(), torch.set_grad_enabled(case.grad):
             warnings.simplefilter("ignore")
             with torch._inductor.config.patch(_QUICK):
-                outcome = trial(fn, case.calls(device, dtype), case.setting(patches), ignore)
+                outcome = trial(fn, case.calls(device, dtype), case.setting(patches))
+        relaid = (
+            case.backend == "export" and outcome.calls_made > 1
+        )  # it keeps its example's strides
         where = _where(str(outcome.error))
-        found = [Failure(fault.kind, fault.message + where) for fault in outcome.differences]
+        found = [
+            Failure(fault.kind, fault.message + where)
+            for fault in outcome.differences
+            if not (relaid and fault.kind == "strides")
+        ]
         if case.sliced and outcome.graphs > _MOST_COMPILES:
             found.append(
                 Failure("recompiles", f"{outcome.graphs} graphs for {outcome.calls_made} slices")
@@ -120,10 +124,4 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
     if found and _may_be_rounding(case, found[0]):
         again = [f for f in attempt(fn, dtype=torch.float64) if not _is_below(1e-12, f)]
         found = _explained(found, again, ROUNDING)
-    if case.grad and found and found[0].kind == "values":
-        with torch._functorch.config.patch(donated_buffer=False):
-            found = _explained(found, attempt(fn), OVERWRITTEN)
-    unexplained = {failure.kind for failure in found} - {EAGER_VARIES, OVERWRITTEN, ROUNDING}
-    if case.call_count > 1 and unexplained == {"aliasing"}:
-        found += attempt(fn, "aliasing")  # it may have stopped before the last call
     return min(found, key=lambda failure: bool(excuse_for(case, failure)), default=None)

@@ -16,43 +16,45 @@ from .builder import Builder, Move, Variable
 # Stored results name programs by their seed, so each edition of the generator stays as it is.
 EDITION = 2
 MOVES: dict[int, dict[Move, int]] = {edition: {} for edition in range(1, EDITION + 1)}
+UPDATING: dict[Move, int] = {}  # for programs that are mostly views and in-place updates
 
 
-def _move(weight: int, since: int = 1) -> Callable[[Move], Move]:
-    def register(move: Move) -> Move:
+def move(weight: int, since: int = 1, updating: int = 0) -> Callable[[Move], Move]:
+    def register(function: Move) -> Move:
         for edition in range(since, EDITION + 1):
-            MOVES[edition][move] = weight
-        return move
+            MOVES[edition][function] = weight
+        UPDATING[function] = updating
+        return function
 
     return register
 
 
-@_move(5)
+@move(5, updating=2)
 def permute(b: Builder, x: Variable) -> str:
     return f"{x}.permute({', '.join(map(str, b.sample(range(x.rank), x.rank)))})"
 
 
-@_move(4)
+@move(4, updating=4)
 def subscript(b: Builder, x: Variable) -> str:
     skipped = ":, " * b.randrange(x.rank)
     return f"{x}[{skipped}{b.choice(['1:', ':-1', '::2', '1::2', '1', ':2', 'None'])}]"
 
 
-@_move(1)
+@move(1, updating=1)
 def expand(b: Builder, x: Variable) -> str:
     sizes = ["-1"] * x.rank
     sizes.insert(dim := b.randint(0, x.rank), "2")
     return f"{x}.unsqueeze({dim}).expand({', '.join(sizes)})"
 
 
-@_move(1)
+@move(1)
 def windows(b: Builder, x: Variable) -> str:
     if b.random() < 0.25:
         return f"{x}.diagonal(0, {b.fixed_dim(x)}, {b.fixed_dim(x)})"
     return f"{x}.unfold({b.randrange(x.rank)}, 2, {b.randint(1, 3)})"
 
 
-@_move(5)
+@move(5, updating=2)
 def reshape(b: Builder, x: Variable) -> str:
     dim, sizes = b.randrange(x.rank), x.sizes
     if b.random() < 0.5 and dim + 1 < x.rank:
@@ -64,22 +66,22 @@ def reshape(b: Builder, x: Variable) -> str:
     return f"{x}.{b.choice(['reshape', 'view'])}({', '.join(sizes)})"
 
 
-@_move(3)
+@move(3)
 def copy(b: Builder, x: Variable) -> str:
     formats = {4: "torch.channels_last", 5: "torch.channels_last_3d"}
     last = f"contiguous(memory_format={formats[x.rank]})" if x.rank in formats else "clone()"
     return f"{x}.{b.choice(['contiguous()', 'contiguous()', 'clone()', last])}"
 
 
-@_move(3)
+@move(3)
 def as_strided(b: Builder, x: Variable) -> str:
     offset = b.choice(["", "", ", 0", f", {b.randint(1, 5)}"])
     return f"{x}.as_strided(({b.randint(2, 3)}, {b.randint(2, 4)}), ({b.randint(4, 7)}, 1){offset})"
 
 
-@_move(1)
+@move(1)
 def other_dtype(b: Builder, x: Variable) -> str:
-    if b.case.grad:
+    if b.case.grad or b.case.dtype != "float32":
         return f"{x}.double().float()"
     return b.choice(
         [
@@ -89,7 +91,7 @@ def other_dtype(b: Builder, x: Variable) -> str:
     )
 
 
-@_move(4)
+@move(4, updating=2)
 def pointwise(b: Builder, x: Variable) -> str:
     forms = [
         "{}.sin()",
@@ -103,7 +105,7 @@ def pointwise(b: Builder, x: Variable) -> str:
     return b.choice(forms).format(x)
 
 
-@_move(3)
+@move(3, updating=2)
 def binary(b: Builder, x: Variable) -> str:
     other = b.like(x) if b.random() < 0.5 else b.new_input(x.shape[b.randrange(x.rank) :])
     forms = [
@@ -116,7 +118,7 @@ def binary(b: Builder, x: Variable) -> str:
     return b.choice(forms).format(*b.sample([str(x), str(other)], 2))
 
 
-@_move(2)
+@move(2)
 def along(b: Builder, x: Variable) -> str:
     forms = [
         "{}.sum({})",
@@ -129,7 +131,7 @@ def along(b: Builder, x: Variable) -> str:
     return b.choice(forms).format(x, b.randrange(x.rank))
 
 
-@_move(5)
+@move(5)
 def convolution(b: Builder, x: Variable) -> str:
     spatial, channels = x.rank - 2, x.shape[1]
     if not 1 <= spatial <= 3:
@@ -145,7 +147,7 @@ def convolution(b: Builder, x: Variable) -> str:
     return f"F.conv{spatial}d({x}, {weight}{bias}{options})"
 
 
-@_move(3)
+@move(3)
 def resample(b: Builder, x: Variable) -> str:
     n = max(x.rank - 2, 1)
     forms = [
@@ -159,7 +161,7 @@ def resample(b: Builder, x: Variable) -> str:
     return b.choice(forms)
 
 
-@_move(3)
+@move(3)
 def norm(b: Builder, x: Variable) -> str:
     forms = [
         f"F.batch_norm({x}, None, None, training=True, eps=0.1)",
@@ -170,7 +172,7 @@ def norm(b: Builder, x: Variable) -> str:
     return b.choice(forms)
 
 
-@_move(3)
+@move(3, updating=1)
 def matmul(b: Builder, x: Variable) -> str:
     width, inner = b.choice([3, 5, 6]), x.shape[-1]
     if b.random() < 0.5:
@@ -178,7 +180,7 @@ def matmul(b: Builder, x: Variable) -> str:
     return f"({x} @ {b.new_input((inner, width))})" if b.random() < 0.7 else f"({x} @ {x}.mT)"
 
 
-@_move(3)
+@move(3, updating=2)
 def join_or_split(b: Builder, x: Variable) -> str:
     if b.random() < 0.5:
         return (
@@ -188,10 +190,9 @@ def join_or_split(b: Builder, x: Variable) -> str:
     return f"{x}.{pieces}[{b.randint(0, 1)}]"
 
 
-@_move(4)
+@move(4, updating=3)
 def update(b: Builder, x: Variable) -> str:
-    if any(len(places(value).unique()) < value.numel() for value in x.values):
-        raise ValueError("eager has no single answer for a write to overlapping elements")
+    need_own_elements(x)
     forms = [
         "{0}.mul_(2)",
         "{0}.sin_()",
@@ -201,8 +202,13 @@ def update(b: Builder, x: Variable) -> str:
         "{0}[1:].zero_()",
     ]
     if not b.case.grad:
-        forms += ["sense_({0})"] * 3
+        forms += ["sense_({0}, False)"] * 3
     return "do " + b.choice(forms).format(x, b.like(x))
+
+
+def need_own_elements(x: Variable) -> None:
+    if any(len(places(value).unique()) < value.numel() for value in x.values):
+        raise ValueError("eager has no single answer for a write to overlapping elements")
 
 
 def places(tensor: torch.Tensor) -> torch.Tensor:
@@ -211,15 +217,17 @@ def places(tensor: torch.Tensor) -> torch.Tensor:
     return torch.arange(length).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
-@_move(1)
+@move(1)
 def branch(b: Builder, x: Variable) -> str:
-    form = b.choice(["t.sin(), lambda t: t.cos()", "sense(t), lambda t: sense(t * 2)"])
+    form = b.choice(
+        ["t.sin(), lambda t: t.cos()", "sense(t, False), lambda t: sense(t * 2, False)"]
+    )
     return f"torch.cond({b.flag()}, lambda t: {form}, ({x},))"
 
 
-@_move(4)
+@move(4, updating=1)
 def custom_op(b: Builder, x: Variable) -> str:
-    return f"sense({x})"
+    return f"sense({x})" if b.knows_offsets else f"sense({x}, False)"
 
 
 # They keep the shape, and between them give every kind of layout, traced rightly by torch or not.
@@ -239,12 +247,39 @@ _BODIES = [
 ]
 
 
-@_move(3, since=2)
+@move(3, since=2)
 def unlike_branches(b: Builder, x: Variable) -> str:
-    first, second = b.sample([*_BODIES, "sense(t)", "sense(t.flip(0))"], 2)
+    first, second = b.sample([*_BODIES, "sense(t, False)", "sense(t.flip(0))"], 2)
     return f"branch({b.flag()}, lambda t: {first}, lambda t: {second}, {x})"
 
 
-@_move(2, since=2)
+@move(2, since=2)
 def loop(b: Builder, x: Variable) -> str:
     return f"loop({b.choice(['while', 'while', 'scan'])!r}, lambda t: {b.choice(_BODIES)}, {x})"
+
+
+@move(2, since=2, updating=1)
+def subgraph(b: Builder, x: Variable) -> str:
+    bodies = [
+        *_BODIES[:8],
+        "sense(t, False)",
+        "sense(t.flip(0)[1:])",
+        "t.as_strided((2, 2), (3, 1)) * 2",
+    ]
+    return f"region({b.choice(['checkpoint', 'nested'])!r}, lambda t: {b.choice(bodies)}, {x})"
+
+
+@move(2, since=2)
+def indices(b: Builder, x: Variable) -> str:
+    """Only of values that differ clearly: rounding would decide between the others."""
+    for value in x.values:
+        top = value.detach().flatten().double().sort().values
+        if min(top[-1] - top[-2], top[1] - top[0]) < 1e-3 or top.diff().min() < 1e-5:
+            raise ValueError("values tie")
+    n = max(x.rank - 2, 1)
+    forms = [
+        f"{x}.{b.choice(['argmax', 'argmin'])}().expand(2)",
+        f"F.max_pool{n}d({x}, {b.randint(2, 4)}, return_indices=True)[1]",
+        f"F.adaptive_max_pool{n}d({x}, {b.randint(1, 2)}, return_indices=True)[1]",
+    ]
+    return f"({b.choice(forms)} / 8)"

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .case import Case
+from .case import Case, Input
 
 
 def _words(text: str) -> list[str]:
@@ -28,6 +28,7 @@ def _tidy(case: Case) -> Case:
         if _defined(line) in (*needed, None):
             needed.update(_words(line))
             lines.insert(0, line)
+    needed.update(each.within for each in case.inputs if each.name in needed)
     inputs = tuple(each for each in case.inputs if each.name in needed)
     return dataclasses.replace(
         case, inputs=inputs, lines=tuple(lines), outputs=tuple(dict.fromkeys(case.outputs))
@@ -52,13 +53,16 @@ def _simpler(case: Case) -> Iterator[Case]:
         yield change(grad=False)
     if case.sliced:
         yield change(sliced=False)
+    if case.caller:
+        yield change(caller=False)
+    if case.dtype != "float32":
+        yield change(dtype="float32")
     if case.padding:
         yield change(padding=False)
     if case.sizes == "dynamic":
         yield change(sizes="static")
     for each in case.inputs:
-        if each.layout != "contiguous":
-            plain = dataclasses.replace(each, layout="contiguous")
+        if each != (plain := Input(each.name, each.shape)):
             yield change(inputs=tuple(plain if other is each else other for other in case.inputs))
 
 

@@ -55,9 +55,9 @@ def _with_keywords(op: Callable[..., Any], call: Call, step: str) -> Iterator[Va
         if extra.keys().isdisjoint(kwargs) and _result(op, (args, kwargs | extra)) is not None:
             yield f"{step}, with {next(iter(extra))}=", op, (args, kwargs | extra)
     if isinstance(result := _result(op, call), Tensor) and result.layout == torch.strided:
-        outs = {"an empty": result.new_empty(0), "a permuted": derive(result.clone(), "permuted")}
-        for name, out in outs.items():
-            yield f"{step}, with {name} out=", op, (args, kwargs | {"out": out})
+        # Dynamo traces no other: it breaks the graph for one that is re-laid or has to be resized.
+        out = result.new_empty(result.shape)
+        yield f"{step}, with out=", op, (args, kwargs | {"out": out})
 
 
 def variants(op: Callable[..., Any], call: Call, chance: random.Random) -> Iterator[Variant]:

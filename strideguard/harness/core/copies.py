@@ -27,6 +27,16 @@ def _over(storage: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tenso
     return copy.conj() if like.is_conj() else copy._neg_view() if like.is_neg() else copy
 
 
+def _is_plain_view(tensor: Tensor) -> bool:
+    base = tensor._base
+    if type(base) is not Tensor or base.dtype != tensor.dtype or type(tensor) is not Tensor:
+        return False
+    together = base.untyped_storage()._cdata == tensor.untyped_storage()._cdata
+    return together and not any(
+        t.requires_grad or t.is_conj() or t.is_neg() for t in (tensor, base)
+    )
+
+
 class _NoLeaf(torch.autograd.Function):
     """A copy with the same layout that may be changed in place, as the original may."""
 
@@ -55,6 +65,9 @@ class Copier:
 
     def _copy(self, tensor: Tensor) -> Tensor:
         dtype = torch.float64 if self.widen and tensor.is_floating_point() else tensor.dtype
+        if _is_plain_view(tensor):  # the compiler treats views of one base in a way of its own
+            place = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return self(tensor._base).as_strided(*place)  # type: ignore[arg-type]
         storage = tensor.untyped_storage()
         key = (storage._cdata, tensor.dtype if self.widen else None)
         if key not in self._storages:

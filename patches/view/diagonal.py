@@ -1,0 +1,46 @@
+"""`diagonal` fails to lower if one of its two sizes depends on the data.
+
+The lowering wants to know which is the smaller. Here its length stays the minimum of both.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.sizevars import SizeVarAllocator
+from torch._inductor.virtualized import V
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._sympy.functions import Max, Min
+
+from .._infra import record
+from .._infra.demo import Demo, masks, rand
+from .._infra.edit import Edit, Function
+
+aten = torch.ops.aten
+_OPS = (aten.diagonal.default, aten.diagonal_copy.default, aten.diagonal_scatter.default)
+
+
+def _either(choice: Any, original: Function, self: Any, left: Any, right: Any) -> Any:
+    node = getattr(V.graph, "current_node", None)
+    if getattr(node, "target", None) not in _OPS or not free_unbacked_symbols([left, right]):
+        return original(self, left, right)
+    for small, large in ((left, right), (right, left)):
+        if self.statically_known_leq(small, large):
+            return small if choice is Min else large
+    record.note("view.diagonal", node, "has a length that is worked out at run time")
+    return choice(left, right)
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(SizeVarAllocator, "evaluate_min", partial(_either, Min))
+    edit.wrap(SizeVarAllocator, "evaluate_max", partial(_either, Max))
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Tensor, keep: Tensor) -> Tensor:
+        return x[keep].diagonal().sin()
+
+    return Demo(fn, [(rand(device, 8, 4), keep) for keep in masks(device, 8, 6, 3)])
