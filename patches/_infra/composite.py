@@ -17,5 +17,5 @@ def wrap_composite(edit: Edit, op: Any, wrapper: Function) -> None:
     for key in keys:
         edit.wrap(op.py_kernels, key, wrapper)
     if not keys and op.has_kernel_for_dispatch_key(composite):  # it decomposes in C++
-        edit.replace(op.py_kernels, composite, partial(wrapper, partial(op._op_dk, composite)))
+        edit.fill(op.py_kernels, composite, wrapper, partial(op._op_dk, composite))
     edit.refresh(op._dispatch_cache.clear)

@@ -20,8 +20,9 @@ class SeamError(Exception):
 class _Slot:
     """An attribute of a module or class, or an entry of a table."""
 
-    def __init__(self, owner: Any, key: Any) -> None:
+    def __init__(self, owner: Any, key: Any, default: Function | None = None) -> None:
         self.owner, self.key = owner, key
+        self.default = default  # what torch does while the slot is empty
         self.is_table = isinstance(owner, MutableMapping)
         self.identity = (id(owner), key)
 
@@ -61,12 +62,12 @@ class _Chain:
         self.slot, self.displaced = slot, slot.own()
         self.claims: list[tuple[Edit, Function]] = []
         found = slot.visible()
-        self.original = self.call = None if found is _MISSING else _function(found)
+        self.original = self.call = slot.default if found is _MISSING else _function(found)
 
         def entry(*args: Any, **kwargs: Any) -> Any:
             return self.call(*args, **kwargs)  # type: ignore[misc]
 
-        if self.original is not None:
+        if found is not _MISSING:
             functools.update_wrapper(entry, self.original)
         bound = isinstance(found, (classmethod, staticmethod))
         self.entry = type(found)(entry) if bound else entry
@@ -188,6 +189,10 @@ class Edit:
     def replace(self, owner: Any, key: Any, function: Function) -> None:
         """Put `function` in the slot, whether or not there is one in it."""
         self._wraps.append((_Slot(owner, key), lambda _, /, *a, **k: function(*a, **k)))
+
+    def fill(self, owner: Any, key: Any, wrapper: Function, default: Function) -> None:
+        """Wrap an empty slot. A table that has copied it still gets `default` after the undo."""
+        self._wraps.append((_Slot(owner, key, default), wrapper))
 
     def refresh(self, refresher: Callable[[], object]) -> None:
         """Call `refresher` after applying and after undoing: for caches that hold the original."""

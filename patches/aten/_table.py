@@ -116,6 +116,7 @@ CPU_ONLY: dict[str, Rule] = {
     "max_unpool2d": suggested(0),
     "native_batch_norm": dense_or_suggested(0),
     "native_batch_norm_backward": suggested(1),
+    "native_channel_shuffle": suggested(0),
     "native_dropout_backward": follows(),
     "native_layer_norm": contiguous,
     "native_layer_norm_backward": contiguous,

@@ -174,5 +174,5 @@ class Case:
                 flow * (self.caller or bool(_FLOW.keys() & self.operations())),
                 self.source(),
                 repro.calls_function(self.calls(device), values=False),
-                comparison("fn", "calls", self.setting(patches)),
+                comparison("fn", "calls", self.setting(patches), breaks=self.caller),
             )

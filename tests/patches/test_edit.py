@@ -73,3 +73,12 @@ def test_undo_leaves_another_librarys_wrapper(they_come_first, decorate):
 def test_a_changed_seam_is_named(key, wrapper, message):
     with pytest.raises(SeamError, match=message):
         Edit().wrap(owner(), key, wrapper)
+
+
+def test_a_filled_slot_that_was_copied_still_works_after_the_undo():
+    table, edit = {}, Edit()
+    edit.fill(table, "op", lambda original, x: original(x) + 1, abs)
+    with edit:
+        copied = table["op"]
+        assert copied(-2) == 3
+    assert table == {} and copied(-2) == 2

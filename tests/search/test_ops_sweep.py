@@ -30,3 +30,20 @@ def test_the_sweep_finds_stock_faults_forward_and_backward_and_none_patched(tmp_
     } <= guilty
     assert cli.main(arguments) == 0
     assert "patched: 0 of 3 ops differ from eager" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "sign"),
+    [
+        (["--dtype=complex64", "-k", "angle"], "aten.angle.default"),
+        (["-k", "__radd__", "-k", "sub"], "with alpha="),
+        (
+            ["--modules", "-k", "module nn.TransformerEncoderLayer"],
+            "_transformer_encoder_layer_fwd",
+        ),
+    ],
+)
+def test_other_dtypes_keywords_and_fast_paths_are_swept(arguments, sign, capsys):
+    assert cli.main(["ops", "--device=cpu", "--stock", *arguments]) == 1
+    assert sign in capsys.readouterr().out
+    assert cli.main(["ops", "--device=cpu", *arguments]) == 0

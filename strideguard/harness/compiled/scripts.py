@@ -40,12 +40,13 @@ def _module(gm: GraphModule, name: str) -> list[str]:
     return [*parts, f"class {name}(torch.nn.Module):\n{textwrap.indent(methods, '    ')}"]
 
 
-def comparison(fn: str, calls: str, setting: Setting) -> str:
+def comparison(fn: str, calls: str, setting: Setting, breaks: bool = False) -> str:
     """The lines that compile `fn` as the setting says, and compare it with eager."""
     options = {
         "dynamic": {"static": False, "dynamic": True}.get(setting.sizes),
         "config": setting.inductor_config() or None,
         "export": setting.export or None,
+        "fullgraph": False if breaks else None,
         "backend": None if setting.backend == "inductor" else setting.backend,
     }
     given = "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)

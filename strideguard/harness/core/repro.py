@@ -122,8 +122,20 @@ def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None
 def calls_function(calls: list[Call], values: bool = True) -> str:
     """A function that makes the calls' arguments afresh. Without `values`, floats are random."""
 
-    def one(arg: Any) -> str:
-        return _tensor(arg, _MOST_VALUES * values) if isinstance(arg, Tensor) else literal(arg)
+    bases: dict[int, str] = {}
 
-    rows = ["(\n" + "".join(f"    {one(arg)},\n" for arg in args) + "),\n" for args, _ in calls]
+    def one(arg: Any, args: Any) -> str:
+        if not isinstance(arg, Tensor):
+            return literal(arg)
+        base = arg._base
+        shared = sum(isinstance(t, Tensor) and t._base is base for t in args) > 1
+        if base is None or not shared or arg.requires_grad or base.dtype != arg.dtype:
+            return _tensor(arg, _MOST_VALUES * values)
+        name = f"base{len(bases)}"
+        data = bases.get(id(base)) or f"({name} := {_tensor(base, _MOST_VALUES * values)})"
+        bases.setdefault(id(base), name)
+        place = f"{tuple(arg.shape)}, {arg.stride()}, {arg.storage_offset()}"
+        return f"{data}.as_strided({place})"
+
+    rows = ["(\n" + "".join(f"    {one(a, args)},\n" for a in args) + "),\n" for args, _ in calls]
     return f"def calls():\n    return [\n{textwrap.indent(''.join(rows), ' ' * 8)}    ]"

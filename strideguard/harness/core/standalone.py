@@ -51,6 +51,7 @@ def against_eager(
     config: Any = None,
     export: bool = False,
     backend: str = "inductor",
+    fullgraph: bool = True,
 ) -> None:
     from torch.utils._pytree import tree_leaves
 
@@ -67,10 +68,15 @@ def against_eager(
 
     with torch._inductor.config.patch(config or {}):
         if export:
-            package = torch._inductor.aoti_compile_and_package(torch.export.export(fn, calls()[0]))
+            body = {"forward": lambda self, *args: fn(*args)}
+            module = (
+                fn if isinstance(fn, torch.nn.Module) else type("M", (torch.nn.Module,), body)()
+            )
+            program = torch.export.export(module, calls()[0])
+            package = torch._inductor.aoti_compile_and_package(program)
             compiled = torch._inductor.aoti_load_package(package)
         else:
-            compiled = torch.compile(fn, fullgraph=True, dynamic=dynamic, backend=backend)
+            compiled = torch.compile(fn, fullgraph=fullgraph, dynamic=dynamic, backend=backend)
         for args, same_args in zip(calls(), calls(), strict=True):
             want, got = observe(fn, args), observe(compiled, same_args)
             torch.testing.assert_close(got[0], want[0], rtol=1e-3, atol=1e-3, equal_nan=True)

@@ -1,0 +1,81 @@
+"""Common layers on a length that depends on the data, forward and backward."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from strideguard.harness.compiled.setting import CAPTURE
+from strideguard.patches._infra.demo import masks, rand
+from tests.support import same
+
+
+def heads(x):
+    return x.unflatten(1, (2, 2)).mT
+
+
+LAYERS = {
+    "instance_norm": lambda: nn.InstanceNorm1d(4, affine=True),
+    "batch_norm": lambda: nn.BatchNorm1d(4),
+    "max_pool": lambda: nn.MaxPool1d(2),
+    "adaptive_pool": lambda: nn.AdaptiveAvgPool1d(3),
+    "bmm": lambda: lambda x: (x.mT @ x).softmax(-1) @ x.mT,
+    "attention": lambda: lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3),
+    "cumsum": lambda: lambda x: x.cumsum(-1),
+    "diagonal": lambda: lambda x: x.diagonal(0, 1, 2).sin(),
+}
+
+
+def on_kept_frames(layer):
+    return lambda x, keep: layer(x.index_select(2, keep.nonzero()[:, 0]))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_trains_on_kept_frames(name, device):
+    layer = LAYERS[name]()
+    layer = layer.to(device) if isinstance(layer, nn.Module) else layer
+    x = rand(device, 2, 4, 12, grad=True)
+    calls = [(x, keep) for keep in masks(device, 12, 9, 6)]
+    with torch._dynamo.error_on_graph_break(True):
+        same(on_kept_frames(layer), *calls)
+
+
+def test_a_write_through_unbind_takes_a_data_dependent_size(device):
+    def fn(x, keep):
+        kept = x[keep]
+        kept.unbind(1)[1].mul_(2)
+        return kept
+
+    same(fn, *[(rand(device, 6, 3), keep) for keep in masks(device, 6, 4, 2)])
+
+
+@pytest.mark.short
+def test_an_empty_input_is_refused_at_run_time_only_where_the_trace_could_not_go_on():
+    fn = on_kept_frames(nn.BatchNorm1d(4).eval())
+    x, (some, none) = rand("cpu", 2, 4, 6), masks("cpu", 6, 3, 0)
+    with torch._dynamo.config.patch(CAPTURE), torch.no_grad():
+        torch._dynamo.reset()
+        assert torch.compile(fn, backend="aot_eager")(x, none).shape == (2, 4, 0)
+        torch._dynamo.reset()
+        whole = torch.compile(fn, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(whole(x, some), fn(x, some))
+        with pytest.raises(RuntimeError, match=">= 1"):
+            whole(x, none)
+
+
+@pytest.mark.short
+def test_export_takes_a_norm_on_kept_frames():
+    class Model(nn.Module):
+        def forward(self, x, keep):
+            return on_kept_frames(F.instance_norm)(x, keep)
+
+    x, (first, second) = rand("cpu", 2, 4, 6), masks("cpu", 6, 3, 5)
+    program = torch.export.export(Model(), (x, first))
+    torch.testing.assert_close(program.module()(x, second), Model()(x, second))
+
+
+def test_norms_still_raise_in_eager_and_still_script():
+    with pytest.raises(ValueError, match="more than 1 spatial element"):
+        F.instance_norm(torch.ones(2, 3, 1))
+    norm, x = nn.Sequential(nn.InstanceNorm1d(3), nn.BatchNorm1d(3)), torch.randn(2, 3, 4)
+    torch.testing.assert_close(torch.jit.script(norm)(x), norm(x))
