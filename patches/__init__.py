@@ -106,6 +106,7 @@ PATCHES = {
     "alias.broadcast": Patch(TORCH, ("aten.inplace",)),
     "alias.repeated": Patch(),
     "alias.set_data": Patch(requires=("alias.old_values",)),
+    "alias.loop_results": Patch(broken_from=(2, 16)),
     "alias.twins": Patch(),
 }
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from torch._inductor.fx_passes import post_grad
 from torch.fx import Node
@@ -10,12 +11,16 @@ from torch.fx import Node
 from .._infra.edit import Edit, Function, Rules
 
 
-def _same_meta(original: Function, node1: Node, node2: Node) -> bool:
-    return original(node1, node2) and not any(rule(node1, node2) for _, rule in KEEP)
+def _same_meta(original: Function, copy: Any, source: Any, /, *args: Any, **kwargs: Any) -> bool:
+    is_noop = isinstance(copy, Node) and copy.target in post_grad.noop_registry
+    same = original(copy, source, *args, **kwargs)
+    return same and not (is_noop and any(rule(copy, source) for _, rule in KEEP))
 
 
 def _hook(edit: Edit) -> None:
-    edit.wrap(post_grad, "same_meta", _same_meta)
+    name = "same_tensor_meta" if hasattr(post_grad, "same_tensor_meta") else "same_meta"
+    edit.need(post_grad, "noop_registry")
+    edit.wrap(post_grad, name, _same_meta)
 
 
 KEEP = Rules[Callable[[Node, Node], bool]](_hook)  # given the copy and its source

@@ -36,8 +36,8 @@ def _post_grad(original: Function, gm: GraphModule, *args: Any, **kwargs: Any) -
     return _around(POST_GRAD, gm.graph, lambda: original(gm, *args, **kwargs))
 
 
-def _reinplace(original: Function, graph: Graph) -> Any:
-    return _around(REINPLACE, graph, lambda: original(graph))
+def _reinplace(original: Function, graph: Graph, *args: Any, **kwargs: Any) -> Any:
+    return _around(REINPLACE, graph, lambda: original(graph, *args, **kwargs))
 
 
 def _hook(owner: Any, name: str, wrapper: Function) -> Callable[[Edit], None]:

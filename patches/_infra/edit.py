@@ -67,7 +67,7 @@ class _Chain:
         def entry(*args: Any, **kwargs: Any) -> Any:
             return self.call(*args, **kwargs)  # type: ignore[misc]
 
-        if found is not _MISSING:
+        if self.original is not None and found is not _MISSING:
             functools.update_wrapper(entry, self.original)
         bound = isinstance(found, (classmethod, staticmethod))
         self.entry = type(found)(entry) if bound else entry

@@ -98,9 +98,9 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(line: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+    def fn(line: Tensor, a: Tensor, b: Tensor) -> Tensor:
         line[2:] = line[:-2].clone()
-        rows = line * 2
-        return line, rows.index_put((order,), rows)
+        torch._foreach_copy_([a, b], torch._foreach_add([a, b], [b, a * 2]))
+        return line
 
-    return Demo(fn, [(rand(device, 7, 5), torch.arange(7, device=device).roll(1))])
+    return Demo(fn, [(rand(device, 7, 5), rand(device, 6, 6), rand(device, 6, 6))])

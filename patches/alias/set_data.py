@@ -76,6 +76,6 @@ def demo(device: str) -> Demo:
     def fn(held: Tensor, new: Tensor) -> Tensor:
         before = held.sin()
         held.data = new
-        return before + 1
+        return before + held
 
-    return Demo(fn, [(rand(device, 2, 5), rand(device, 2, 5))])
+    return Demo(fn, [(rand(device, 5, 2).t(), rand(device, 2, 5))])

@@ -61,7 +61,7 @@ def _part_again(graph: Graph) -> None:
                 for n, node in enumerate(_arguments(call))
                 if isinstance(node, Node)
             )
-            call.kwargs = map_arg(call.kwargs, lambda _, each=each: next(each))  # type: ignore[misc]
+            call.kwargs = map_arg(call.kwargs, lambda _, each=each: next(each))
             op = call.args[0] if call.args else call
             record.note(_NAME, op, "is handed the copy that it gets in eager", True, at=call)
 

@@ -24,7 +24,7 @@ def _question(error: BaseException | None) -> Any:
 def _assume(op: object, arguments: Any, question: Any) -> bool:
     """Whether there was a size in the question that could be taken not to be 0."""
     tensors = (each for each in tree_leaves(arguments) if isinstance(each, Tensor))
-    sizes = [n for tensor in tensors for n in tensor.shape if is_unbacked([n])]
+    sizes: list[Any] = [n for tensor in tensors for n in tensor.shape if is_unbacked([n])]
     asked = [n for n in sizes if n.node.expr.free_symbols & question.free_symbols]
     open_sizes = [n for n in asked if not statically_known_true(n >= 1)]
     for size in open_sizes:

@@ -54,7 +54,7 @@ def python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any]
 
 def _takes_a_short_cut() -> bool:
     """The gradient of cumsum asks whether there is just one value. The long way is right too."""
-    step = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+    step = torch._C._current_autograd_node()
     return step is not None and step.name() == "CumsumBackward0"
 
 

@@ -64,7 +64,12 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Tensor) -> Tensor:
-        return torch.nn.functional.adaptive_max_pool3d(x, (3, 2, 2))
+    from torch.nn.attention.flex_attention import flex_attention
 
-    return Demo(fn, [(rand(device, 1, 3, 6, 4, 8, last=True, grad=True),)])
+    def fn(q: Tensor, k: Tensor, v: Tensor) -> Any:
+        if not torch.compiler.is_compiling():  # flex_attention would trace in eager too
+            return (q.sin() @ k.mT / 4).softmax(-1) @ v
+        return flex_attention(q.sin().contiguous(), k, v)
+
+    q = rand(device, 1, 2, 12, 16, last=True)
+    return Demo(fn, [(q, *(rand(device, 1, 2, 12, 16) for _ in "kv"))], config={"cpp.threads": 1})

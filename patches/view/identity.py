@@ -60,9 +60,14 @@ def _remove_no_ops(
     for node in kept:
         record.note("view.identity", node, "stays, because its operand lies otherwise", True)
         node.target = aten.maximum.default  # any op that the pass does not look for
+    inputs = {n: dict(n.meta) for n in identities.values() if n.op == "placeholder"}
     try:
         return original(gm, zeros, ones)
     finally:
+        for node, meta in inputs.items():  # an input, or an incoming gradient, lies as it did
+            if is_strided(was := meta.get("val")) and not same_layout(was, node.meta["val"]):
+                record.note("view.identity", node, "keeps its strides when an op on it is dropped")
+            node.meta.update(meta)
         for node, target in kept.items():
             node.target = target
 

@@ -55,7 +55,9 @@ def _guard(graph: Compiled) -> None:
         fake = arg.fake_tensor
         storage = fake.untyped_storage()._cdata
         node = counted.get(storage) if graph.by_inductor or fake.requires_grad else None
-        if node := node or (is_written(fake) and (counted.get(storage) or recut.get(storage))):
+        if is_written(fake):
+            node = counted.get(storage) or recut.get(storage)
+        if node:
             depend_on_offset("view.input_offset", graph, arg, node)
 
 

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._dynamo.utils import counters
-from torch.nn.attention.flex_attention import flex_attention
 
 import strideguard
 from strideguard.harness.compiled.runners import Exported
@@ -36,13 +35,9 @@ def test_an_index_of_a_contiguous_tensor_keeps_its_code():
     assert stock == patched
 
 
-def test_flex_attention_gets_its_features_innermost(device):
-    def fn(q, k, v):
-        return flex_attention(q.permute(0, 3, 1, 2).sin().contiguous(), k, v)
-
-    args = rand(device, 1, 12, 16, 2), rand(device, 1, 2, 12, 16), rand(device, 1, 2, 12, 16)
-    with torch.no_grad(), torch._inductor.config.patch({"cpp.simdlen": None}):
-        torch.testing.assert_close(torch.compile(fn)(*args), fn(*args), atol=1e-3, rtol=1e-3)
+def test_the_backward_of_a_3d_pool_gets_contiguous_indices(device):
+    x = rand(device, 1, 3, 6, 4, 8, last=True, grad=True)
+    same(lambda x: F.adaptive_max_pool3d(x, (3, 2, 2)), (x,))
 
 
 @pytest.mark.short

@@ -196,3 +196,12 @@ def test_windows_of_windows_share_the_memory_of_their_base(device):
         return y, y.unfold(0, 2, 1).unfold(-2, 2, 2)
 
     same(fn, *[(rand(device, n, 4, 4),) for n in (6, 7)])
+
+
+def test_an_incoming_gradient_keeps_its_strides_when_an_added_zero_is_dropped(device):
+    def fn(x):
+        y = x.sin()
+        y[0:] = y + 0
+        return y
+
+    same(fn, (rand(device, 4, 3).t().requires_grad_(),))

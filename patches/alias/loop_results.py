@@ -1,0 +1,48 @@
+"""With the C++ wrapper, a loop that carries one part of a tensor and updates another fails.
+
+The wrapper takes a carry for an updated one if it lies in the same buffer, and raises "while_loop
+has unused non-mutated outputs". Here each carry that has a result of its own gets that.
+
+https://github.com/pytorch/pytorch/issues/196903
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+
+from .._infra import record
+from .._infra.demo import Demo, rand
+from .._infra.edit import Edit, Function
+
+
+def _names(original: Function, while_loop: Any) -> list[str]:
+    updated = {name for each in while_loop.mutation_outputs for name in each.get_mutation_names()}
+    carries = [each.get_name() for each in while_loop.carried_inputs]
+    if len(while_loop.outputs) < len(carries) or updated.isdisjoint(carries):
+        return original(while_loop)
+    node = next(iter(while_loop.origins), "a loop")
+    record.note("alias.loop_results", node, "keeps its carry apart from what it updates")
+    return [each.get_name() for each in while_loop.outputs]
+
+
+def install(edit: Edit) -> None:
+    edit.wrap(CppWrapperCpu, "_get_while_loop_carried_output_names", _names)
+
+
+def demo(device: str) -> Demo:
+    def fn(pool: Tensor) -> Tensor:
+        left, right = pool[:3], pool[3:]
+
+        def step(n: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+            return n + 1, total + right.mul_(2)
+
+        start = torch.zeros((), dtype=torch.long, device=pool.device)
+        if not torch.compiler.is_compiling():  # the loop would trace in eager too
+            return step(*step(start, left))[1]
+        return torch.while_loop(lambda n, total: n < 2, step, (start, left))[1]
+
+    return Demo(fn, [(rand(device, 6),)], config={"cpp_wrapper": True})
