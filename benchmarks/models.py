@@ -41,6 +41,7 @@ class Workload(NamedTuple):
     args: tuple[torch.Tensor, ...]
     sizes: str = "static"
     trained: tuple[torch.Tensor, ...] = ()  # the parameters, if backward is part of it
+    fullgraph: bool = True
 
 
 def _training(name: str, model: nn.Module, x: torch.Tensor) -> Workload:
@@ -75,9 +76,31 @@ def _cache_update(device: str) -> Workload:
     return Workload("a step of a 256 MiB cache", step, (cache[:, :, 9:10], new, weight))
 
 
+def _optimizer_step(device: str) -> Workload:
+    layers = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))).to(device)
+    for parameter in layers.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    optimizer = torch.optim.AdamW(layers.parameters(), lr=1e-6, foreach=True)
+    optimizer.step()
+    return Workload("a step of AdamW on 16 tensors", optimizer.step, (), fullgraph=False)
+
+
+def _activation(device: str) -> Workload:
+    def fn(x: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+        return nn.functional.hardtanh_(x.add_(bias))
+
+    x, bias = torch.randn(2048, 2048, device=device), torch.randn(2048, device=device)
+    return Workload("an in-place activation", fn, (x, bias))
+
+
 def workloads(device: str, offline: bool, only: str = "") -> Iterator[Workload]:
     """Those whose name contains `only`. The real architectures need `transformers`."""
-    found = [_deep_unbacked(device), _cache_update(device)]
+    found = [
+        _deep_unbacked(device),
+        _cache_update(device),
+        _optimizer_step(device),
+        _activation(device),
+    ]
     if importlib.util.find_spec("transformers"):
         import transformers
 

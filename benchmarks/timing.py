@@ -41,10 +41,11 @@ def build(
     patches: frozenset[str],
     sizes: str = "static",
     trained: Sequence[torch.Tensor] = (),
+    fullgraph: bool = True,
     **config: Any,
 ) -> Build:
     """Compile with the graph caches off, and make the first call, backward too if `trained`."""
-    compiled = Compiled(fn, Setting(patches, sizes, fullgraph=True))
+    compiled = Compiled(fn, Setting(patches, sizes, fullgraph=fullgraph))
 
     def run() -> Any:
         with torch.set_grad_enabled(bool(trained)):
@@ -66,7 +67,7 @@ def build(
 
 
 def build_of(work: Workload, patches: frozenset[str]) -> Build:
-    return build(work.fn, work.args, patches, work.sizes, work.trained)
+    return build(work.fn, work.args, patches, work.sizes, work.trained, work.fullgraph)
 
 
 def ratios(runs: Mapping[str, Callable[[], Any]], budget: float) -> dict[str, float]:

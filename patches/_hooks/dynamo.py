@@ -13,13 +13,18 @@ from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import tls
 from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._guards import CompileContext
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
+from torch.utils._pytree import tree_leaves
 
 from .._infra import record
 from .._infra.edit import Edit, Function, Rules
+from .._infra.operators import named_arguments, written_arguments
 from .._strides.layouts import is_strided
+from .fakes import FAKE
 
+_WRITTEN = "strideguard_written"
 # For each function, the inputs that a graph of it is guarded on, with the offset that it wants.
 _guarded = ExactWeakKeyDictionary()
 
@@ -42,7 +47,18 @@ def calls_in(gm: GraphModule) -> Iterator[tuple[str, Node]]:
 
 
 def is_written(fake: torch.Tensor) -> bool:
-    return fake.is_inference() or fake._version > 0
+    return hasattr(fake.untyped_storage(), _WRITTEN)
+
+
+def _mark_writes(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """A fake's version does not tell: making one that shares a storage counts as an update."""
+    names = written_arguments(op) if isinstance(op, OpOverload) else None
+    if names and torch.Tag.inplace_view not in op.tags:
+        named = named_arguments(op, args, kwargs)
+        for tensor in tree_leaves([named.get(name) for name in names]):
+            if is_strided(tensor) and torch._C._has_storage(tensor):
+                setattr(tensor.untyped_storage(), _WRITTEN, True)
+    return NotImplemented
 
 
 def _compile(original: Function, self: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -88,6 +104,7 @@ def _create_symbol(
 
 
 def _hook(edit: Edit) -> None:
+    edit.hand(FAKE, _mark_writes)
     edit.need(OutputGraph, "graphargs")
     edit.wrap(OutputGraph, "call_user_compiler", _compile)
     edit.wrap(ShapeEnv, "create_symbol", _create_symbol)

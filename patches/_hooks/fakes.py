@@ -1,14 +1,18 @@
-"""Keeps a corrected fake out of torch's cache, so that each compile's record has the correction."""
+"""Lets rules see each op on fake tensors above torch's cache, and keeps corrected fakes out of it.
+
+So each compile's record has the correction.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch._subclasses import fake_tensor
 
 from .._infra import record
-from .._infra.edit import Edit, Function
+from .._infra.edit import Edit, Function, Rules
 
 
 def corrected(fake: Tensor, patch: str, op: object, what: str) -> Tensor:
@@ -36,3 +40,18 @@ def _make_cache_entry(
 def need_correcting(edit: Edit) -> None:
     edit.need(fake_tensor, "_BypassDispatchCache")
     edit.wrap(fake_tensor.FakeTensorMode, "_make_cache_entry", _make_cache_entry)
+
+
+def _dispatch(
+    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    for _, rule in FAKE:
+        if (result := rule(self, func, args, kwargs or {})) is not NotImplemented:
+            return result
+    return original(self, func, types, args, kwargs or {})
+
+
+# Given the mode, the op and its arguments, a rule returns the result, or NotImplemented.
+FAKE = Rules[Callable[..., Any]](
+    lambda edit: edit.wrap(fake_tensor.FakeTensorMode, "dispatch", _dispatch)
+)

@@ -49,8 +49,6 @@ class Sharing(NamedTuple):
 
     def holds(self, *tensors: Tensor) -> bool:
         storages = [*map(storage_of, tensors)]
-        if len({*storages}) == len(storages):
-            return not self.merged
         for group, base in self.merged:
             if len({storages[n] for n in group}) > 1:
                 return False

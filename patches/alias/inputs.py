@@ -101,6 +101,9 @@ def _guard(graph: Compiled) -> None:
 
 def _build(builder: Any, guard: Any, names: list[str], check: Sharing) -> None:
     code = f"___inputs_overlap_as_before({', '.join(names)})"
+    if not check.merged:  # the usual answer, without a call
+        storages = ", ".join(f"{name}.untyped_storage()" for name in names)
+        code = f"({{{storages}}}.__len__() == {len(names)} or {code})"
     scope = {**guards._get_closure_vars(), "___inputs_overlap_as_before": check.holds}
     builder.add_python_lambda_leaf_guard_to_root([code], [code], scope)
 

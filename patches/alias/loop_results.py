@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
+from .. import torch_version
 from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
@@ -34,15 +35,18 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
+    updates = torch_version() >= (2, 13)  # before, a loop may update nothing
+
     def fn(pool: Tensor) -> Tensor:
         left, right = pool[:3], pool[3:]
 
         def step(n: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
-            return n + 1, total + right.mul_(2)
+            return n + 1, total + (right.mul_(2) if updates else right)
 
         start = torch.zeros((), dtype=torch.long, device=pool.device)
         if not torch.compiler.is_compiling():  # the loop would trace in eager too
             return step(*step(start, left))[1]
-        return torch.while_loop(lambda n, total: n < 2, step, (start, left))[1]
+        with torch.no_grad():
+            return torch.while_loop(lambda n, total: n < 2, step, (start, left))[1]
 
     return Demo(fn, [(rand(device, 6),)], config={"cpp_wrapper": True})

@@ -14,11 +14,12 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from .._hooks.fakes import FAKE
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._hooks.marks import Why, marked
 from .._hooks.updates import base_of, set_value, steps_to, value_of
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
+from .._infra.edit import Edit
 from .._strides.examples import example
 from .._strides.layouts import is_slice, is_strided
 
@@ -67,19 +68,17 @@ def _after(call: Call) -> None:
             _put_back(base_of(tensor), memory)
 
 
-def _fake(
-    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
-) -> Any:
+def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
     """torch's fake takes the number of a slice's elements for the size of its storage."""
     if func is not aten.as_strided_scatter.default or not is_slice(x := args[0]):
-        return original(self, func, types, args, kwargs or {})
-    with self:
+        return NotImplemented
+    with mode:
         memory = x.new_empty([x.untyped_storage().nbytes() // x.itemsize])
         return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
 
 def install(edit: Edit) -> None:
-    edit.wrap(FakeTensorMode, "dispatch", _fake)  # above the cache, which forgets offsets
+    edit.hand(FAKE, _fake)  # above the cache, which forgets offsets
     edit.hand(BEFORE, _before)
     edit.hand(AFTER, _after)
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses import fake_impls
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from .._hooks.functionalize import REDISPATCH, Call
 from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
+from .._infra.edit import Edit, Function
 
 aten = torch.ops.aten
 
@@ -35,7 +36,18 @@ def _redispatch(call: Call) -> Any:
     return NotImplemented
 
 
+def _fake(original: Function, fake_mode: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """On torch 2.11 the fake asks for a view too."""
+    try:
+        return original(fake_mode, func, *args, **kwargs)
+    except ValueError:
+        with fake_mode:
+            plain = args[0].new_empty(args[0].shape)
+        return original(fake_mode, func, plain, *args[1:], **kwargs)
+
+
 def install(edit: Edit) -> None:
+    edit.wrap(fake_impls.op_implementations_dict, aten.view_copy.default, _fake)
     edit.hand(REDISPATCH, _redispatch)
 
 

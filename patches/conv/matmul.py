@@ -1,7 +1,7 @@
 """A batched matmul on a data-dependent length fails to lower on a CPU.
 
 The lowering compares the operands' strides with their sizes. That only picks a layout, so here it
-sees those of a typical length.
+sees those of a typical length. Up to torch 2.14, attention has the like trouble: see `_attention`.
 """
 
 from __future__ import annotations

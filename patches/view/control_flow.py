@@ -9,10 +9,13 @@ https://github.com/pytorch/pytorch/issues/169778
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor.codegen.wrapper import PythonWrapperCodegen, pexpr
 from torch._inductor.graph import GraphLowering
 from torch._ops import HigherOrderOperator
 from torch.fx import Node
@@ -20,9 +23,10 @@ from torch.fx import Node
 from .._hooks.codegen import CONFORM, Conform
 from .._hooks.lowering import REQUIRE, Requirement, calls_of, of_use
 from .._hooks.observers import argument
+from .._infra import record
 from .._infra.compat import branching_ops
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
+from .._infra.edit import Edit, Function
 
 
 def _require(graph: GraphLowering) -> Iterator[Requirement]:
@@ -33,7 +37,17 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
                 yield from of_use(operand, node, reason, lambda each: each.meta.get("val"))
 
 
+def _select(original: Function, self: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+    """A loop's backward picks a step's carry by a stride, which torch prints as sympy."""
+    if "Max" in str(node.base_dim_stride):
+        record.note("view.control_flow", "a loop", "steps by a data-dependent stride in backward")
+        node = copy.copy(node)
+        node.base_dim_stride = f"({pexpr(node.base_dim_stride)})"
+    return original(self, node, *args, **kwargs)
+
+
 def install(edit: Edit) -> None:
+    edit.wrap(PythonWrapperCodegen, "codegen_dynamic_select_index", _select)
     edit.hand(REQUIRE, _require)
     stacks = Conform(lambda op: op.name() == "while_loop_stack_output", kind=HigherOrderOperator)
     edit.hand(CONFORM, stacks)

@@ -272,3 +272,17 @@ def test_healthy_updates_keep_their_code(fn, device):
     with torch.no_grad():
         assert code() == code(patches=frozenset())
         assert not strideguard.explain(fn, (rand(device, 6, 6), rand(device, 6, 6))).actions
+
+
+@pytest.mark.short
+def test_in_inference_mode_only_a_function_that_writes_is_guarded():
+    torch._dynamo.reset()
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    reads, writes = (torch.compile(f, backend=counter) for f in (torch.add, bump_and_multiply))
+    with torch.inference_mode():
+        pool = torch.arange(9.0)
+        for start in range(4):
+            reads(pool[:6], pool[start : start + 6])
+        assert counter.frame_count == 1
+        writes(torch.ones(6), torch.ones(6))
+        assert writes(pool[:6], pool[3:]).tolist() == [40, 54, 70, 48, 63, 80]

@@ -7,7 +7,17 @@ import torch
 
 import strideguard
 from strideguard.patches import PATCHES
-from strideguard.patches._hooks import codegen, functionalize, lowering, noops, padding, tracing
+from strideguard.patches._hooks import (
+    codegen,
+    dynamo,
+    fakes,
+    functionalize,
+    lowering,
+    noops,
+    padding,
+    passes,
+    tracing,
+)
 from strideguard.patches._hooks.lowering import REQUIRE, Requirement, calls_of
 from strideguard.patches._infra import edit, record
 from strideguard.patches._infra.demo import rand
@@ -17,6 +27,7 @@ pytestmark = pytest.mark.short
 RULES = [
     *(functionalize.REDISPATCH, functionalize.BEFORE, functionalize.AFTER),
     *(lowering.REQUIRE, codegen.CONFORM, padding.SIZES, noops.KEEP, tracing.TRACED),
+    *(passes.JOINT, passes.POST_GRAD, passes.REINPLACE, dynamo.GUARDS, fakes.FAKE),
 ]
 
 

@@ -7,6 +7,7 @@ from torch import nn
 
 from strideguard.harness.compiled.setting import CAPTURE
 from strideguard.patches._infra.demo import masks, rand
+from strideguard.search.control import loop
 from tests.support import same
 
 
@@ -79,3 +80,12 @@ def test_norms_still_raise_in_eager_and_still_script():
         F.instance_norm(torch.ones(2, 3, 1))
     norm, x = nn.Sequential(nn.InstanceNorm1d(3), nn.BatchNorm1d(3)), torch.randn(2, 3, 4)
     torch.testing.assert_close(torch.jit.script(norm)(x), norm(x))
+
+
+def test_a_loop_on_kept_rows_has_a_backward(device):
+    def fn(x, keep):
+        kept = x[keep]
+        torch._check(kept.size(0) >= 2)
+        return loop("while", lambda t: t.softmax(-1), kept)
+
+    same(fn, (rand(device, 6, 5, 1, grad=True), masks(device, 6, 4)[0]))

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .._infra import record
 from .._infra.composite import wrap_composite
-from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import is_unbacked
 from .._strides.layouts import is_strided
@@ -28,7 +27,7 @@ def _is_apart(x: Any) -> bool:
 def _attention(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
     if not any(map(_is_apart, args[:3])):
         return original(*args, **kwargs)
-    record.note_traced("conv.attention", _OP, "is handed its features innermost", copies=True)
+    record.note_traced("conv.matmul", _OP, "is handed its features innermost", copies=True)
     plain = torch.contiguous_format
     operands = [x.clone(memory_format=plain) if _is_apart(x) else x for x in args[:3]]
     return original(*operands, *args[3:], **kwargs).contiguous()
@@ -36,12 +35,3 @@ def _attention(original: Function, /, *args: Any, **kwargs: Any) -> Tensor:
 
 def install(edit: Edit) -> None:
     wrap_composite(edit, _OP, _attention)
-
-
-def demo(device: str) -> Demo:
-    def fn(x: Tensor, keep: Tensor) -> Tensor:
-        frames = x[..., keep].sin().mT
-        torch._check(frames.size(2) >= 1)
-        return torch.nn.functional.scaled_dot_product_attention(frames, frames, frames)
-
-    return Demo(fn, [(rand(device, 2, 2, 4, 8), keep) for keep in masks(device, 8, 5, 3)])
