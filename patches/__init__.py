@@ -98,6 +98,7 @@ PATCHES = {
     "aten.view_copy": Patch(TORCH),
     "alias.self_read": Patch(),
     "alias.old_values": Patch(fixed_in=(2, 16)),
+    "alias.late_read": Patch(fixed_in=(2, 14)),
     "alias.snapshots": Patch(requires=("_hooks.traced",)),
     "alias.results": Patch(requires=("alias.old_values",)),
     "alias.donation": Patch(),

@@ -75,7 +75,8 @@ def _is_handed_back(node: Node, output: Node) -> bool:
     """Whether it is an input's new value, returned only so that AOTAutograd can copy it in."""
     first = root(node)
     written = any(user.target is aten.copy_.default for user in first.users)
-    once = tree_leaves(output.args).count(node) == 1
+    values = [n for n in tree_leaves(output.args) if isinstance(n, Node) and root(n) is first]
+    once = values.count(node) == 1 and values[0] is node  # such values come before the results
     return node is not first and first.op == "placeholder" and once and not written
 
 

@@ -12,6 +12,7 @@ import torch
 
 from ..harness.core.layouts import layout_for
 from .case import BATCH, MASKED, NAMES, Case, Input
+from .control import branch
 
 _LAYOUTS = ["contiguous"] * 4 + ["permuted", "permuted", "channels_last", "channels_last"]
 _LAYOUTS += ["stepped", "padded", "offset"]
@@ -133,6 +134,8 @@ class Builder(random.Random):
             scopes.append(
                 {**NAMES, **{i.name: t for i, t in zip(self.case.inputs, args, strict=True)}}
             )
+            # The branch that is not taken has to be valid too.
+            scopes[-1]["branch"] = lambda flag, *rest: [branch(f, *rest) for f in (~flag, flag)][1]
             # Compiling torch.cond, as eager does, would take longer than all the rest.
             lines = "\n".join(self.case.lines).replace(
                 "torch.cond(", "(lambda p, a, b, t: (a if p else b)(*t))("

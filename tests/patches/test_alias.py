@@ -278,7 +278,11 @@ def test_healthy_updates_keep_their_code(fn, device):
 def test_in_inference_mode_only_a_function_that_writes_is_guarded():
     torch._dynamo.reset()
     counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
-    reads, writes = (torch.compile(f, backend=counter) for f in (torch.add, bump_and_multiply))
+
+    def bump(a, b):
+        return a.add_(5) * b
+
+    reads, writes = (torch.compile(f, backend=counter) for f in (torch.add, bump))
     with torch.inference_mode():
         pool = torch.arange(9.0)
         for start in range(4):

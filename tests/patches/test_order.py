@@ -105,3 +105,10 @@ def test_more_ops_have_eagers_strides(name):
 def test_the_fast_path_of_an_encoder_layer_has_eagers_strides():
     layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).eval()
     same(layer, (rand("cpu", 2, 8, 5).mT,))
+
+
+def test_a_scatter_on_an_updated_input_is_exported_with_eagers_strides(device):
+    def fn(x):
+        return x.mul_(2).slice_scatter(x[:, :1] + 1, 1, 0, 1)
+
+    same(fn, (rand(device, 4, 12)[:, ::2],), export=True)
