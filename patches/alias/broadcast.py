@@ -3,8 +3,6 @@
 The trace carries the write back with the gradient formula of `expand`: the base plus the sum of
 all changes. That is wrong for a fill, and for any value that is not finite. Here each element of
 the base gets the value that was written to it.
-
-https://github.com/pytorch/pytorch/issues/197448
 """
 
 from __future__ import annotations

@@ -4,7 +4,6 @@ AOTAutograd builds into the graph which inputs overlap, and at which offsets, bu
 cache keys hold that. Here both do, for a graph that writes to an input.
 
 https://github.com/pytorch/pytorch/issues/139789
-https://github.com/pytorch/pytorch/issues/184481
 """
 
 from __future__ import annotations

@@ -2,8 +2,6 @@
 
 The wrapper takes a carry for an updated one if it lies in the same buffer, and raises "while_loop
 has unused non-mutated outputs". Here each carry that has a result of its own gets that.
-
-https://github.com/pytorch/pytorch/issues/196903
 """
 
 from __future__ import annotations

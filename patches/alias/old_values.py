@@ -6,7 +6,6 @@ the next one: `backup.copy_(live); live.mul_(3)` backs up the product. Backward 
 trouble with what was saved for it. Here such a value is copied first.
 
 https://github.com/pytorch/pytorch/issues/198131
-https://github.com/pytorch/pytorch/issues/198094
 """
 
 from __future__ import annotations

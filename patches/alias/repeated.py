@@ -2,8 +2,6 @@
 
 Inductor updates the argument in place if nothing else needs it, even where its elements share
 memory. Here such an argument is copied first, as the op itself would have done.
-
-https://github.com/pytorch/pytorch/issues/183986
 """
 
 from __future__ import annotations

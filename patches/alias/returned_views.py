@@ -3,8 +3,6 @@
 AOTAutograd passes the base of such inputs in their place. It then cuts a returned view of one of
 them from that base, by the ops that were meant for the input. And it renumbers the base of a view
 of another result as if that were an input.
-
-https://github.com/pytorch/pytorch/issues/198095
 """
 
 from __future__ import annotations

@@ -3,7 +3,6 @@
 Inductor computes the new values in the kernel that stores them, whatever positions of the same
 tensor that kernel reads. Here such values are computed into a buffer of their own first.
 
-https://github.com/pytorch/pytorch/issues/197829
 https://github.com/pytorch/pytorch/issues/198270
 https://github.com/pytorch/pytorch/issues/198033
 """

@@ -2,8 +2,6 @@
 
 Tracing runs the assignment on the example of `x`, so Inductor compiles for the layout that `x` has
 afterwards. And it puts off reading `x` until after the assignment.
-
-https://github.com/pytorch/pytorch/issues/191337
 """
 
 from __future__ import annotations

@@ -3,9 +3,6 @@
 For `op(x, x.clone())`, Inductor drops the copy and then lets the op update `x` in place, so it
 reads what it has just written. A dropped copy of a slice also shows the slice's storage offset, to
 such an op or to the caller.
-
-https://github.com/pytorch/pytorch/issues/198031
-https://github.com/pytorch/pytorch/issues/197489
 """
 
 from __future__ import annotations

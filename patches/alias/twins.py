@@ -1,8 +1,6 @@
 """A tensor and a view of all of it come back as one object, so `resize_` or `t_` changes both.
 
 Inductor drops a view that changes nothing. Here the generated code makes it again.
-
-https://github.com/pytorch/pytorch/issues/191449
 """
 
 from __future__ import annotations

@@ -1,8 +1,6 @@
 """`view_copy` fails to trace for a tensor that cannot be viewed in the new shape.
 
 Eager reshapes it. The decomposition asks for a view.
-
-https://github.com/pytorch/pytorch/issues/191136
 """
 
 from __future__ import annotations

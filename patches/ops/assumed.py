@@ -3,9 +3,6 @@
 `flex_attention` on a CPU wants the features innermost, but torch checks that only for tensors that
 are in memory already. The backward of `adaptive_max_pool3d` wants its indices contiguous, as its
 own forward returns them, and a decomposition's are not.
-
-https://github.com/pytorch/pytorch/issues/151365
-https://github.com/pytorch/pytorch/issues/197888
 """
 
 from __future__ import annotations

@@ -2,8 +2,6 @@
 
 Inductor's patterns for attention match any `permute`, and a softmax along any dimension, but the
 fused kernel that they put in stands for particular ones. Here a match must have those.
-
-https://github.com/pytorch/pytorch/issues/195320
 """
 
 from __future__ import annotations

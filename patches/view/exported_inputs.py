@@ -2,8 +2,6 @@
 
 The code is generated for the example's strides, and does not look at those that it is given. Here
 it does, and works on a copy with the example's strides if they differ.
-
-https://github.com/pytorch/pytorch/issues/186381
 """
 
 from __future__ import annotations

@@ -2,9 +2,6 @@
 
 The index of a reduction over several dimensions is the count of its loops, which Inductor puts in
 the order of the input's strides. Here those loops keep the order of the dimensions.
-
-https://github.com/pytorch/pytorch/issues/197739
-https://github.com/pytorch/pytorch/issues/197434
 """
 
 from __future__ import annotations

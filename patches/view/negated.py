@@ -1,8 +1,6 @@
 """A lazily negated tensor, such as `z.conj().imag`, is read and written with the wrong sign.
 
 The trace resolves the sign by a copy, and Inductor's kernels copy memory as it is.
-
-https://github.com/pytorch/pytorch/issues/145093
 """
 
 from __future__ import annotations
