@@ -8,7 +8,6 @@ https://github.com/pytorch/pytorch/issues/139789
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -26,7 +25,7 @@ from .._infra.cache import KEYS
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit
 from .._strides.layouts import is_strided
-from ._sharing import Sharing, base_of, overlap, storage_of
+from ._sharing import Sharing, base_of, groups_in, overlapping, storage_of
 
 _NAME = "alias.inputs"
 
@@ -54,17 +53,10 @@ def _handed_to_triton(graph: Compiled) -> set[int]:
     return {storage_of(value) for value in values if is_strided(value) and _is_plain(value)}
 
 
-def _groups(tensors: Sequence[Tensor]) -> list[list[int]]:
-    found = collections.defaultdict(list)
-    for n, tensor in enumerate(tensors):
-        found[storage_of(tensor)].append(n)
-    return [group for group in found.values() if len(group) > 1]
-
-
 def _is_merged(tensors: list[Tensor]) -> bool:
     """Whether AOTAutograd passes their base in their place. It errs on the side of overlap."""
-    pairs = ((a, b) for n, a in enumerate(tensors) for b in tensors[:n])
-    return len(compute_overlapping_tensors(tensors)) > 1 or any(overlap(a, b) for a, b in pairs)
+    exact = overlapping(tensors, [*range(len(tensors))])
+    return len(compute_overlapping_tensors(tensors)) > 1 or any(exact)
 
 
 def _guard(graph: Compiled) -> None:
@@ -76,12 +68,12 @@ def _guard(graph: Compiled) -> None:
 
     kinds = {(a.fake_tensor.dtype, a.fake_tensor.device) for a in args if may_be_written(a)}
     args = [a for a in args if (a.fake_tensor.dtype, a.fake_tensor.device) in kinds]
-    shared = {n for group in _groups([a.example for a in args]) for n in group}
+    shared = {n for group in groups_in([a.example for a in args]) for n in group}
     args = [a for n, a in enumerate(args) if n in shared or may_be_written(a) or not _is_state(a)]
     if len(args) < 2 or all(map(_is_state, args)):
         return
     merged, together = [], []
-    for group in _groups([a.example for a in args]):
+    for group in groups_in([a.example for a in args]):
         members = [args[n] for n in group]
         if _is_merged([a.example for a in members]):
             together.append(group)
@@ -92,7 +84,7 @@ def _guard(graph: Compiled) -> None:
                 for_good = all(a.example._base is None for a in members)
                 for arg in members:
                     depend_on_offset(_NAME, graph, arg, "inputs that overlap", for_good)
-    written = [n for n, arg in enumerate(args) if may_be_written(arg)]
+    written = {n for n, arg in enumerate(args) if may_be_written(arg)}
     check = Sharing(written, together, merged)
     build = partial(_build, names=[a.source.name for a in args], check=check)
     guards.install_guard(args[0].source.make_guard(build))
@@ -112,7 +104,7 @@ def _key(gm: GraphModule, inputs: Sequence[Any]) -> object:
         x for x in inputs if is_strided(x) and type(x) in (Tensor, torch.nn.Parameter, FakeTensor)
     ]
     tensors = [x for x in tensors if torch._C._has_storage(x)]
-    return [[(n, str(tensors[n].storage_offset())) for n in group] for group in _groups(tensors)]
+    return [[(n, str(tensors[n].storage_offset())) for n in group] for group in groups_in(tensors)]
 
 
 def install(edit: Edit) -> None:

@@ -43,7 +43,8 @@ def _mark_inputs(graph: Graph) -> None:
 
 def _late_reads(target: Node, write: Node) -> list[tuple[Node, Node]]:
     held, new = tenants(target, until=write), argument(write, 1)
-    if new in held and is_tensor(new) and same_place(new.meta["val"], target.meta["val"]):
+    both = is_tensor(new) and is_tensor(target)
+    if both and new in held and same_place(new.meta["val"], target.meta["val"]):
         return []  # the write changes nothing
     late = [(view, user) for view in held for user in view.users if view < write < user]
     return [(view, user) for view, user in late if is_tensor(view) and is_read(user)]

@@ -84,8 +84,10 @@ def _keep_apart(graph: Graph, joint: bool) -> Repair:
                 takes_over = _is_backward(old) and len(groups) == 1 and not is_input(home)
                 if old is keeper or is_input(old) or takes_over:  # a gradient, from what was saved
                     continue
-                what = "is returned in memory of its own, as in eager"
-                record.note("alias.results", old, what, copies=True)
+                # A copy of an input's new value is dropped again, unless that is made in place.
+                if owner(results[places[0]]) is home:
+                    what = "is returned in memory of its own, as in eager"
+                    record.note("alias.results", old, what, copies=True)
                 parted = _parted([results[n] for n in places], values[old], early=joint)
                 for n, node in zip(places, parted, strict=True):
                     results[n], changed = node, True

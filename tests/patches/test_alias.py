@@ -257,12 +257,26 @@ def activation(x, weight):
     return x.relu_() @ weight
 
 
+def result_that_is_also_stored(state, x):
+    new = state * 0.9 + x
+    state.copy_(new)
+    return new
+
+
 def update_of_gathered_rows(x, y):
     x[rows(x)[:2]] += y[:2]
 
 
 @pytest.mark.parametrize(
-    "fn", [cache_step, copy_between_slots, optimizer_step, activation, update_of_gathered_rows]
+    "fn",
+    [
+        cache_step,
+        copy_between_slots,
+        optimizer_step,
+        activation,
+        update_of_gathered_rows,
+        result_that_is_also_stored,
+    ],
 )
 def test_healthy_updates_keep_their_code(fn, device):
     def code(**options):
