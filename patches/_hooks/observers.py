@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -113,9 +115,15 @@ def _alike(a: Any, b: Any) -> bool:
     )
 
 
+@contextmanager
+def _faking(mode: Any) -> Iterator[None]:
+    with _disable_current_modes(), record.muted(), mode, enable_python_dispatcher():
+        yield
+
+
 def fake_of(mode: Any, op: Any, *args: Any, **kwargs: Any) -> Any:
     """The op's fake result, with nothing traced or recorded."""
-    with _disable_current_modes(), record.muted(), mode, enable_python_dispatcher():
+    with _faking(mode):
         return op(*args, **kwargs)
 
 
@@ -123,8 +131,14 @@ def consequences(node: Node, value: Any) -> dict[Node, Any] | None:
     """The values that change if the node's is `value`, or None if something could tell."""
     if not hasattr(value, "fake_mode") or not is_strided(node.meta.get("val")):
         return None
-    changed = {} if _alike(value, node.meta["val"]) else {node: value}
-    waiting = set(node.users) if changed else set()
+    if _alike(value, node.meta["val"]):
+        return {}
+    with _faking(value.fake_mode):
+        return _followed(node, value)
+
+
+def _followed(node: Node, value: Any) -> dict[Node, Any] | None:
+    changed, waiting = {node: value}, set(node.users)
     while waiting:
         waiting.remove(user := min(waiting))
         if user.target in _SIZES_ONLY:
@@ -137,7 +151,7 @@ def consequences(node: Node, value: Any) -> dict[Node, Any] | None:
             args, kwargs = map_arg(
                 (user.args, user.kwargs), lambda n: changed.get(n, n.meta["val"])
             )
-            result = fake_of(value.fake_mode, user.target, *args, **kwargs)
+            result = user.target(*args, **kwargs)  # type: ignore[operator]
             if _alike(result, user.meta["val"]):
                 continue
         except (RuntimeError, ValueError, AssertionError, KeyError):  # as from a view

@@ -16,11 +16,11 @@ LARGE = 8192
 
 def is_unbacked(values: Iterable[Any]) -> bool:
     """Whether any of these ints depends on the data."""
-    return any(isinstance(v, torch.SymInt) and v.node.hint is None for v in values)
+    return any([v.node.hint is None for v in values if type(v) is torch.SymInt])
 
 
 def has_unbacked(tensor: torch.Tensor) -> bool:
-    return is_unbacked((*tensor.shape, *tensor.stride()))
+    return tensor._has_symbolic_sizes_strides and is_unbacked((*tensor.shape, *tensor.stride()))
 
 
 def evaluate(expr: Any, shape_env: Any, guess: int = LARGE) -> int:
@@ -40,11 +40,9 @@ def _at(expr: Any, values: tuple[tuple[Any, int], ...]) -> int:
 
 def example(values: Iterable[Any], guess: int = LARGE) -> list[int]:
     """Ints and SymInts as plain ints: see `evaluate`."""
+    return [_example(v, guess) if type(v) is torch.SymInt else v for v in values]
 
-    def one(value: Any) -> int:
-        if not isinstance(value, torch.SymInt):
-            return value
-        node = value.node
-        return evaluate(node.expr, node.shape_env, guess) if node.hint is None else node.hint
 
-    return [one(value) for value in values]
+def _example(value: torch.SymInt, guess: int) -> int:
+    node = value.node
+    return evaluate(node.expr, node.shape_env, guess) if node.hint is None else node.hint

@@ -96,7 +96,10 @@ def _build(builder: Any, guard: Any, names: list[str], check: Sharing) -> None:
         storages = ", ".join(f"{name}.untyped_storage()" for name in names)
         code = f"({{{storages}}}.__len__() == {len(names)} or {code})"
     scope = {**guards._get_closure_vars(), "___inputs_overlap_as_before": check.holds}
-    builder.add_python_lambda_leaf_guard_to_root([code], [code], scope)
+    scope["G"] = builder.scope["G"]
+    builder.guard_manager.root.add_epilogue_lambda_guard(
+        eval(f"lambda L: {code}", scope), [code], None
+    )
 
 
 def _key(gm: GraphModule, inputs: Sequence[Any]) -> object:
@@ -109,7 +112,6 @@ def _key(gm: GraphModule, inputs: Sequence[Any]) -> object:
 
 def install(edit: Edit) -> None:
     edit.need(guards, "_get_closure_vars")
-    edit.need(guards.GuardBuilder, "add_python_lambda_leaf_guard_to_root")
     edit.hand(GUARDS, _guard)
     edit.hand(KEYS, _key)
 

@@ -30,6 +30,7 @@ def _apart(x: Any) -> Any:
     record.note(_NAME, V.graph.current_node, what, copies=True)
     copy = lowering.clone(x)
     copy.realize()
+    V.graph.no_fuse_buffer_names.add(copy.get_name())  # or a foreach kernel would take it back in
     return copy
 
 

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._hooks.marks import Why, relaid, reordered
-from .._hooks.updates import set_value, value_of
+from .._hooks.updates import set_value, steps_to, value_of
 from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit
 from .._strides.examples import example
@@ -44,7 +44,7 @@ class _CopyToView(TorchDispatchMode):
 
 
 def _allow_views(call: Call) -> None:
-    if any(map(is_strided, call.updated)):
+    if any(is_strided(tensor) and steps_to(tensor) for tensor in call.updated):
         call.around.append(_CopyToView())
 
 

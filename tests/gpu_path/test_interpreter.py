@@ -21,7 +21,11 @@ def kernels():
     return kernels
 
 
-@pytest.mark.parametrize("name", PATCHES)
+# The interpreter runs neither a C++ wrapper nor a template.
+IN_CPP = {"view.exported_inputs", "alias.loop_results", "ops.assumed"}
+
+
+@pytest.mark.parametrize("name", [name for name in PATCHES if name not in IN_CPP])
 def test_the_demos_pass_interpreted(name):
     assert symptom(name, "cpu", DEFAULT | {name}, interpret=True) is None
 
