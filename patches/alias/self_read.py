@@ -30,7 +30,6 @@ def _apart(x: Any) -> Any:
     record.note(_NAME, V.graph.current_node, what, copies=True)
     copy = lowering.clone(x)
     copy.realize()
-    V.graph.no_fuse_buffer_names.add(copy.get_name())  # or a foreach kernel would take it back in
     return copy
 
 
@@ -66,7 +65,10 @@ def _foreach(original: Function, targets: Any, /, *args: Any, **kwargs: Any) -> 
         if isinstance(x, (list, tuple)):
             return [safe(each, n) for n, each in enumerate(x)]
         read = x.get_read_names() if isinstance(x, ir.TensorBox) else ()
-        return _apart(x) if any(names.get(name, place) != place for name in read) else x
+        if any(names.get(name, place) != place for name in read):
+            x = _apart(x)
+            V.graph.no_fuse_buffer_names.add(x.get_name())  # or the kernel would take it back in
+        return x
 
     return original(targets, *map(safe, args), **kwargs)
 

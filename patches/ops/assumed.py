@@ -69,4 +69,5 @@ def demo(device: str) -> Demo:
         return flex_attention(q.sin().contiguous(), k, v)
 
     q = rand(device, 1, 2, 12, 16, last=True)
-    return Demo(fn, [(q, *(rand(device, 1, 2, 12, 16) for _ in "kv"))], config={"cpp.threads": 1})
+    config = {"cpp.simdlen": None}  # its kernel needs vector code
+    return Demo(fn, [(q, *(rand(device, 1, 2, 12, 16) for _ in "kv"))], config=config)

@@ -16,7 +16,7 @@ from ..harness.core.copies import copied
 from ..harness.core.program import Program
 from ..harness.core.report import Report, add, brief, note
 from ..harness.op.trials import Result
-from .samples import images_for, one_channel, samples_of
+from .samples import MODULE, images_for, one_channel, samples_of
 from .variants import variants
 
 _IMAGES, _ONE_CHANNEL = 3, 2  # for each op
@@ -58,6 +58,7 @@ def check_entry(options: argparse.Namespace, name: str) -> Report:
             note(report, f"its samples, which fail to build: {brief(error)}")
             return report
         chosen = chance.sample(samples, min(len(samples), options.samples))
+        chosen += samples[:2] if name.startswith(MODULE) else []  # fast paths come first
         chosen += images_for(chosen, samples)[:_IMAGES]
         for op, call in chosen + one_channel(chosen)[:_ONE_CHANNEL]:
             for step, variant, arguments in variants(op, call, chance):
