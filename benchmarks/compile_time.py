@@ -2,6 +2,9 @@
 
 A compile takes seconds, and on a shared machine two in a row can differ by a fifth. So the two
 sides compile at once, in two processes that take turns on one core, and each counts its CPU time.
+
+CPython maps and unmaps memory whenever its stack crosses a multiple of 16 KiB, so the depth that a
+compile starts at is worth up to a tenth of its time, either way. Each round starts at another.
 """
 
 from __future__ import annotations
@@ -19,10 +22,16 @@ import torch
 
 from strideguard.activation.selection import DEFAULT
 
-from .models import workloads
-from .timing import STOCK, build_of
+from .models import Workload, workloads
+from .timing import STOCK, Build, build_of
 
 _SIDES = (STOCK, DEFAULT)
+_FRAMES = 160  # of `_at_depth`, which fill 16 KiB
+_QUICK_ROUNDS = 12  # times as many, for a compile of a few tenths of a second
+
+
+def _at_depth(depth: int, work: Workload, side: frozenset[str]) -> Build:
+    return _at_depth(depth - 1, work, side) if depth else build_of(work, side)
 
 
 @contextmanager
@@ -42,12 +51,13 @@ def _compile_all(first: int, start: Barrier, options: argparse.Namespace) -> dic
     try:
         for work in workloads(options.device, options.offline, options.k):
             build_of(work, _SIDES[first])  # imports, and the cache of C++ or Triton binaries
-            for turn in range(first, first + options.compiles):
+            rounds = options.compiles * (_QUICK_ROUNDS if work.compiles_quickly else 1)
+            for turn in range(rounds):
                 gc.collect()
                 gc.freeze()  # or each compile would pay for scanning what the earlier ones left
                 with _on_one_core():
                     start.wait()
-                    built = build_of(work, _SIDES[turn % 2])
+                    built = _at_depth(turn * _FRAMES // rounds, work, _SIDES[(first + turn) % 2])
                 times.setdefault(work.name, []).append(built.cpu_seconds)
     except BaseException:
         start.abort()  # or the other process would wait for ever

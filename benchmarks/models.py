@@ -42,6 +42,7 @@ class Workload(NamedTuple):
     sizes: str = "static"
     trained: tuple[torch.Tensor, ...] = ()  # the parameters, if backward is part of it
     fullgraph: bool = True
+    compiles_quickly: bool = False
 
 
 def _training(name: str, model: nn.Module, x: torch.Tensor) -> Workload:
@@ -73,7 +74,8 @@ def _cache_update(device: str) -> Workload:
 
     cache = torch.zeros(32, 32, 512, 128, device=device)
     new, weight = torch.randn(32, 32, 1, 128, device=device), torch.randn(128, 128, device=device)
-    return Workload("a step of a 256 MiB cache", step, (cache[:, :, 9:10], new, weight))
+    args = cache[:, :, 9:10], new, weight
+    return Workload("a step of a 256 MiB cache", step, args, compiles_quickly=True)
 
 
 def _optimizer_step(device: str) -> Workload:
@@ -90,7 +92,7 @@ def _activation(device: str) -> Workload:
         return nn.functional.hardtanh_(x.add_(bias))
 
     x, bias = torch.randn(2048, 2048, device=device), torch.randn(2048, device=device)
-    return Workload("an in-place activation", fn, (x, bias))
+    return Workload("an in-place activation", fn, (x, bias), compiles_quickly=True)
 
 
 def workloads(device: str, offline: bool, only: str = "") -> Iterator[Workload]:

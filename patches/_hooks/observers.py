@@ -48,7 +48,9 @@ _TAKE_ANY = (
     "_fused_rms_norm",
     "_low_memory_max_pool",
 )
+# Their results do not follow the layout of their arguments.
 _SIZES_ONLY = (aten.sym_size.int, aten.sym_numel.default, aten._local_scalar_dense.default)
+_CONTIGUOUS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
 
 
 def argument(node: Node, position: int) -> Any:
@@ -137,21 +139,37 @@ def consequences(node: Node, value: Any) -> dict[Node, Any] | None:
         return _followed(node, value)
 
 
+def _computed_again(user: Node, changed: dict[Node, Any], known: dict[Any, Any]) -> Any:
+    """A trace makes a view again after each update, and a fake op costs a millisecond."""
+    call = user.args, user.kwargs
+    args, kwargs = map_arg(call, lambda n: changed.get(n, n.meta["val"]))
+    if user.target is aten.expand.default and _are_same_numbers(args[1], args[0].shape):
+        return args[0]
+    if not getattr(user.target, "is_view", False):
+        return user.target(*args, **kwargs)  # type: ignore[operator]
+    key = user.target, repr(map_arg(call, lambda n: id(changed.get(n, n))))
+    if key not in known:
+        known[key] = user.target(*args, **kwargs)  # type: ignore[operator]
+    return known[key]
+
+
+def _are_same_numbers(sizes: Any, shape: torch.Size) -> bool:
+    return all(type(n) is int for n in (*sizes, *shape)) and tuple(sizes) == shape
+
+
 def _followed(node: Node, value: Any) -> dict[Node, Any] | None:
     changed, waiting = {node: value}, set(node.users)
+    known: dict[Any, Any] = {}
     while waiting:
         waiting.remove(user := min(waiting))
-        if user.target in _SIZES_ONLY:
+        if user.target in _SIZES_ONLY or user.target in _CONTIGUOUS:
             continue
         if any(_can_tell(user, n, changed[n]) for n in user.all_input_nodes if n in changed):
             return None
         if user.op == "output" or user.target is aten.copy_.default:
             continue
         try:
-            args, kwargs = map_arg(
-                (user.args, user.kwargs), lambda n: changed.get(n, n.meta["val"])
-            )
-            result = user.target(*args, **kwargs)  # type: ignore[operator]
+            result = _computed_again(user, changed, known)
             if _alike(result, user.meta["val"]):
                 continue
         except (RuntimeError, ValueError, AssertionError, KeyError):  # as from a view

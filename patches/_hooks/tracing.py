@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 from torch.fx.experimental import proxy_tensor
 
@@ -13,7 +14,8 @@ from .._infra.edit import Edit, Function, Rules
 
 def _dispatch_trace(original: Function, *args: Any, **kwargs: Any) -> GraphModule:
     gm = original(*args, **kwargs)
-    with proxy_tensor.disable_proxy_modes_tracing():  # or arithmetic on sizes would add nodes
+    # Arithmetic on sizes would add nodes, and the tracer's function mode slows each `.stride()`.
+    with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
         changed = [rule(gm) for _, rule in TRACED]
     if any(changed):
         gm.recompile()

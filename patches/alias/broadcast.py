@@ -9,11 +9,13 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
 from .._hooks.functionalize import REDISPATCH, Call, Scatter, redirected
 from .._hooks.updates import Step, base_of, steps_still_hold, steps_to
@@ -31,17 +33,35 @@ def _is_expand(step: Step) -> bool:
     return step.op is aten.expand.default
 
 
+def _last_steps(tensor: FunctionalTensor) -> tuple[Step, ...]:
+    """Those after the last view by strides, which is also how an overlapping input is made."""
+    last = takewhile(lambda step: step.op not in _BY_STRIDES, reversed(steps_to(tensor)))
+    return tuple(last)[::-1]
+
+
+def _start(tensor: FunctionalTensor) -> Tensor:
+    """What its last steps start from."""
+    view: Tensor = base_of(tensor)
+    for step in steps_to(tensor)[: -len(_last_steps(tensor))]:
+        view = step.again(view)
+    return view
+
+
 def _is_broadcast(tensor: FunctionalTensor) -> bool:
-    steps, base = steps_to(tensor), base_of(tensor)
-    if not any(map(_is_expand, steps)) or any(step.op in _BY_STRIDES for step in steps):
+    return any(map(_is_expand, _last_steps(tensor))) and is_strided(tensor)
+
+
+def _can_carry_back(tensor: FunctionalTensor) -> bool:
+    if 0 in example(tensor.shape) or not steps_still_hold(tensor):
         return False
-    return is_strided(tensor) and base.dtype == tensor.dtype and not may_overlap(base)
+    with disable_proxy_modes_tracing():
+        return not may_overlap(_start(tensor))
 
 
 def _without_expand(tensor: FunctionalTensor) -> Tensor | None:
     """The same view by other ops, if no `expand` on the way repeats an element."""
-    view: Tensor = base_of(tensor)
-    for step in steps_to(tensor):
+    view = _start(tensor)
+    for step in _last_steps(tensor):
         expanded = step.again(view)
         if _is_expand(step) and example([expanded.numel()]) != example([view.numel()]):
             return None
@@ -59,13 +79,13 @@ def _written(old: Tensor, new: Tensor, repeats: list[int]) -> Tensor:
 
 
 def _scatter(tensor: FunctionalTensor, old: Tensor, new: Tensor) -> None:
-    base = base_of(tensor)
+    base = _start(tensor)
     if not base.dim():
         base.copy_(_written(old, new, [*range(new.dim())]).reshape(()))
         return
     counted = torch.arange(base.numel(), device=base.device).view(base.shape)
     places = torch.empty_like(base, dtype=torch.int64).copy_(counted)
-    for step in steps_to(tensor):
+    for step in _last_steps(tensor):
         places = step.again(places)
     repeats = [d for d, stride in enumerate(example(tensor.stride())) if stride == 0]
     for dim in repeats:
@@ -88,7 +108,7 @@ def _redispatch(call: Call) -> Any:
     if not targets or named_arguments(call.op, call.args, call.kwargs).get("accumulate"):
         return NotImplemented  # a sum is right for that
     with call.mode:
-        targets = [t for t in targets if 0 not in example(t.shape) and steps_still_hold(t)]
+        targets = list(filter(_can_carry_back, targets))
     return redirected(call, "alias.broadcast", targets, _stand_in)
 
 

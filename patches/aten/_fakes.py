@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from .._hooks.fakes import corrected
 from .._hooks.marks import Why
 from .._infra.edit import Function
+from .._strides.examples import example
 from .._strides.formats import has_format, in_words, passes_on_channels_last
 from .._strides.layouts import dense, is_strided
 from ._layouts import Call
@@ -18,6 +20,7 @@ from ._table import ANY_DEVICE, CPU_ONLY
 from ._units import with_eagers_unit_strides
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
+_SORTS = (torch.ops.aten.sort.values, torch.ops.aten.sort.values_stable)
 RULES = {f"aten::{name}": rule for name, rule in {**ANY_DEVICE, **CPU_ONLY}.items()}
 
 
@@ -26,7 +29,7 @@ def why(op: Any, order: Sequence[int]) -> Why:
 
 
 def has_order(value: Any) -> bool:
-    return is_strided(value) and value.dim() > 1
+    return is_strided(value) and (value.dim() > 1 or example(value.stride()) == [0])
 
 
 def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
@@ -42,13 +45,20 @@ def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
     return tree_map(mend, results)
 
 
+def _sorted_into(op: Any, args: Any, kwargs: Any) -> tuple[Tensor, ...] | None:
+    """The `out=` of a sort, if it needs no resizing. torch's fake gives it the input's strides."""
+    outs = (kwargs["values"], kwargs["indices"]) if op in _SORTS else ()
+    fit = all(example(out.shape) == example(args[0].shape) for out in outs)
+    return outs if outs and fit else None
+
+
 def dispatch(original: Function, self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     def relay(result: Tensor, order: Sequence[int]) -> Tensor:
         with self:
             fake = result.new_empty_strided(result.shape, dense(result.shape, order))
         return corrected(fake, *why(func, order))
 
-    results = original(self, func, types, args, kwargs)
+    results = _sorted_into(func, args, kwargs) or original(self, func, types, args, kwargs)
     mended = with_eagers_unit_strides(self, func, args, kwargs, results)
     if mended is not results and passes_on_channels_last(mended) != passes_on_channels_last(
         results

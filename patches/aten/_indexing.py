@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._strides.examples import example
 from .._strides.layouts import as_reshaped
-from ._iterator import broadcast, iteration_order, operands_of
+from ._iterator import broadcast, iteration_order
 from ._layouts import Call
 
 _MASKS = (torch.bool, torch.uint8)
@@ -31,7 +31,8 @@ def indexed(call: Call, result: Tensor) -> Sequence[int] | None:
     picks, after = sizes[start : start + rank], len(kept) - start
     shape = [1] * start + picks + [1] * after
     for index in call.tensors[1:]:
-        (own,) = [(picks[-1:], [1])] if index.dtype in _MASKS else operands_of([index], False)
+        is_mask = index.dtype in _MASKS
+        own = (picks[-1:], [1]) if is_mask else (example(index.shape), example(index.stride()))
         if len(own[0]) > rank:  # the meta has the wrong sizes if the last index has no dimension
             return None
         steps = broadcast(own, picks)

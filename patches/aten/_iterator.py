@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._strides.examples import example
@@ -14,9 +15,19 @@ from .._strides.layouts import agree, dense, lies_in, order_of
 Operand = tuple[list[int], list[int]]  # sizes and strides
 
 
-def operands_of(inputs: Sequence[Tensor], with_scalar: bool) -> list[Operand]:
+def _as_operand(tensor: Tensor, result: Tensor) -> Operand:
+    """On a CPU, an operand of another type than the result is cast first, which compacts it."""
+    sizes, strides = operand = example(tensor.shape), example(tensor.stride())
+    is_number = tensor.dtype not in (result.dtype, torch.bool) and not tensor.is_complex()
+    is_cast = is_number and result.is_floating_point() and result.device.type == "cpu"
+    if is_cast and not lies_in(tensor, order_of(tensor)):
+        strides = dense(sizes, iteration_order(sizes, [operand]))
+    return sizes, strides
+
+
+def operands_of(inputs: Sequence[Tensor], result: Tensor, with_scalar: bool) -> list[Operand]:
     """A number counts as an operand without dimensions."""
-    return [(example(t.shape), example(t.stride())) for t in inputs] + [([], [])] * with_scalar
+    return [_as_operand(tensor, result) for tensor in inputs] + [([], [])] * with_scalar
 
 
 def broadcast(operand: Operand, sizes: list[int]) -> list[int]:
@@ -61,7 +72,7 @@ def elementwise_strides(
 ) -> Sequence[Any]:
     """TensorIterator's very strides, those of dimensions of size 1 too."""
     sizes = example(result.shape)
-    layouts = operands_of(inputs, with_scalar)
+    layouts = operands_of(inputs, result, with_scalar)
     first = inputs[0]
     standard = lies_in(first, range(first.dim())) or (
         first.dim() == 4 and lies_in(first, channels_last_order(4))

@@ -99,7 +99,7 @@ def follows(*positions: int, copied: int | None = None) -> Rule:
         chosen = [call.tensors[p] for p in positions if p < len(call.tensors)] or call.tensors
         if any(tensor.dim() > result.dim() for tensor in chosen):
             return None
-        operands = operands_of(chosen, call.with_scalar)
+        operands = operands_of(chosen, result, call.with_scalar)
         if copied is not None:
             shape = operands[copied][0]
             operands[copied] = shape, dense(shape, range(len(shape)))
@@ -121,6 +121,14 @@ def if_complex(rule: Rule) -> Rule:
     return lambda call, result: rule(call, result) if call.tensors[0].is_complex() else None
 
 
+def if_integral(rule: Rule) -> Rule:
+    def for_integers(call: Call, result: Tensor) -> Sequence[int] | None:
+        model = call.tensors[0]
+        return None if model.is_floating_point() or model.is_complex() else rule(call, result)
+
+    return for_integers
+
+
 def halved(call: Call, result: Tensor) -> Sequence[int]:
     """As `follows`, of the halves of its argument."""
     sizes = example(result.shape)
@@ -135,3 +143,10 @@ def like(call: Call, result: Tensor) -> Sequence[int] | None:
         return None
     order = order_of(model)
     return order if lies_in(model, order) else follows(0)(call, result)
+
+
+def like_if_broadcast(call: Call, result: Tensor) -> Sequence[int] | None:
+    """A scatter keeps the strides of its first argument, unless that repeats elements."""
+    model = call.tensors[0]
+    steps = zip(example(model.shape), example(model.stride()), strict=True)
+    return like(call, result) if any(n > 1 and not stride for n, stride in steps) else None

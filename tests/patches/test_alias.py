@@ -167,6 +167,15 @@ def test_repeated_regions_keep_their_operands_in_backward(device):
     same(model, (rand(device, 2, 6, 8, grad=True),))
 
 
+def test_a_write_through_a_broadcast_of_an_input_that_overlaps_another(device):
+    def fn(whole, part):
+        part.expand(2, -1, -1).fill_(2)
+        return whole + 1
+
+    whole = rand(device, 8, 6)
+    same(fn, (whole, whole[2:6]))
+
+
 def bump_and_multiply(a, b):
     return a.add_(5) * b
 

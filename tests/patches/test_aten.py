@@ -85,7 +85,8 @@ def test_a_rule_for_any_device_has_one_source_for_cpu_and_cuda():
         above_devices = any(
             line.startswith(("structured_delegate", "CompositeExplicitAutograd")) for line in lines
         )
-        assert (shared or above_devices) and not own_kernel, name
+        composite = "dispatch:" not in lines
+        assert (shared or above_devices or composite) and not own_kernel, name
 
 
 BUILTINS = {
@@ -109,6 +110,8 @@ BUILTINS = {
     "replicate_pad_backward": lambda x: torch.ops.aten.replication_pad2d_backward(
         x.contiguous(), x, [0] * 4
     ),
+    "one_hot": lambda x: F.one_hot((x > 0).long(), 3),
+    "scatter_on_one_value": lambda x: x[0, 0, 0, :1].expand(6).slice_scatter(x[0, 0, 0, :2], end=2),
     "dropout_backward": lambda x: torch.ops.aten.native_dropout_backward(x, x > 0, 2.0),
 }
 
@@ -138,6 +141,7 @@ FORMAT_KEEPERS = {
     "masked_fill": lambda x: x.masked_fill(x > 0, 1.0),
     "floor_divide": lambda x: torch.div(x, 2, rounding_mode="floor"),
     "zeros_like": torch.zeros_like,
+    "isinf_of_integers": lambda x: x.long().isinf(),
     "asked_for": lambda x: torch.ones_like(x, memory_format=torch.contiguous_format),
     "unflatten": lambda x: x.unflatten(3, (1, -1)),
     "stack": lambda x: torch.stack([x], 3),
@@ -149,6 +153,41 @@ FORMAT_KEEPERS = {
 def test_a_result_suggests_the_format_that_it_does_in_eager(name, image):
     op, x = FORMAT_KEEPERS[name], AMBIGUOUS[image]()
     assert fakes.first_difference(op, (x,), {}, op(x), formats=True) is None
+
+
+@pytest.mark.parametrize("name", ["stepped", "broadcast"])
+@pytest.mark.parametrize("op", [torch.div, torch.special.xlog1py])
+def test_integers_are_compacted_by_their_cast(op, name):
+    x = torch.randint(1, 9, (5, 1, 10, 5))
+    args = derive(x, "channels_last"), derive(x, name)
+    assert fakes.first_difference(op, args, {}, op(*args), formats=True) is None
+
+
+def test_the_out_of_a_sort_keeps_its_strides(device):
+    sense = ops().sense
+
+    def fn(x, values, indices):
+        torch.sort(x, out=(values, indices))
+        return sense(values)
+
+    x = rand(device, 4, 6).t()
+    outs = x.new_zeros(6, 4), x.new_zeros(6, 4, dtype=torch.int64)
+    same(fn, (x, *outs))
+
+
+@pytest.mark.parametrize("scatter", ["slice", "select", "diagonal"])
+def test_a_scatter_on_a_broadcast_of_a_data_dependent_size_is_dense(scatter, device):
+    def fn(x, keep):
+        rows = x[keep]
+        torch._check(rows.size(0) >= 4)
+        both = rows.expand(2, -1, -1)
+        if scatter == "slice":
+            return both.slice_scatter(both[:1] + 1, 0, 1, 2)
+        if scatter == "select":
+            return both.select_scatter(rows + 1, 0, 1)
+        return both.diagonal_scatter(rows[:, :2] + 1, 0, 0, 2)
+
+    same(fn, (rand(device, 8, 5), torch.arange(8, device=device) > 2))
 
 
 @pytest.mark.parametrize("image", ["one_channel", "one_image", "one_channel_of_three"])
