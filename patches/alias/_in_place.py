@@ -31,6 +31,11 @@ def updated_by(node: Node) -> dict[Any, Any]:
     return {name: named["kwargs"][name] for name in named["tensors_to_clone"]}
 
 
+def may_go_in_place(node: Node) -> bool:
+    tables = (STAND_INS, reinplace.inplaceable_ops, reinplace.inplaceable_foreach_ops)
+    return any(node.target in table for table in tables)
+
+
 def _base_in_place(piece: Node) -> Node | None:
     """If this is the new value of what a custom op now updates in place, the old one."""
     call = argument(piece, 0)

@@ -26,7 +26,7 @@ from .._infra.demo import Demo, rand
 from .._infra.edit import Edit
 from .._strides.layouts import same_place
 from ._graphs import after, copy_of, input_writes, is_read, is_tensor
-from ._in_place import tenants
+from ._in_place import may_go_in_place, tenants
 
 _WRITTEN_LATER = "strideguard_written_later"
 _WHAT = "is copied, because it is read after its memory has been updated"
@@ -71,6 +71,16 @@ def _copy_before_writes(graph: Graph, early: bool) -> bool:
     return changed
 
 
+def _copy_what_is_written_back(graph: Graph) -> None:
+    """torch takes an input's memory to be free if it is written at the end, even from itself."""
+    for write in input_writes(graph):
+        target, new = argument(write, 0), argument(write, 1)
+        if new in tenants(target, until=write) and any(map(may_go_in_place, target.users)):
+            copy = copy_of(new, after(new))
+            write.update_arg(1, copy)
+            record.note("alias.old_values", write, _WHAT, True)
+
+
 def _copy_what_is_saved(graph: Graph) -> None:
     inputs = [n for n in graph.find_nodes(op="placeholder") if n.meta.get(_WRITTEN_LATER)]
     output = graph.output_node()
@@ -86,6 +96,7 @@ def _copy_what_is_saved(graph: Graph) -> None:
 
 def _around_reinplacing(graph: Graph) -> Repair:
     _copy_what_is_saved(graph)
+    _copy_what_is_written_back(graph)
     _copy_before_writes(graph, early=True)
     return lambda: _copy_before_writes(graph, early=False)
 

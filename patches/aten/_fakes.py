@@ -14,7 +14,7 @@ from .._hooks.marks import Why
 from .._infra.edit import Function
 from .._strides.examples import example
 from .._strides.formats import has_format, in_words, passes_on_channels_last
-from .._strides.layouts import dense, is_strided
+from .._strides.layouts import dense, is_strided, same_layout
 from ._layouts import Call
 from ._table import ANY_DEVICE, CPU_ONLY
 from ._units import with_eagers_unit_strides
@@ -52,6 +52,10 @@ def _sorted_into(op: Any, args: Any, kwargs: Any) -> tuple[Tensor, ...] | None:
     return outs if outs and fit else None
 
 
+def _can_be_told_apart(a: Tensor, b: Tensor) -> bool:
+    return not same_layout(a, b) or passes_on_channels_last(a) != passes_on_channels_last(b)
+
+
 def dispatch(original: Function, self: Any, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
     def relay(result: Tensor, order: Sequence[int]) -> Tensor:
         with self:
@@ -60,10 +64,8 @@ def dispatch(original: Function, self: Any, func: Any, types: Any, args: Any, kw
 
     results = _sorted_into(func, args, kwargs) or original(self, func, types, args, kwargs)
     mended = with_eagers_unit_strides(self, func, args, kwargs, results)
-    if mended is not results and passes_on_channels_last(mended) != passes_on_channels_last(
-        results
-    ):
-        corrected(mended, "aten.rules", func, "passes on the memory format that it does in eager")
+    if mended is not results and _can_be_told_apart(mended, results):
+        corrected(mended, "aten.rules", func, "passes on the layout that it does in eager")
     results = mended
     if getattr(func, "_name", None) in RULES:
         return by_rule(func, args, kwargs, results, relay)

@@ -108,6 +108,13 @@ def follows(*positions: int, copied: int | None = None) -> Rule:
     return rule
 
 
+def times_a_power(call: Call, result: Tensor) -> Sequence[int] | None:
+    """`ldexp` takes the power of a number, which is contiguous, unless it needs another type."""
+    model = call.tensors[0]
+    plain = model.dtype == torch.float32 or not (model.is_floating_point() or model.is_complex())
+    return follows(copied=1 if plain else None)(call, result)
+
+
 def scaled(call: Call, result: Tensor) -> Sequence[int] | None:
     """As `follows`. Only with an `alpha` is the fake computed in two steps, and so wrong."""
     return follows()(call, result) if "alpha" in call.named else None

@@ -19,6 +19,7 @@ from ._layouts import (
     rolled,
     scaled,
     suggested,
+    times_a_power,
 )
 
 # One piece of ATen's source allocates the result for CPU and CUDA alike: a structured meta, or a
@@ -117,7 +118,7 @@ CPU_ONLY: dict[str, Rule] = {
     "glu_backward": contiguous,
     "grid_sampler_2d": contiguous,
     "index.Tensor": indexed,
-    "ldexp.Tensor": follows(copied=1),
+    "ldexp.Tensor": times_a_power,
     "log_sigmoid_forward": contiguous,
     "max_pool1d": contiguous_without_grad,
     "max_unpool2d": suggested(0),

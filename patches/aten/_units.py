@@ -1,6 +1,6 @@
-"""Gives a fake eager's strides for its dimensions of size 1.
+"""Gives the fake of an elementwise op or a reshape eager's very strides.
 
-They move no element, but later ops pick their memory format by them.
+Those of dimensions of size 1 move no element, but later ops pick their memory format by them.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._strides.examples import example
-from .._strides.layouts import agree, as_reshaped, is_strided
+from .._strides.layouts import agree, as_reshaped, is_strided, may_overlap
 from ._iterator import elementwise_strides
 from ._layouts import Call
 
@@ -28,13 +28,20 @@ def _is_elementwise(op: Any) -> bool:
     )
 
 
+def _is_upcast(args: Any) -> bool:
+    """The fake casts half types to float32 first, which makes a broadcast dense. Eager does not."""
+    tensors = [arg for arg in args if is_strided(arg) and arg.dim()]
+    floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+    return floats in ({torch.float16}, {torch.bfloat16}) and any(map(may_overlap, tensors))
+
+
 def _elementwise(call: Call, result: Tensor) -> Tensor:
     sizes, inputs = example(result.shape), call.tensors
     if not inputs or not all(is_strided(t) and t.dim() <= len(sizes) for t in inputs):
         return result
     strides = elementwise_strides(inputs, result, call.with_scalar)
     ours, theirs = example(strides), example(result.stride())
-    if ours == theirs or not agree(sizes, ours, theirs):
+    if ours == theirs or not (agree(sizes, ours, theirs) or _is_upcast(call.tensors)):
         return result
     return result.new_empty_strided(result.shape, strides)
 
@@ -60,9 +67,10 @@ def _reshaped(op: Any, call: Call, result: Tensor) -> Tensor:
 
 def with_eagers_unit_strides(mode: Any, op: Any, args: Any, kwargs: Any, result: Any) -> Any:
     reshapes = op in _RESHAPES
-    if not (reshapes or _is_elementwise(op)) or not is_strided(result) or result.dim() < 3:
+    if not (reshapes or _is_elementwise(op)) or not is_strided(result) or result.dim() < 2:
         return result
-    if 1 not in (sizes := example(result.shape)) or 0 in sizes:
+    sizes = example(result.shape)
+    if 0 in sizes or not ((1 in sizes and len(sizes) > 2) or (not reshapes and _is_upcast(args))):
         return result
     call = Call(op, args, kwargs)
     with mode:

@@ -101,6 +101,17 @@ def copy_of_a_row(x, y):
     return ops().sense((x @ y)[2].clone())
 
 
+def scatter_after_a_copy_of_itself(x, y):
+    x.copy_(x.clone())
+    return x.index_add(0, rows(x), y)
+
+
+def scatter_before_a_transpose(x, y):
+    result = x.index_add(0, rows(x), y)
+    x.copy_(x.t().clone())
+    return result
+
+
 def fill_through_expand(x, y):
     x[0].expand(3, -1).fill_(7.0)
 
@@ -131,6 +142,7 @@ def data_of_another_layout(x, y):
         *(op_on_a_scatter_that_is_copied_back, two_copies, rejoined, plus_zeros, copy_of_a_row),
         *(fill_through_expand, one_row_of_an_expand, masked_fill_through_expand),
         *(scatter_on_a_broadcast, data_of_another_layout),
+        *(scatter_after_a_copy_of_itself, scatter_before_a_transpose),
     ],
 )
 def test_values_and_shared_memory_are_eagers(fn, device):

@@ -163,6 +163,21 @@ def test_integers_are_compacted_by_their_cast(op, name):
     assert fakes.first_difference(op, args, {}, op(*args), formats=True) is None
 
 
+@pytest.mark.parametrize("op", [torch.add, torch.minimum, torch.eq, torch.atan2, torch.ldexp])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_a_broadcast_does_not_lead_the_layout_in_any_precision(op, dtype):
+    x = torch.randn(5, 10, 6, dtype=dtype)
+    args = derive(x, "broadcast"), derive(x, "permuted")
+    assert fakes.first_difference(op, args, {}, op(*args), formats=True) is None
+
+
+def test_the_layout_of_a_sum_with_a_broadcast_of_bfloat16_reaches_a_view(device):
+    def fn(bias, x):
+        return (bias.expand_as(x) + x).t().view(-1)
+
+    same(fn, (rand(device, 6).bfloat16(), rand(device, 6, 4).bfloat16().t()))
+
+
 def test_the_out_of_a_sort_keeps_its_strides(device):
     sense = ops().sense
 
