@@ -92,7 +92,7 @@ def _scatter(tensor: FunctionalTensor, old: Tensor, new: Tensor) -> None:
         places = places.narrow(dim, 0, 1)
     inner = [math.prod(base.shape[dim + 1 :]) for dim in range(base.dim())]
     index = [places // step % size for step, size in zip(inner, base.shape, strict=True)]
-    base.index_put_(index, _written(old, new, repeats))
+    base.index_put_(tuple(index), _written(old, new, repeats))
 
 
 def _stand_in(tensor: FunctionalTensor, scatters: list[Scatter]) -> Tensor:

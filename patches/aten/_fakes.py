@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -45,11 +46,14 @@ def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
     return tree_map(mend, results)
 
 
-def _sorted_into(op: Any, args: Any, kwargs: Any) -> tuple[Tensor, ...] | None:
-    """The `out=` of a sort, if it needs no resizing. torch's fake gives it the input's strides."""
-    outs = (kwargs["values"], kwargs["indices"]) if op in _SORTS else ()
-    fit = all(example(out.shape) == example(args[0].shape) for out in outs)
-    return outs if outs and fit else None
+def _sorted_into(sort: Function, x: Tensor, kwargs: Any) -> tuple[Tensor, ...]:
+    """torch's fake gives an `out=` the input's strides, even one that needs no resizing."""
+    outs = {name: kwargs[name] for name in ("values", "indices")}
+    fitting = (name for name, out in outs.items() if example(out.shape) == example(x.shape))
+    with x.fake_mode:  # type: ignore[attr-defined]
+        stand_ins = {name: outs[name].new_empty(0) for name in fitting}
+    sort(kwargs | stand_ins)
+    return tuple(outs.values())
 
 
 def _can_be_told_apart(a: Tensor, b: Tensor) -> bool:
@@ -62,7 +66,9 @@ def dispatch(original: Function, self: Any, func: Any, types: Any, args: Any, kw
             fake = result.new_empty_strided(result.shape, dense(result.shape, order))
         return corrected(fake, *why(func, order))
 
-    results = _sorted_into(func, args, kwargs) or original(self, func, types, args, kwargs)
+    if func in _SORTS:
+        return _sorted_into(partial(original, self, func, types, args), args[0], kwargs)
+    results = original(self, func, types, args, kwargs)
     mended = with_eagers_unit_strides(self, func, args, kwargs, results)
     if mended is not results and _can_be_told_apart(mended, results):
         corrected(mended, "aten.rules", func, "passes on the layout that it does in eager")

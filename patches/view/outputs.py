@@ -15,14 +15,25 @@ from typing import Any
 from torch import Tensor
 from torch._inductor import config, freezing
 from torch._inductor.graph import GraphLowering
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
-from .._hooks import traced
+from .._hooks import traced, views
 from .._hooks.lowering import REQUIRE, Requirement, of_use
 from .._infra.demo import Demo, masks, rand
 from .._infra.edit import Edit, Function
 from .._strides.examples import is_unbacked
 from .._strides.layouts import is_dense, is_slice, is_strided, same_layout
+
+
+def _lies_otherwise_in_its_argument(node: Node, like: Tensor) -> bool:
+    """Inductor may have made the op an update of a slice."""
+    home = (
+        views.aliased(node)
+        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable
+        else None
+    )
+    return home is not None and not same_layout(like, home.meta["val"])
 
 
 def _for_the_caller(graph: GraphLowering, node: Node, output: Node) -> Iterator[Requirement]:
@@ -38,7 +49,7 @@ def _for_the_caller(graph: GraphLowering, node: Node, output: Node) -> Iterator[
         return
     usual = not unbacked and same_layout(like, node.meta["val"])
     if base is node:
-        if not usual:
+        if not usual or _lies_otherwise_in_its_argument(node, like):
             yield Requirement(node, like, reason, output, one_use=True)
         return
     alone = sum(user is output for _, user in traced.readers(base)) == 1

@@ -66,6 +66,11 @@ EXCUSES = [
         r"^crash: UserError: Could not guard .* Eq\(Mod\(.*, 2\), 0\), in __call__$",
         r"(?s)keep.*\.view\(torch\.complex64",
     ),
+    Excuse(
+        "cond saves its operands",
+        r"^crash: BackendCompilerFailed.*(modified by an inplace operation|specialized.*in wrapper$)",
+        r"(?s)branch\(.*, (v\d+)\).*\n *\1[^\n=]*\w_\(",
+    ),
     Excuse("terms cancel", f"^{ROUNDING}: "),
     Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
     Excuse(

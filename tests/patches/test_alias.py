@@ -112,6 +112,18 @@ def scatter_before_a_transpose(x, y):
     return result
 
 
+def scatter_on_a_slice(x, y):
+    return x.sin()[:, ::2].index_put((rows(x),), y[:, :3])
+
+
+def scatter_on_a_slice_for_an_op(x, y):
+    return ops().sense(x.sin()[1:, ::2].index_put((rows(x)[1:3],), y[:2, :3]))
+
+
+def slice_scatter_on_a_slice(x, y):
+    return (x @ y)[:, ::2].slice_scatter(y[:2, :3], 0, 1, 3)
+
+
 def fill_through_expand(x, y):
     x[0].expand(3, -1).fill_(7.0)
 
@@ -142,6 +154,7 @@ def data_of_another_layout(x, y):
         *(op_on_a_scatter_that_is_copied_back, two_copies, rejoined, plus_zeros, copy_of_a_row),
         *(fill_through_expand, one_row_of_an_expand, masked_fill_through_expand),
         *(scatter_on_a_broadcast, data_of_another_layout),
+        *(scatter_on_a_slice, scatter_on_a_slice_for_an_op, slice_scatter_on_a_slice),
         *(scatter_after_a_copy_of_itself, scatter_before_a_transpose),
     ],
 )

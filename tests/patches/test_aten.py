@@ -110,6 +110,8 @@ BUILTINS = {
     "replicate_pad_backward": lambda x: torch.ops.aten.replication_pad2d_backward(
         x.contiguous(), x, [0] * 4
     ),
+    "argsort_out": lambda x: torch.argsort(x, stable=True, out=x.new_empty(x.shape).long()),
+    "msort_out": lambda x: torch.msort(x, out=x.new_empty(x.shape)),
     "one_hot": lambda x: F.one_hot((x > 0).long(), 3),
     "scatter_on_one_value": lambda x: x[0, 0, 0, :1].expand(6).slice_scatter(x[0, 0, 0, :2], end=2),
     "dropout_backward": lambda x: torch.ops.aten.native_dropout_backward(x, x > 0, 2.0),
