@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 
 from .._infra import record
 from .._infra.edit import Edit, Function, Rules
-from .updates import track_views, updated_by, value_of
+from .updates import track_views, updated_by, value_before_update
 
 Scatter = Callable[[], object]
 
@@ -65,7 +65,7 @@ def _dispatch(
             return result
     for _, before in BEFORE:
         before(call)
-    call.old_values += map(value_of, call.updated)
+    call.old_values += map(value_before_update, call.updated)
     with ExitStack() as stack:
         for context in call.around:
             stack.enter_context(context)

@@ -20,6 +20,7 @@ from .._infra.operators import named_arguments
 from .._strides.examples import example
 from .._strides.formats import passes_on_channels_last
 from .._strides.layouts import is_dense, is_slice, is_strided, same_layout, same_place
+from .updates import was_updated
 
 aten = torch.ops.aten
 _KEEP_LAYOUT = (
@@ -81,7 +82,8 @@ def _is_handed_back(node: Node, output: Node) -> bool:
     written = any(user.target is aten.copy_.default for user in first.users)
     values = [n for n in tree_leaves(output.args) if isinstance(n, Node) and root(n) is first]
     once = values.count(node) == 1 and values[0] is node  # such values come before the results
-    return node is not first and first.op == "placeholder" and once and not written
+    is_updated_input = first.op == "placeholder" and was_updated(first.meta.get("val"))
+    return node is not first and is_updated_input and once and not written
 
 
 def _can_tell(user: Node, node: Node, value: Any) -> bool:

@@ -16,9 +16,9 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
 from .._infra.operators import named_arguments, written_arguments
-from .._strides.layouts import same_place
+from .._strides.layouts import is_strided, same_place
 
-_ORIGIN = "_strideguard_origin"
+_ORIGIN, _UPDATED = "_strideguard_origin", "_strideguard_updated"
 
 
 class Step(NamedTuple):
@@ -52,6 +52,18 @@ def updated_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[
 def value_of(tensor: FunctionalTensor) -> torch.Tensor:
     torch._sync(tensor)
     return torch._from_functional_tensor(tensor.elem)
+
+
+def value_before_update(tensor: FunctionalTensor) -> torch.Tensor:
+    value = value_of(tensor)
+    if is_strided(value) and hasattr(value, "fake_mode"):
+        setattr(value.untyped_storage(), _UPDATED, True)
+    return value
+
+
+def was_updated(fake: Any) -> bool:
+    """Whether the program has called an in-place op on this value, or on a view of it."""
+    return is_strided(fake) and hasattr(fake.untyped_storage(), _UPDATED)
 
 
 def set_value(tensor: FunctionalTensor, value: torch.Tensor) -> None:

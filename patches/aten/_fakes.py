@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
 from .._hooks.fakes import corrected
@@ -21,7 +22,6 @@ from ._table import ANY_DEVICE, CPU_ONLY
 from ._units import with_eagers_unit_strides
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
-_SORTS = (torch.ops.aten.sort.values, torch.ops.aten.sort.values_stable)
 RULES = {f"aten::{name}": rule for name, rule in {**ANY_DEVICE, **CPU_ONLY}.items()}
 
 
@@ -46,14 +46,21 @@ def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
     return tree_map(mend, results)
 
 
-def _sorted_into(sort: Function, x: Tensor, kwargs: Any) -> tuple[Tensor, ...]:
-    """torch's fake gives an `out=` the input's strides, even one that needs no resizing."""
-    outs = {name: kwargs[name] for name in ("values", "indices")}
-    fitting = (name for name, out in outs.items() if example(out.shape) == example(x.shape))
-    with x.fake_mode:  # type: ignore[attr-defined]
-        stand_ins = {name: outs[name].new_empty(0) for name in fitting}
-    sort(kwargs | stand_ins)
-    return tuple(outs.values())
+@functools.cache
+def _outs_of(op: Any) -> list[str]:
+    return [a.name for a in op._schema.arguments if a.is_out] if op.namespace == "aten" else []
+
+
+@contextmanager
+def _outs_kept(mode: Any, op: Any, kwargs: Any) -> Iterator[None]:
+    """Some fakes give an `out=` other strides, though it needs no resizing."""
+    outs = filter(is_strided, map(kwargs.get, _outs_of(op)))
+    before = [(out, out.shape, out.stride()) for out in outs]
+    yield
+    for out, shape, stride in before:
+        if example(out.shape) == example(shape) and example(out.stride()) != example(stride):
+            with mode:
+                out.as_strided_(shape, stride)
 
 
 def _can_be_told_apart(a: Tensor, b: Tensor) -> bool:
@@ -66,8 +73,9 @@ def dispatch(original: Function, self: Any, func: Any, types: Any, args: Any, kw
             fake = result.new_empty_strided(result.shape, dense(result.shape, order))
         return corrected(fake, *why(func, order))
 
-    if func in _SORTS:
-        return _sorted_into(partial(original, self, func, types, args), args[0], kwargs)
+    if kwargs and isinstance(func, OpOverload) and _outs_of(func):
+        with _outs_kept(self, func, kwargs):
+            return original(self, func, types, args, kwargs)
     results = original(self, func, types, args, kwargs)
     mended = with_eagers_unit_strides(self, func, args, kwargs, results)
     if mended is not results and _can_be_told_apart(mended, results):

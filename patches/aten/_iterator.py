@@ -15,11 +15,10 @@ from .._strides.layouts import agree, dense, lies_in, order_of
 Operand = tuple[list[int], list[int]]  # sizes and strides
 
 
-def _as_operand(tensor: Tensor, result: Tensor) -> Operand:
-    """On a CPU, an operand of another type than the result is cast first, which compacts it."""
+def _as_operand(tensor: Tensor, common: torch.dtype | None) -> Operand:
+    """On a CPU, an operand of another type than the common one is cast, which compacts it."""
     sizes, strides = operand = example(tensor.shape), example(tensor.stride())
-    is_number = tensor.dtype not in (result.dtype, torch.bool) and not tensor.is_complex()
-    is_cast = is_number and result.is_floating_point() and result.device.type == "cpu"
+    is_cast = common and tensor.dtype not in (common, torch.bool) and tensor.device.type == "cpu"
     if is_cast and not lies_in(tensor, order_of(tensor)):
         strides = dense(sizes, iteration_order(sizes, [operand]))
     return sizes, strides
@@ -27,7 +26,11 @@ def _as_operand(tensor: Tensor, result: Tensor) -> Operand:
 
 def operands_of(inputs: Sequence[Tensor], result: Tensor, with_scalar: bool) -> list[Operand]:
     """A number counts as an operand without dimensions."""
-    return [_as_operand(tensor, result) for tensor in inputs] + [([], [])] * with_scalar
+    is_common = (
+        result.is_complex() if any(map(Tensor.is_complex, inputs)) else result.is_floating_point()
+    )
+    common = result.dtype if is_common else None
+    return [_as_operand(tensor, common) for tensor in inputs] + [([], [])] * with_scalar
 
 
 def broadcast(operand: Operand, sizes: list[int]) -> list[int]:

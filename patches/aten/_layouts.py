@@ -128,12 +128,12 @@ def if_complex(rule: Rule) -> Rule:
     return lambda call, result: rule(call, result) if call.tensors[0].is_complex() else None
 
 
-def if_integral(rule: Rule) -> Rule:
-    def for_integers(call: Call, result: Tensor) -> Sequence[int] | None:
-        model = call.tensors[0]
-        return None if model.is_floating_point() or model.is_complex() else rule(call, result)
-
-    return for_integers
+def tested_by_parts(call: Call, result: Tensor) -> Sequence[int] | None:
+    """`isinf` looks at the real part of a complex number first, and at an integer not at all."""
+    model, sizes = call.tensors[0], example(result.shape)
+    if model.is_complex():
+        return iteration_order(sizes, [(sizes, [2 * step for step in example(model.stride())])])
+    return None if model.is_floating_point() else like(call, result)
 
 
 def halved(call: Call, result: Tensor) -> Sequence[int]:

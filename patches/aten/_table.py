@@ -13,12 +13,12 @@ from ._layouts import (
     follows,
     halved,
     if_complex,
-    if_integral,
     like,
     like_if_broadcast,
     rolled,
     scaled,
     suggested,
+    tested_by_parts,
     times_a_power,
 )
 
@@ -57,7 +57,7 @@ ANY_DEVICE: dict[str, Rule] = {
     "huber_loss_backward": contiguous,
     "index_add": contiguous,
     "index_copy": contiguous,
-    "isinf": if_integral(like),
+    "isinf": tested_by_parts,
     "linalg_vector_norm": contiguous,
     "logaddexp": follows(),
     "logaddexp2": follows(),

@@ -143,6 +143,8 @@ FORMAT_KEEPERS = {
     "masked_fill": lambda x: x.masked_fill(x > 0, 1.0),
     "floor_divide": lambda x: torch.div(x, 2, rounding_mode="floor"),
     "zeros_like": torch.zeros_like,
+    "isinf_of_complex": lambda x: x.to(torch.complex64).isinf(),
+    "normalize_complex": lambda x: F.normalize(x.to(torch.complex64)),
     "isinf_of_integers": lambda x: x.long().isinf(),
     "asked_for": lambda x: torch.ones_like(x, memory_format=torch.contiguous_format),
     "unflatten": lambda x: x.unflatten(3, (1, -1)),
@@ -178,6 +180,10 @@ def test_the_layout_of_a_sum_with_a_broadcast_of_bfloat16_reaches_a_view(device)
         return (bias.expand_as(x) + x).t().view(-1)
 
     same(fn, (rand(device, 6).bfloat16(), rand(device, 6, 4).bfloat16().t()))
+
+
+def test_an_updated_scatter_of_an_input_is_not_taken_for_that_input(device):
+    same(lambda x: x.slice_scatter(x, 1).fill_(3), (rand(device, 4, 6)[:, ::2],))
 
 
 def test_the_out_of_a_sort_keeps_its_strides(device):
