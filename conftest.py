@@ -9,6 +9,7 @@ import pytest
 ROOT = Path(__file__).parent
 # The tests choose their patches, and their subprocesses use this checkout.
 os.environ.pop("STRIDEGUARD", None)
+os.environ.pop("STRIDEGUARD_WATCH", None)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 

@@ -1,4 +1,4 @@
-"""Adds the start-up file that reads STRIDEGUARD to wheel, sdist and editable installs."""
+"""Adds the start-up file that reads our variables to wheel, sdist and editable installs."""
 
 from pathlib import Path
 
@@ -8,8 +8,9 @@ from setuptools.command.build_py import build_py
 # The name sorts after "__editable__*", so that an editable install is importable by then.
 START_UP = "strideguard.pth"
 LINE = (
-    "import os; os.environ.get('STRIDEGUARD', '').strip().lower()"
-    " in ('', '0', 'false', 'off', 'no') or __import__('strideguard')\n"
+    "import os; {os.environ.get('STRIDEGUARD', '').strip().lower(),"
+    " os.environ.get('STRIDEGUARD_WATCH', '').strip().lower()}"
+    " <= {'', '0', 'false', 'off', 'no'} or __import__('strideguard')\n"
 )
 
 

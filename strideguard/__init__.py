@@ -1,7 +1,7 @@
 """Makes torch.compile and torch.export get tensor layouts right, and proves it against eager.
 
-Importing this package activates the patches, as far as the variable STRIDEGUARD allows.
-It does not import torch.
+Importing this package activates the patches, as far as the variable STRIDEGUARD allows, and
+starts the watch that STRIDEGUARD_WATCH asks for. It does not import torch.
 
 PYTEST_DONT_REWRITE
 """
@@ -12,6 +12,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .activation import registry as _registry
+from .activation import watching as _watching
 from .activation.registry import activate, deactivate, disabled, status
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from .harness.compiled.explain import explain
     from .harness.core.report import LayoutError, Report
     from .harness.op.check import check_op
+    from .harness.session.watch import watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,12 +33,14 @@ __all__ = [
     "disabled",
     "explain",
     "status",
+    "watch",
 ]
 
 _LAZY = {
     "check": "compiled.check",
     "explain": "compiled.explain",
     "check_op": "op.check",
+    "watch": "session.watch",
     "Report": "core.report",
     "LayoutError": "core.report",
 }
@@ -48,4 +52,9 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+def _watch_this_process(on_fault: str) -> None:
+    import_module(".harness.session.watch", __name__).Watch(on_fault, unasked=True)
+
+
 _registry.activate_from_environment()
+_watching.from_variable(_watch_this_process)

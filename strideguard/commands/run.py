@@ -11,11 +11,12 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from ..activation import job, watching
 from ..harness.core.errors import UsageError
 from ..harness.core.limits import cannot_interpret
-from ..harness.session.findings import Options
+from ..harness.session import monitor, ranks
 from ..harness.session.known import KnownFailures
-from ..harness.session.monitor import Monitor
+from ..harness.session.session import Session
 from ..harness.session.summary import Summary
 
 
@@ -64,9 +65,17 @@ def main(options: argparse.Namespace) -> int:
     report = options.json and options.json.resolve()  # the program may change directory
     start = _program(options)
     name = sys.argv[0]
-    with Monitor(Options(), options.interpret) as monitor:
-        status = _exit_status(start)
-    summary.add(name, monitor.take().to_dict())
+    on_fault = os.environ[watching.VARIABLE] = watching.asked_for() or "warn"
+    job.begin()
+    session = Session(interpret=options.interpret, sweeps=True, raises=on_fault == "raise")
+    end = monitor.start(session)
+    status = _exit_status(start)
+    end()
+    if not job.is_first():  # a fork of the program's has come to its end
+        ranks.hand_in(session.take().to_dict())
+        return status
+    for where, findings in [(name, session.take().to_dict()), *ranks.handed_in()]:
+        summary.add(where, findings)
     sys.stdout.flush()
     print("\n".join(["", "strideguard", *summary.lines(in_full=True)]), file=sys.stderr)
     if report:

@@ -68,7 +68,7 @@ EXCUSES = [
     ),
     Excuse(
         "cond saves its operands",
-        r"^crash: BackendCompilerFailed.*(modified by an inplace operation|specialized.*in wrapper$)",
+        r"^crash: BackendCompilerFailed.*(modified by an inplace|specialized.*in wrapper$)",
         r"(?s)branch\(.*, (v\d+)\).*\n *\1[^\n=]*\w_\(",
     ),
     Excuse("terms cancel", f"^{ROUNDING}: "),

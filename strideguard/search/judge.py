@@ -11,10 +11,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..harness.compiled.trial import trial
+from ..harness.core.layouts import places_of
 from ..harness.core.trees import tensors
 from .case import Case
 from .causes import EAGER_VARIES, ROUNDING, WINDOW_ESCAPES, Failure, excuse_for
-from .moves import places
 
 _MOST_COMPILES = 2  # one for the first offset, and one for any
 # Layouts are settled before C++ is generated, and without vector code that compiles faster.
@@ -52,7 +52,7 @@ class _Windows(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         cut = func is torch.Tensor.as_strided and result.requires_grad
-        if cut and not torch.isin(places(result).flatten(), places(args[0]).flatten()).all():
+        if cut and not torch.isin(places_of(result), places_of(args[0])).all():
             self.escaped.append((result, result._version))
         return result
 

@@ -9,8 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-import torch
-
+from ..harness.core.layouts import places_of
 from .builder import Builder, Move, Variable
 
 # Stored results name programs by their seed, so each edition of the generator stays as it is.
@@ -207,14 +206,8 @@ def update(b: Builder, x: Variable) -> str:
 
 
 def need_own_elements(x: Variable) -> None:
-    if any(len(places(value).unique()) < value.numel() for value in x.values):
+    if any(len(places_of(value).unique()) < value.numel() for value in x.values):
         raise ValueError("eager has no single answer for a write to overlapping elements")
-
-
-def places(tensor: torch.Tensor) -> torch.Tensor:
-    """Where each element lies in the tensor's storage."""
-    length = tensor.untyped_storage().nbytes() // tensor.itemsize
-    return torch.arange(length).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 @move(1)

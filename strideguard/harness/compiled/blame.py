@@ -1,4 +1,4 @@
-"""Turns "compiled differs from eager" into an op, a line, an owner and a cure.
+"""Turns "compiled differs from eager" into an op, a line and an owner.
 
 The captured graph is cut short and compiled again, by bisection, until the shortest part that
 still goes wrong is found. Its last op is guilty, unless the trace had left eager before that.
@@ -8,14 +8,12 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from ...activation import selection
-from ...patches import FAMILIES, PATCHES
 from ...patches._infra import lines
 from ...patches._infra.operators import is_custom
 from ..core import source
@@ -24,12 +22,12 @@ from ..core.errors import Unchecked
 from ..core.program import Program
 from ..core.report import YOUR_KERNEL, Fault, Layout
 from . import evidence, scripts
+from .cures import add_cure
 from .graphs import Captured, capture, name_of, source_of
 from .setting import Setting
-from .trial import Outcome, trial
+from .trial import OF_RESULTS, Outcome, trial
 
-_OF_RESULTS = ("strides", "aliasing")
-_REPORT_IT = "no patch cures it: report it to PyTorch, with the script from Report.write_repro"
+_FIRST_PART = 24  # steps
 
 
 def _fails(fn: Any, calls: list[Call], setting: Setting, kind: str) -> Outcome | None:
@@ -38,45 +36,28 @@ def _fails(fn: Any, calls: list[Call], setting: Setting, kind: str) -> Outcome |
         outcome = trial(fn, calls, setting)
     except Unchecked:
         return None
-    wanted = (kind,) if kind in _OF_RESULTS else ("crash", "values", "mutation", "gradient")
-    return outcome if any(fault.kind in wanted for fault in outcome.differences) else None
+    return outcome if outcome.shows(kind) else None
 
 
-def _cure(fn: Any, calls: list[Call], setting: Setting, kind: str) -> str | None:
-    """The smallest named set of patches that makes it pass."""
-
-    def cures(name: str) -> bool:
-        patches = setting.patches | selection.from_names([name])
-        mended = dataclasses.replace(setting, patches=patches)
-        return patches != setting.patches and not _fails(fn, calls, mended, kind)
-
-    if not cures("all"):
-        return None
-    family = next(filter(cures, FAMILIES), None)
-    if family is None:
-        return "all"
-    members = selection.with_needs(selection.from_names([family])) & PATCHES.keys()
-    smallest_first = sorted(members, key=lambda name: (len(selection.with_needs([name])), name))
-    return next(filter(cures, smallest_first), family)
-
-
-def _add_cure(fault: Fault, fn: Any, calls: list[Call], setting: Setting, kind: str) -> None:
-    cure = _cure(fn, calls, setting, kind)
-    fault.cured_by = "the whole set" if cure == "all" else cure
-    if fault.fix is None:
-        fault.fix = "import strideguard, or set STRIDEGUARD=1" if cure else _REPORT_IT
-
-
-def _shortest(graph: Captured, setting: Setting, kind: str) -> Node:
+def _shortest(graph: Captured, setting: Setting, kind: str) -> tuple[Node, Outcome] | None:
+    """Short parts come first: they compile quickly, and a model repeats its first layer."""
     steps = graph.steps
-    passes, fails = -1, len(steps) - 1
+    passes, fails, last = -1, _FIRST_PART, len(steps) - 1
+    while True:
+        fails = min(fails, last)
+        part = graph.gm if fails == last else graph.up_to(steps[fails])
+        if outcome := _fails(part, graph.calls, setting, kind):
+            break
+        if fails == last:
+            return None
+        passes, fails = fails, 4 * fails
     while fails - passes > 1:
         middle = (passes + fails) // 2
-        if _fails(graph.up_to(steps[middle]), graph.calls, setting, kind):
-            fails = middle
+        if shorter := _fails(graph.up_to(steps[middle]), graph.calls, setting, kind):
+            fails, outcome = middle, shorter
         else:
             passes = middle
-    return steps[fails]
+    return steps[fails], outcome
 
 
 def _returned(name: str | None, nodes: Any) -> Node | None:
@@ -125,13 +106,11 @@ def _describe(
             fault.owner, fault.fix = wrong.owner, wrong.fix
             fault.message += f"; before that, {wrong.message}"
             return
-    first = next(
-        f for f in outcome.differences if f.kind == fault.kind or f.kind not in _OF_RESULTS
-    )
+    first = next(f for f in outcome.differences if f.kind == fault.kind or f.kind not in OF_RESULTS)
     point_at(node, "result")
     fault.compiled = first.compiled
     op, eager = steps.ops.get(node.name, (node.target, {}))
-    if first.kind in _OF_RESULTS:
+    if first.kind in OF_RESULTS:
         return
     if first.kind == "gradient":
         fault.message += "; it goes wrong in the backward of this op"
@@ -163,26 +142,37 @@ def _tolerates_other_strides(op: Any) -> bool:
     return tag != torch.Tag.needs_exact_strides
 
 
-def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> bool:
-    """Fill in the fault, if this graph shows it."""
+def _guilty_part(
+    graph: Captured, setting: Setting, kind: str
+) -> tuple[Node, GraphModule, Outcome] | None:
+    if kind in OF_RESULTS:
+        if (outcome := _fails(graph.gm, graph.calls, setting, kind)) is None:
+            return None
+        name = next(f.argument for f in outcome.differences if f.kind == kind)
+        node = _returned(name, graph.gm.graph.output_node().args[0])
+        return node or graph.steps[-1], graph.gm, outcome
+    if (found := _shortest(graph, setting, kind)) is None:
+        return None
+    node, outcome = found
+    short = graph.up_to(node)
+    again = _fails(short, graph.calls, setting, kind) if node is graph.steps[-1] else outcome
+    return (node, short, again) if again else (node, graph.gm, outcome)
+
+
+def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Fault]:
+    """If this graph shows the fault, yield it with its op filled in, and again with its cure."""
     with torch.set_grad_enabled(graph.grad):
-        kind, head = fault.kind, graph.gm
-        outcome = _fails(head, graph.calls, setting, kind) if graph.steps else None
-        if outcome is None:
-            return False
-        if kind in _OF_RESULTS:
-            name = next(f.argument for f in outcome.differences if f.kind == kind)
-            node = _returned(name, head.graph.output_node().args[0]) or graph.steps[-1]
-        else:
-            node = _shortest(graph, setting, kind)
-            short = graph.up_to(node)
-            if again := _fails(short, graph.calls, setting, kind):
-                head, outcome = short, again
+        found = _guilty_part(graph, setting, fault.kind) if graph.steps else None
+        if found is None:
+            return
+        node, head, outcome = found
         _describe(fault, graph, node, head, setting, outcome)
         calls = graph.calls[: outcome.calls_made]
-        _add_cure(fault, head, calls, setting, kind)
         fault.repro = scripts.of_graph(head, calls, setting, fault)
-    return True
+    yield fault
+    with torch.set_grad_enabled(graph.grad):
+        add_cure(fault, head, calls, setting)
+    yield fault
 
 
 def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: Outcome) -> Fault:
@@ -193,7 +183,7 @@ def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: 
         graphs = capture(fn, calls, jit)
         # A fault of AOTInductor mostly shows under torch.compile too, which is quicker to bisect.
         for attempt in [jit, setting] if setting.export else [setting]:
-            if any(blame_graph(fault, graph, attempt) for graph in graphs):
+            if any(list(blame_graph(fault, graph, attempt)) for graph in graphs):
                 return fault
         with setting.applied():
             wrong = Program(fn, calls[-1], builtins_too=True).watch.wrong_fakes
@@ -202,5 +192,5 @@ def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: 
             fault = dataclasses.replace(wrong[0], kind=fault.kind, message=message)
         else:
             fault.source = lines.in_text(str(outcome.error)) or source.of_function(fn)
-        _add_cure(fault, fn, calls, setting, fault.kind)
+        add_cure(fault, fn, calls, setting)
     return fault

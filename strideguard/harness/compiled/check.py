@@ -13,10 +13,12 @@ from ..core import layouts as derived
 from ..core.busy import checking
 from ..core.calls import Call, as_call
 from ..core.errors import Unchecked
-from ..core.limits import obstacle, release
+from ..core.limits import is_out_of_memory, obstacle, release
+from ..core.program import initialised
 from ..core.report import Fault, Layout, Report, add, brief, conclude, note
 from ..core.trees import map_tensors, tensors
 from .blame import blame
+from .cures import with_cure_of_fake
 from .runners import uncompiled
 from .setting import SIZES, Setting
 from .trial import trial
@@ -95,7 +97,7 @@ def check(
     if problem:
         note(report, f"anything, because {problem}")
     else:
-        with checking(), warnings.catch_warnings():
+        with checking(), initialised(fn, calls[0]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "strideguard: .* but its fake promised")
             _sweep(report, fn, calls, names, settings, () if strides else ("strides",))
     return conclude(report, raise_exception)
@@ -117,7 +119,8 @@ def _sweep(
         try:
             relaid = map_tensors(functools.partial(derived.derive, name=name), calls)
         except (MemoryError, RuntimeError) as error:
-            note(report, f"the {name} layout, which does not fit in memory: {brief(error)}")
+            why = "does not fit in memory" if is_out_of_memory(error) else "cannot be made"
+            note(report, f"the {name} layout, which {why}: {brief(error)}")
             continue
         if (signature := [Layout.of(t) for t in tensors(relaid)]) in tried:
             continue
@@ -135,7 +138,9 @@ def _sweep(
             for text in outcome.notes:
                 note(report, text)
             for fault in outcome.wrong_fakes:
-                add(report, fault, label)
+                if (wrong := (fault.kind, fault.op, fault.traced)) not in blamed:
+                    blamed[wrong] = with_cure_of_fake(fault, fn, relaid, setting)
+                add(report, blamed[wrong], label)
             # What follows a wrong fake differs because of it.
             if outcome.differences and not outcome.wrong_fakes:
                 first = outcome.differences[0]

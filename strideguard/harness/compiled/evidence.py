@@ -21,9 +21,9 @@ from ...patches._strides.layouts import is_strided
 from ..core import fakes
 from ..core.calls import Call
 from ..core.copies import copied
+from ..core.dynamo_state import really_eager
 from ..core.errors import Unchecked
 from ..core.observer import Observer, Watch
-from ..core.program import really_eager
 from ..core.report import Fault, Layout
 from ..core.trees import named_tensors, tensors
 from .graphs import value_of

@@ -18,7 +18,7 @@ from ..core.busy import checking
 from ..core.calls import Call, as_call
 from ..core.errors import Unchecked
 from ..core.limits import obstacle
-from ..core.program import Program
+from ..core.program import Program, initialised
 from ..core.report import count
 from ..core.trees import tensors
 from .runners import Compiled, Exported, uncompiled
@@ -99,7 +99,7 @@ def explain(
     try:
         if tensors(call) and (problem := obstacle([call])):
             raise Unchecked(problem)
-        with checking():
+        with checking(), initialised(fn, call):
             actions, checks = _run(fn, call, Setting(patches, export=export))
             if export and checks:  # a package cannot say which of them acted, but Python can
                 with torch.no_grad():

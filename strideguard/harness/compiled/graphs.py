@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,9 +72,9 @@ class Captured:
             GraphModule(gm, graph), [n for n, node in enumerate(inputs) if node not in sizes]
         )
 
-    def record(self, args: tuple[Any, ...]) -> Call:
-        """Keep a copy of a call of the original graph, with the same sizes dynamic."""
-        inputs = copied(tuple(args[position] for position in self.positions))
+    def keep(self, given: Sequence[Any]) -> None:
+        """Keep a copy of a call, with the same sizes dynamic as in the original graph."""
+        inputs = copied(tuple(given))
         for node, tensor in zip(self.gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
             for dim, n in enumerate(getattr(value_of(node), "shape", ())):
                 if is_unbacked([n]):
@@ -83,7 +83,6 @@ class Captured:
                     torch._dynamo.maybe_mark_dynamic(tensor, dim)
         self.calls.append((inputs, {}))
         self.grad = torch.is_grad_enabled()
-        return self.calls[-1]
 
     @property
     def steps(self) -> list[Node]:
@@ -131,7 +130,7 @@ def capture(fn: Callable[..., Any], calls: list[Call], setting: Setting) -> list
         graphs.append(captured := Captured.of(gm))
 
         def run(*args: Any) -> Any:
-            captured.record(args)
+            captured.keep([args[position] for position in captured.positions])
             return gm(*args)
 
         return run

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,8 @@ import torch._inductor.compile_fx
 
 from ...activation import registry, selection
 from ...patches._infra.demo import PADDING
-from ..core import fakes, state
+from ..core import fakes
+from ..core.dynamo_state import dynamo_kept
 
 SIZES = {"auto": None, "static": False, "dynamic": True, "unbacked": None}
 CAPTURE = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
@@ -29,6 +31,8 @@ class Setting:
     config: Mapping[str, Any] = field(default_factory=dict)
     fullgraph: bool = False
     backend: str = "inductor"
+    deadline: float = math.inf  # of `time.monotonic`, after which nothing is compiled
+    alone: bool = True  # no other thread is there to see patches, or dropout, being switched
 
     def __str__(self) -> str:
         patches = {frozenset(): "patches off", selection.DEFAULT: "patches on"}
@@ -55,7 +59,7 @@ class Setting:
         with ExitStack() as stack:
             stack.enter_context(registry.only(self.patches))
             stack.enter_context(fakes.errors_unlogged())
-            stack.enter_context(state.dynamo_kept())
+            stack.enter_context(dynamo_kept())
             stack.enter_context(torch._dynamo.config.patch(dynamo))
             stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
             inductor = {"fx_graph_cache": False, **self.inductor_config()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from ..core.calls import Call
-from ..core.errors import Unchecked
+from ..core.errors import OutOfTime, Unchecked
 from ..core.limits import is_out_of_memory
 from ..core.modes import without_dropout
 from ..core.program import Program, compare_runs
@@ -18,15 +19,23 @@ from ..core.report import Fault, brief
 from .runners import Backend, Compiled, Exported
 from .setting import Setting
 
+OF_RESULTS = ("strides", "aliasing")
+
 
 @dataclass
 class Outcome:
     differences: list[Fault] = field(default_factory=list)  # in the first call that has any
     wrong_fakes: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    left_to_chance: bool = False  # some value differs, but so does it between eager's runs
     calls_made: int = 0
     graphs: int = 0
     error: Exception | None = None
+
+    def shows(self, kind: str) -> bool:
+        """Whether it goes wrong in the way of `kind`."""
+        wanted = (kind,) if kind in OF_RESULTS else ("crash", "values", "mutation", "gradient")
+        return any(fault.kind in wanted for fault in self.differences)
 
 
 def trial(
@@ -38,7 +47,7 @@ def trial(
 ) -> Outcome:
     """Compile once, make the calls in order, and stop at the first that differs from eager."""
     outcome, by_chance = _trial(fn, calls, setting, ignore, backend)
-    if by_chance:
+    if by_chance and setting.alone:
         with without_dropout():
             outcome, _ = _trial(fn, calls, setting, ignore, backend)
         outcome.notes.append("dropout, which was switched off: its mask depends on the layout")
@@ -52,6 +61,8 @@ def _trial(
     ignore: Collection[str],
     backend: Backend | None,
 ) -> tuple[Outcome, bool]:
+    if time.monotonic() > setting.deadline:
+        raise OutOfTime
     outcome, by_chance = Outcome(), False
     with setting.applied(), torch.no_grad() if setting.export else nullcontext():
         compiled = (
@@ -66,6 +77,7 @@ def _trial(
                 _excuse(error)
                 raise Unchecked(f"it fails in eager: {brief(error)}") from error
             outcome.wrong_fakes += program.watch.wrong_fakes
+            outcome.notes += program.watch.not_compared + want.not_compared
             outcome.calls_made += 1
             if setting.export:  # the package has its own copy of the module's state
                 skip |= {k for k in want.values if k[0] == "mutation" and "args[" not in k[1]}
@@ -81,6 +93,7 @@ def _trial(
                 break
             outcome.differences, random_names = compare_runs(program, want, got, skip)
             outcome.notes += [f"{name}, which is random" for name in random_names]
+            outcome.left_to_chance |= bool(random_names)
             by_chance |= bool(random_names) and program.watch.is_random
             if outcome.differences:
                 break

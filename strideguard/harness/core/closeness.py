@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 import torch
@@ -51,6 +52,19 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield from _pieces(half)
 
 
+def _is_near(got: Tensor, want: Tensor, tol: float) -> bool:
+    """The usual case, quickly: all values are finite, and within the tolerance."""
+    if not (want.is_floating_point() or want.is_complex()):
+        return torch.equal(got, want)
+    excess = size = 0.0
+    for g, w in zip(_pieces(got), _pieces(want), strict=True):
+        over, rms = float((g - w).abs_().sub_(w.abs(), alpha=tol).max()), float(w.norm())
+        if not math.isfinite(over + rms):
+            return False
+        excess, size = max(excess, over), max(size, rms / len(w) ** 0.5)
+    return excess <= tol * size
+
+
 def _apart(got: Tensor, want: Tensor, tol: float) -> Iterator[Tensor]:
     """For each piece, which elements are outside the tolerance."""
     inexact = want.is_floating_point() or want.is_complex()
@@ -59,27 +73,32 @@ def _apart(got: Tensor, want: Tensor, tol: float) -> Iterator[Tensor]:
         yield ~torch.isclose(g, w, tol, atol, equal_nan=True) if inexact else g != w
 
 
-def _as_good_as_eager(got: Tensor, want: Tensor, exact: Tensor, tol: float, scale: float) -> bool:
+def _as_good_as_eager(
+    got: Tensor, want: Tensor, exact: Tensor, tol: float, scale: float, inner: float
+) -> bool:
     if not want.is_floating_point():  # an index or a mask can flip where two values nearly tie
         flips = int((want != exact).sum())
         return flips <= len(want) / 10 and int((got != exact).sum()) <= _SLACK * flips
-    finite = got.isfinite() & want.isfinite() & exact.isfinite()
-    odd = (
-        ~finite
-        & torch.cat([*_apart(got, want, tol)])
-        & torch.cat([*_apart(got.double(), exact, tol)])
-    )
-    if odd.any():
-        return False
-    exact = exact[finite]
-    ours, eagers = got[finite] - exact, want[finite] - exact
+    if not math.isfinite(float(got.sum() + want.sum() + exact.sum())):
+        finite = got.isfinite() & want.isfinite() & exact.isfinite()
+        apart = [torch.cat([*_apart(got.to(to.dtype), to, tol)]) for to in (want, exact)]
+        if (~finite & apart[0] & apart[1]).any():
+            return False
+        got, want, exact = got[finite], want[finite], exact[finite]
+    ours, eagers = got - exact, want - exact
     if _largest(exact) < 1e-3 * _largest(ours) <= 1e-4 * tol * scale:
         return True  # the terms cancel, and this is their rounding, which eager was lucky to miss
     cancelled = _rms(exact) < 0.1 * _rms(eagers)  # the true value is 0, and eager's is rounding
-    if not cancelled and _rms(eagers) > 100 * tol * _rms(exact):
-        return False  # in float64 it is another program, so that run proves nothing
+    if not cancelled and _rms(eagers) > 100 * max(tol, inner) * _rms(exact):
+        return False  # widened it is another program, so that run proves nothing
     on_average = _rms(ours) <= _SLACK * _rms(eagers) + tol * _rms(exact)
     return on_average and _largest(ours) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
+
+
+def overruns(tensor: Tensor) -> bool:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = tensor.storage_offset() + sum((n - 1) * stride for n, stride in steps)
+    return bool(tensor.numel()) and (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes()
 
 
 def difference(
@@ -88,30 +107,29 @@ def difference(
     tol: float,
     exact: Callable[[], Tensor | None] = lambda: None,
     scale: float = 0,
+    inner: float = 0,
 ) -> str | None:
-    """How `got` differs from `want`, or None. `exact` gives the same value in float64.
+    """How `got` differs from `want`, or None. `exact` gives the same value in a wider type.
 
-    What is outside the tolerance still passes if it is about as near the float64 value as eager is.
-    `scale` is the size of the inputs.
+    What is outside the tolerance still passes if it is about as near that value as eager is.
+    `scale` is the size of the inputs, and `inner` the tolerance of the coarsest type on the way.
     """
     if got.shape != want.shape or got.dtype != want.dtype:
         return f"is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
-    last = got.storage_offset() + sum(
-        (n - 1) * s for n, s in zip(got.shape, got.stride(), strict=True)
-    )
-    if got.numel() and (last + 1) * got.itemsize > got.untyped_storage().nbytes():
+    if overruns(got):
         return "reaches beyond the end of its memory"
-    if got is want or not any(piece.any() for piece in _apart(got, want, tol)):
+    if got is want or not want.numel() or _is_near(got, want, tol):
         return None
-    flat_got, flat_want = _flat(got), _flat(want)
-    apart = torch.cat([*_apart(flat_got, flat_want, tol)])
-    reference = exact()
+    if not any(piece.any() for piece in _apart(got, want, tol)):
+        return None
+    flat_got, flat_want, reference = _flat(got), _flat(want), exact()
     if (
         reference is not None
         and reference.shape == want.shape
-        and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol, scale)
+        and _as_good_as_eager(flat_got, flat_want, _flat(reference), tol, scale, inner)
     ):
         return None
+    apart = torch.cat([*_apart(flat_got, flat_want, tol)])
     worst = _largest(
         (flat_got[apart].double() - flat_want[apart].double()).nan_to_num(torch.inf, torch.inf)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,6 +22,10 @@ def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
     return copy
 
 
+def is_narrower(dtype: torch.dtype, than: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize < than.itemsize
+
+
 def _over(storage: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     empty = torch.empty(0, dtype=dtype or like.dtype, device=like.device)
     copy = empty.set_(storage, like.storage_offset(), like.shape, like.stride())
@@ -38,11 +43,11 @@ def _is_plain_view(tensor: Tensor) -> bool:
 
 
 class _NoLeaf(torch.autograd.Function):
-    """A copy with the same layout that may be changed in place, as the original may."""
+    """The same memory, as a tensor that may be changed in place, as the original may."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        return _over(leaf.untyped_storage().clone(), leaf)
+        return _over(leaf.untyped_storage(), leaf)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -52,8 +57,9 @@ class _NoLeaf(torch.autograd.Function):
 class Copier:
     """Copies tensors with their strides, offsets, and the memory that they share."""
 
-    def __init__(self, widen: bool = False) -> None:
-        self.widen = widen  # to float64
+    def __init__(self, widen: torch.dtype | None = None, lent: Collection[int] = ()) -> None:
+        """Narrower floats become `widen`. The storages whose `_cdata` is `lent` are not copied."""
+        self.widen, self._lent = widen, lent
         self.leaves: dict[int, Tensor] = {}  # by the id of the copy
         self._storages: dict[tuple[int, Any], Any] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
@@ -64,16 +70,18 @@ class Copier:
         return self._copies[id(tensor)][1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        dtype = torch.float64 if self.widen and tensor.is_floating_point() else tensor.dtype
+        dtype = self.widen if self.widen and is_narrower(tensor.dtype, self.widen) else tensor.dtype
         if _is_plain_view(tensor):  # the compiler treats views of one base in a way of its own
             place = tensor.shape, tensor.stride(), tensor.storage_offset()
             return self(tensor._base).as_strided(*place)  # type: ignore[arg-type]
         storage = tensor.untyped_storage()
-        key = (storage._cdata, tensor.dtype if self.widen else None)
-        if key not in self._storages:
+        same = dtype == tensor.dtype
+        key = (storage._cdata, None if same else tensor.dtype)
+        if key not in self._storages and same:
+            self._storages[key] = storage if storage._cdata in self._lent else storage.clone()
+        elif key not in self._storages:
             whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-            same = dtype == tensor.dtype
-            self._storages[key] = storage.clone() if same else whole.to(dtype).untyped_storage()
+            self._storages[key] = whole.to(dtype).untyped_storage()
         leaf = copy = _over(self._storages[key], tensor, dtype)
         if isinstance(tensor, torch.nn.Parameter):
             leaf = copy = torch.nn.Parameter(copy, tensor.requires_grad)

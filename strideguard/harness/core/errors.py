@@ -7,3 +7,7 @@ class Unchecked(Exception):
 
 class UsageError(Exception):
     """The command cannot do what it was asked; the message says why."""
+
+
+class OutOfTime(Exception):
+    """The time that a search for a fault's cause was given is over."""

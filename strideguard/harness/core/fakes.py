@@ -124,8 +124,7 @@ def compare_with_fake(op: Any, real: Any, fake: Any, what: str = "fake") -> Faul
             )
             fault.eager, fault.traced = eager, traced
             if is_custom(op) and differ == "strides":
-                fault.cured_by = "ops.wrong_fake"
-                fault.fix = f"{fault.fix}, and save the patch's copy: {_allocation(eager)}"
+                fault.fix = f"{fault.fix}: {_allocation(eager)}"
             return fault
     return None
 

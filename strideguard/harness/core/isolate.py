@@ -6,6 +6,7 @@ import contextlib
 import faulthandler
 import functools
 import io
+import math
 import multiprocessing
 import os
 import pickle
@@ -99,7 +100,8 @@ def _spawn(work: Work, pipe: Connection, prelude: str) -> subprocess.Popen[bytes
         pickle.dump((sys.path, prelude, payload.getvalue(), pipe.fileno()), parcel)
         parcel.seek(0)
         command = [sys.executable, "-c", f"import {__name__} as worker; worker.main()"]
-        return subprocess.Popen(command, stdin=parcel, pass_fds=[pipe.fileno()])
+        unwatched = {**os.environ, "STRIDEGUARD_WATCH": ""}
+        return subprocess.Popen(command, stdin=parcel, pass_fds=[pipe.fileno()], env=unwatched)
 
 
 class _Worker:
@@ -142,11 +144,13 @@ def isolated(
     workers: int = 1,
     tasks_each: int | None = None,
     prelude: Callable[[], str] = str,
+    deadline: float = math.inf,
 ) -> Iterator[tuple[Any, Any]]:
     """Each task with `work(task)`, or with `Died`, as they finish.
 
     A worker is replaced when it dies, or after `tasks_each` tasks. Where forking is not safe, it
-    is a new interpreter, which runs `prelude()` and then unpickles `work`.
+    is a new interpreter, which runs `prelude()` and then unpickles `work`. Past the
+    `deadline`, a time of `time.monotonic`, a task counts as a hang.
     """
     queue = iter(tasks)
     pool: list[_Worker] = []
@@ -157,7 +161,8 @@ def isolated(
             if not pool:
                 return
             worker = min(pool, key=lambda w: w.deadline)
-            ready = wait([w.pipe for w in pool], max(0, worker.deadline - time.monotonic()))
+            left = min(worker.deadline, deadline) - time.monotonic()
+            ready = wait([w.pipe for w in pool], max(0, left))
             worker = next((w for w in pool if w.pipe in ready), worker)
             try:
                 result = (

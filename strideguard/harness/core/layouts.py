@@ -103,6 +103,14 @@ def lay(tensor: Tensor, layout: Layout) -> Tensor:
     return result.requires_grad_(tensor.requires_grad)
 
 
+def places_of(tensor: Tensor) -> Tensor:
+    """Where each element lies in the tensor's storage."""
+    places = torch.tensor(tensor.storage_offset(), device="cpu")
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        places = places[..., None] + torch.arange(size, device="cpu") * stride
+    return places
+
+
 def layout_for(tensor: Tensor, name: str) -> Layout | None:
     """The named layout at the tensor's size, if it applies to that size."""
     return LAYOUTS[name](tuple(tensor.shape)) if name != GIVEN and tensor.numel() else None

@@ -15,6 +15,17 @@ from .trees import named_tensors, tensors
 _LARGE = 2**24  # bytes
 
 
+def unusual(name: str, tensor: torch.Tensor) -> str | None:
+    """Why the tensor cannot be copied or compared, if so."""
+    if tensor.is_nested or tensor.layout != torch.strided:
+        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+        return f"{name} is a {kind} tensor, which has no strides"
+    wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    if tensor.is_meta or tensor.is_quantized or wrapper:
+        return f"{name} is a meta, quantized or wrapper tensor, which has no plain data"
+    return None
+
+
 def obstacle(calls: list[Any], interpret: bool = False) -> str | None:
     """Why these calls cannot be checked, if so."""
     named = [
@@ -25,12 +36,8 @@ def obstacle(calls: list[Any], interpret: bool = False) -> str | None:
     if not named:
         return "there is no tensor among the arguments"
     for name, tensor in named:
-        if tensor.is_nested or tensor.layout != torch.strided:
-            kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
-            return f"{name} is a {kind} tensor, which has no strides"
-        wrapper = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-        if tensor.is_meta or tensor.is_quantized or wrapper:
-            return f"{name} is a meta, quantized or wrapper tensor, which has no plain data"
+        if problem := unusual(name, tensor):
+            return problem
         if interpret and tensor.device.type != "cpu":
             return f"Triton's interpreter is for CPU tensors, and {name} is on {tensor.device}"
     return cannot_interpret() if interpret else None
@@ -42,8 +49,11 @@ def cannot_interpret() -> str | None:
 
 
 def _free_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     if device.type != "cpu":
-        return math.inf  # the device's allocator raises by itself, where Linux would kill us
+        return math.inf
     try:
         with open("/proc/meminfo") as lines:
             return next(int(x.split()[1]) for x in lines if x.startswith("MemAvailable")) * 1024
@@ -70,3 +80,8 @@ def release(calls: Any) -> None:
     """Free the copies of large inputs that the compiler's reference cycles still hold."""
     if sum(tensor.untyped_storage().nbytes() for tensor in tensors(calls)) > _LARGE:
         gc.collect()
+
+
+def is_capturing() -> bool:
+    """Whether this thread's work goes into a CUDA graph."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -13,29 +13,40 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from ...patches._infra.edit import Edit
-from .copies import Copier
+from .copies import Copier, is_narrower
 
-_NARROW = (torch.float32, torch.float16, torch.bfloat16)
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 
 
-class Float64(TorchFunctionMode):
-    """Runs a program in float64, on widened copies of the tensors that it finds outside."""
+class Widened(TorchFunctionMode):
+    """Runs a program in the copier's wider type, on copies of the tensors that it finds outside."""
 
-    def __init__(self, widen: Copier) -> None:
+    def __init__(self, copier: Copier) -> None:
         super().__init__()
-        self.widen = widen
+        self.copier, self.dtype = copier, copier.widen or torch.float64
+
+    def _is_narrow(self, dtype: torch.dtype) -> bool:
+        return is_narrower(dtype, self.dtype) and dtype.itemsize > 1  # float8 is meant to round
+
+    def stand_in(self, tensor: Tensor) -> Tensor:
+        """What the program has used in place of this tensor from outside."""
+        return self.copier(tensor) if self._is_narrow(tensor.dtype) else tensor
 
     def _wide(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.dtype in _NARROW:
-            return self.widen(value) if value.is_leaf else value.double()
-        return torch.float64 if isinstance(value, torch.dtype) and value in _NARROW else value
+        if isinstance(value, Tensor) and self._is_narrow(value.dtype):
+            return self.copier(value) if value.is_leaf else value.to(self.dtype)
+        return self.dtype if isinstance(value, torch.dtype) and self._is_narrow(value) else value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.view and isinstance(args[-1], torch.dtype):
-            raise TypeError("a view as another dtype means something else in float64")
+            raise TypeError("a view as another dtype means something else in a wider type")
         args, kwargs = tree_map(self._wide, (args, kwargs or {}))
-        return args[0] if func in _CASTS and args[0].is_floating_point() else func(*args, **kwargs)
+        if func in _CASTS and args[0].is_floating_point():
+            return args[0]
+        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) and "autocast" not in str(func):
+            with torch._C._DisableAutocast():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
 
 
 def _kept(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Collection, Iterable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -16,19 +17,28 @@ from ...patches._infra import lines
 from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ...patches._strides.layouts import is_strided
 from . import fakes, repro
-from .report import Fault, Layout
+from .report import Fault, Layout, brief
+from .state import Places, default_generators
 
 
 def _strided(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if is_strided(leaf)]
 
 
-def _may_use_tf32(op: Any, inputs: list[Tensor]) -> bool:
-    if not any(t.is_cuda and t.dtype == torch.float32 for t in inputs):
+def may_use_tf32(devices: Iterable[torch.device], names: Collection[str]) -> bool:
+    """For calls of the ops or functions with these names."""
+    if not any(device.type == "cuda" for device in devices):
         return False
-    if "convolution" in op.name():
-        return torch.backends.cudnn.conv.fp32_precision == "tf32"
-    return op.name().endswith("mm") and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    uses = {
+        "conv": torch.backends.cudnn.conv,
+        "mm$|matmul|linear|einsum|attention": torch.backends.cuda.matmul,
+    }
+    on = [pattern for pattern, backend in uses.items() if backend.fp32_precision == "tf32"]
+    return any(re.search(pattern, name) for pattern in on for name in names)
+
+
+def _is_default(generator: Any) -> bool:
+    return generator._cdata in map(attrgetter("_cdata"), default_generators())
 
 
 class Observer(TorchDispatchMode):
@@ -57,6 +67,8 @@ class Watch:
         self.parameters: dict[int, tuple[Tensor, Tensor | None]] = {}  # each with its .grad
         self.written: dict[int, tuple[Tensor, Any, int]] = {}  # each with its data and version
         self.wrong_fakes: list[Fault] = []
+        self.not_compared: list[str] = []
+        self.places = Places()
         self.dtypes: set[torch.dtype] = set()
         self.is_random = False
         self.uses_tf32 = False  # which has the 10 bits of float16
@@ -64,6 +76,7 @@ class Watch:
         self._own = {tensor.untyped_storage()._cdata for tensor in inputs}
         self._outside: set[int] = set()
         self._compared: set[str] = set()
+        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}  # each with its state
 
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
         inputs = _strided((args, kwargs))
@@ -75,7 +88,9 @@ class Watch:
             if tensor.untyped_storage()._cdata not in self._outside:
                 self._own.add(tensor.untyped_storage()._cdata)
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
-        self.uses_tf32 |= _may_use_tf32(op, inputs)
+        self.uses_tf32 |= may_use_tf32(
+            (t.device for t in inputs if t.dtype == torch.float32), [op._schema.name]
+        )
         if is_custom(op) or (self._builtins_too and not op._schema.is_mutable):
             scalars = [leaf for leaf in tree_leaves((args, kwargs)) if not is_strided(leaf)]
             key = repr((op, [(Layout.of(t), t.dtype) for t in inputs], scalars))
@@ -88,11 +103,14 @@ class Watch:
         # Batch norm updates its running statistics, and its schema does not say so.
         written = written_arguments(op) | {"running_mean", "running_var"}
         for name, value in named.items():
+            if isinstance(value, torch.Generator) and not _is_default(value):
+                self._generators.setdefault(value._cdata, (value, value.get_state()))  # type: ignore[attr-defined]
             for tensor in _strided(value):
                 storage = tensor.untyped_storage()
                 if storage._cdata in self._own:
                     continue
                 self._outside.add(storage._cdata)
+                self.places.note(tensor if tensor._base is None else tensor._base)
                 if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self.parameters:
                     self.parameters[id(tensor)] = tensor, tensor.grad
                 if name in written and storage._cdata not in self.written:
@@ -101,16 +119,21 @@ class Watch:
                     self.written[storage._cdata] = whole, storage.clone(), version
 
     def _compare(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        fault = None
-        with contextlib.suppress(Exception):  # compiling meets the same error, and reports it
+        try:
             fault = fakes.first_difference(op, args, kwargs, result)
+        except Exception as error:
+            self.not_compared.append(f"the fake of {op}, which raised {brief(error)}")
+            return
         if fault:
             fault.source, fault.repro = lines.here(), repro.of_call(op, args, kwargs, fault)
             self.wrong_fakes.append(fault)
 
     def restore(self) -> None:
+        self.places.restore()
+        for generator, state in self._generators.values():
+            generator.set_state(state)
         for tensor, data, version in self.written.values():
-            tensor.untyped_storage().copy_(data)
+            tensor.untyped_storage()[: data.nbytes()].copy_(data)  # `resize_` may have grown it
             if not tensor.is_inference():
                 _unsafe_set_version_counter((tensor,), (version,))
         for parameter, grad in self.parameters.values():

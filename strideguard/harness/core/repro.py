@@ -7,7 +7,7 @@ import inspect
 import math
 import re
 import textwrap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 from ...patches._infra.operators import is_custom
 from . import source, standalone
 from .calls import Call
+from .layouts import places_of
 from .report import Fault
 
 _MOST_VALUES = 4096  # a larger float tensor is filled at random
@@ -36,13 +37,26 @@ def literal(value: Any) -> str:
     return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
 
 
-def _tensor(tensor: Tensor, most_values: int = _MOST_VALUES) -> str:
+def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int) -> str:
+    """The values in its storage. Of a large one, only those that the `used` tensors hold."""
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     whole = empty.set_(tensor.untyped_storage())
-    drawn = tensor.is_complex() or (tensor.is_floating_point() and len(whole) > most_values)
-    values: Any = whole.tolist() if not drawn else len(whole)
-    if tensor.is_floating_point() and not drawn:
+    count, at = sum(each.numel() for each in used), ""
+    is_part = len(whole) > max(_MOST_VALUES, 2 * count)
+    is_long = (count if is_part else len(whole)) > most_values
+    if tensor.is_complex() or (tensor.is_floating_point() and is_long):
+        return f"data={len(whole)}"
+    if is_part:
+        places = torch.cat([places_of(each).flatten() for each in used]).unique()
+        whole, at = whole[places], f", at={places.tolist()}, length={len(whole)}"
+    values = whole.tolist()
+    if tensor.is_floating_point():
         values = [float(f"{value:.7g}") for value in values]
+    return f"data={literal(values)}{at}"
+
+
+def _tensor(tensor: Tensor, most_values: int = _MOST_VALUES, used: Sequence[Tensor] = ()) -> str:
+    data = _data(tensor, used or [tensor], most_values)
     parts = [tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype]
     options = {
         "grad": tensor.requires_grad,
@@ -55,7 +69,7 @@ def _tensor(tensor: Tensor, most_values: int = _MOST_VALUES) -> str:
         "unbacked": sorted(getattr(tensor, "_dynamo_unbacked_indices", ())),
     }
     given = "".join(f", {key}={value}" for key, value in options.items() if value)
-    return f"tensor({', '.join(map(str, parts))}, '{tensor.device}'{given}, data={literal(values)})"
+    return f"tensor({', '.join(map(str, parts))}, '{tensor.device}'{given}, {data})"
 
 
 def _definitions_in_main(module: Any) -> str:
@@ -128,11 +142,11 @@ def calls_function(calls: list[Call], values: bool = True) -> str:
         if not isinstance(arg, Tensor):
             return literal(arg)
         base = arg._base
-        shared = sum(isinstance(t, Tensor) and t._base is base for t in args) > 1
-        if base is None or not shared or arg.requires_grad or base.dtype != arg.dtype:
+        views = [t for t in args if isinstance(t, Tensor) and t._base is base]
+        if base is None or len(views) < 2 or arg.requires_grad or base.dtype != arg.dtype:
             return _tensor(arg, _MOST_VALUES * values)
         name = f"base{len(bases)}"
-        data = bases.get(id(base)) or f"({name} := {_tensor(base, _MOST_VALUES * values)})"
+        data = bases.get(id(base)) or f"({name} := {_tensor(base, _MOST_VALUES * values, views)})"
         bases.setdefault(id(base), name)
         place = f"{tuple(arg.shape)}, {arg.stride()}, {arg.storage_offset()}"
         return f"{data}.as_strided({place})"

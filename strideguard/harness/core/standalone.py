@@ -31,11 +31,16 @@ def tensor(
     grad: bool = False,
     dynamic: Any = (),
     unbacked: Any = (),
+    at: Any = None,
+    length: int = 0,
 ) -> Any:
-    """`data` is the whole storage, or its length if random values will do."""
+    """`data` is the storage, or its values `at` some places, or its length if any will do."""
     if isinstance(data, int):
-        data = torch.randn(data, generator=torch.Generator().manual_seed(data)).tolist()
-    memory = torch.tensor(data, dtype=dtype, device=device)
+        data = torch.randn(data, generator=torch.Generator().manual_seed(data))
+    memory = torch.as_tensor(data, dtype=dtype, device=device)
+    if at is not None:
+        values, memory = memory, memory.new_zeros(length)
+        memory[at] = values
     result = memory.new_empty(0).set_(memory.untyped_storage(), offset, size, stride)
     for dim in dynamic:
         torch._dynamo.maybe_mark_dynamic(result, dim)

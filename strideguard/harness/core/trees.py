@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import enum
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils import _pytree
 
 def _attributes(tree: Any) -> dict[str, Any] | None:
     """The fields of a dataclass, or of a plain object such as a key-value cache."""
-    if isinstance(tree, (type, torch.nn.Module)) or callable(tree):
+    if isinstance(tree, (type, enum.Enum, torch.nn.Module)) or callable(tree):
         return None
     if dataclasses.is_dataclass(tree):
         return {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}
@@ -24,6 +25,8 @@ def _attributes(tree: Any) -> dict[str, Any] | None:
 
 def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:
     """What is directly inside, with names, and a way to build the same thing of other parts."""
+    if isinstance(tree, torch.Size):
+        return [(f"[{dim}]", n) for dim, n in enumerate(tree)], torch.Size
     pairs, spec = _pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)
     if not spec.is_leaf():
         keys = list(tree) if isinstance(tree, Mapping) and len(tree) == len(pairs) else None
@@ -40,14 +43,22 @@ def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], A
     return [(f".{name}", value) for name, value in attributes.items()], rebuild
 
 
-def named_tensors(
+def named_leaves(
     tree: Any, name: str = "", above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, Tensor]]:
+) -> Iterator[tuple[str, Any]]:
+    """The tensors, and all else that has nothing inside it."""
     if isinstance(tree, Tensor):
         yield name, tree
     elif id(tree) not in above and len(above) < 12:
-        for key, child in _children(tree)[0]:
-            yield from named_tensors(child, name + key, (*above, id(tree)))
+        children = _children(tree)[0]
+        if not children and not isinstance(tree, (tuple, list, dict)):
+            yield name, tree
+        for key, child in children:
+            yield from named_leaves(child, name + key, (*above, id(tree)))
+
+
+def named_tensors(tree: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    return (pair for pair in named_leaves(tree, name) if isinstance(pair[1], Tensor))
 
 
 def tensors(tree: Any) -> list[Tensor]:

@@ -12,7 +12,7 @@ from ...patches._infra import lines
 from ..core import fakes, repro
 from ..core import layouts as derived
 from ..core.busy import checking
-from ..core.calls import Call, as_call
+from ..core.calls import as_call, overload_of
 from ..core.isolate import CannotIsolate, Died, can_fork, isolated
 from ..core.limits import obstacle
 from ..core.report import Report, add, conclude, note
@@ -21,20 +21,6 @@ from .trials import Result, kernel_fault, try_step
 
 # A kernel that the tag promises dense rows may still meet an offset.
 _CONTIGUOUS = ["contiguous", "offset"]
-
-
-def overload_of(op: Any, call: Call) -> Any:
-    """The overload that the call goes to, or the function itself if it is no operator."""
-    if isinstance(op, torch.library.CustomOpDef):
-        return op._opoverload
-    if isinstance(op, torch._ops.OpOverloadPacket):
-        names = op.overloads()
-        if len(names) > 1:
-            names = [torch._C._jit_resolve_packet(op._qualified_op_name, *call[0], **call[1])]
-        return getattr(op, names[0])
-    if not callable(op):
-        raise TypeError(f"op must be an operator or a function, not {type(op).__name__}")
-    return op
 
 
 def check_op(

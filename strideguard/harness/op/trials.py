@@ -18,6 +18,7 @@ from ..core.limits import is_out_of_memory
 from ..core.observer import Observer, Watch
 from ..core.program import seeds_for
 from ..core.report import YOUR_KERNEL, Fault, Layout, brief
+from ..core.runs import Run
 from ..core.trees import map_tensors, named_tensors, tensors
 from .steps import GRADIENT, Plan, Step
 
@@ -38,6 +39,7 @@ class _Run:
     results: Any = None
     seeds: list[Tensor] | None = None
     values: dict[tuple[str, str], Tensor] = field(default_factory=dict)
+    plain: dict[str, Any] = field(default_factory=dict)  # results that are no tensors
     wrong_fakes: list[Fault] = field(default_factory=list)  # of the ops that backward calls
 
 
@@ -68,9 +70,8 @@ def try_step(plan: Plan, interpret: bool, step: Step) -> Result:
         with scope as launches:
             return _Trial(plan, step, launches).result()
     except Exception as error:
-        if not _is_a_limit(error):
-            raise
-        return Result(notes=[f"{step}: {brief(error)}"], checked=False)
+        cause = "" if _is_a_limit(error) else "the check itself failed: "
+        return Result(notes=[f"{step}: {cause}{brief(error)}"], checked=False)
 
 
 def _is_a_limit(error: Exception) -> bool:
@@ -84,7 +85,7 @@ class _Trial:
         self.fault = functools.partial(kernel_fault, plan, step)
         self.notes: list[str] = []
 
-    def _run(self, dense: bool, seed: int = 0, widen: bool = False) -> _Run:
+    def _run(self, dense: bool, seed: int = 0, widen: torch.dtype | None = None) -> _Run:
         copier, names = Copier(widen), iter(self.plan.names)
 
         def fresh(tensor: Tensor) -> Tensor:
@@ -95,10 +96,14 @@ class _Trial:
         call = map_tensors(fresh, self.call)
         inputs = self.plan.inputs(call)
         run = _Run(inputs, {name: schema.memory_of(t).clone() for name, t in inputs.items()})
-        with state.seeded(seed):
+        own = [arg for arg in (*call[0], *call[1].values()) if isinstance(arg, torch.Generator)]
+        with state.generators_kept(own), state.seeded(seed):
             run.results = self.op(*call[0], **call[1])
         outputs = dict(named_tensors(run.results, "result"))
-        run.values.update({("values", name): t.detach() for name, t in outputs.items()})
+        shown = Run.of({}, run.results, "result").detached()
+        run.values.update(shown.values)
+        run.plain = shown.plain
+        self.notes += shown.not_compared
         run.values.update({("mutation", name): t.detach() for name, t in inputs.items()})
         ends = [t for t in outputs.values() if t.requires_grad]
         leaves = {name: t for name, t in inputs.items() if t.requires_grad}
@@ -107,11 +112,13 @@ class _Trial:
             seeds = [derive(derive(seed, "contiguous"), layout) for seed in seeds_for(ends)]
             run.seeds = [derive(seed, "contiguous") for seed in seeds] if dense else seeds
             watch = Watch([])
-            with nullcontext() if dense else Observer(watch):
+            on_this_thread = torch.autograd.set_multithreading_enabled(False)
+            with on_this_thread, nullcontext() if dense else Observer(watch):
                 grads = torch.autograd.grad(
                     ends, [*leaves.values()], run.seeds, materialize_grads=True
                 )
             run.wrong_fakes = watch.wrong_fakes
+            self.notes += watch.not_compared
             for name, grad in zip(leaves, grads, strict=True):
                 run.values["gradient", f"the gradient of {name}"] = grad
         return run
@@ -122,7 +129,7 @@ class _Trial:
             try:
                 runs.append(self._run(dense))
             except Exception as error:
-                if _is_a_limit(error) or "CUDA error" in str(error):  # the device is lost
+                if _is_a_limit(error):
                     raise
                 if not (dense and self.step.layout == GIVEN):  # it may take only that layout
                     return self._raised(error, dense)
@@ -154,7 +161,7 @@ class _Trial:
     def _raised(self, error: Exception, dense: bool) -> Result:
         if breach := schema.breach_in(error):
             fault = self.fault(*breach)
-        elif self.launches and isinstance(error, IndexError):
+        elif "CUDA error" in str(error) or (self.launches and isinstance(error, IndexError)):
             fault = self.fault("crash", str(error))
         elif not dense and self.plan.has_schema and torch.Tag.flexible_layout in self.op.tags:
             fault = self.fault("crash", f"it is tagged flexible_layout, but raises {brief(error)}")
@@ -187,7 +194,7 @@ class _Trial:
                 return {}
 
         def exact(key: tuple[str, str]) -> Tensor | None:
-            return rerun(widen=True).get(key)
+            return rerun(widen=torch.float64).get(key)
 
         inputs = tensors(self.call)
         for key, expected in want.values.items():
@@ -201,4 +208,7 @@ class _Trial:
                 self.notes.append(f"the values of {name}, which change from call to call")
             elif how:
                 return self.fault(kind, f"against the contiguous run, {name} {how}")
+        for name, value in want.plain.items():
+            if (ours := got.plain.get(name)) != value:
+                return self.fault("values", f"{name} is {ours!r}, in the contiguous run {value!r}")
         return None

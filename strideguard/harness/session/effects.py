@@ -1,22 +1,214 @@
-"""Tells the ops and graphs that may not be run a second time."""
+"""Ops that may not run a second time, such as collectives.
+
+A tape records them while compiled code runs. The eager run is then given their results, and what
+it would have passed to them is compared with what compiled code did pass.
+"""
 
 from __future__ import annotations
 
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import _disable_current_modes
 
+from ...patches._infra.operators import is_custom, named_arguments, written_arguments
+from ..core.calls import Call, overload_of
+from ..core.copies import Copier
+from ..core.errors import Unchecked
+from ..core.limits import unusual
+from ..core.trees import map_tensors, named_tensors, tensors
+from . import ranks
 
-def has_side_effects(gm: GraphModule) -> bool:
-    """Whether running the graph again would do more than write to the copies of its inputs."""
-    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
-    return any(is_effectful(node.target) for graph in graphs for node in graph.nodes)
+_WAIT = "_c10d_functional::wait_tensor"
 
 
 def is_effectful(op: Any) -> bool:
     if isinstance(op, torch._ops.OpOverloadPacket):
         return any(is_effectful(getattr(op, name)) for name in op.overloads())
+    if isinstance(op, OpOverload) and not is_custom(op):
+        return "c10d" in op.namespace or op is torch.ops.aten._print.default
     if isinstance(op, torch._ops.OperatorBase):
-        return "c10d" in str(op) or bool(torch._higher_order_ops.effects.has_effects(op))
+        from torch._higher_order_ops.effects import has_effects
+
+        return bool(has_effects(op))
     return "distributed" in (getattr(op, "__module__", None) or "")
+
+
+def is_taped(op: Any) -> bool:
+    """Among ranks, any custom op may hold a collective."""
+    return is_effectful(op) or (is_custom(op) and ranks.has_peers())
+
+
+class _Thread(threading.local):
+    tape: Any = None
+    task = -1  # the backward pass that the tape is for; an error may have cut that short
+
+
+_thread = _Thread()
+_recording: set[int] = set()
+
+
+def current() -> Tape | Player | None:
+    return _thread.tape if _thread.task == torch._C._current_graph_task_id() else None
+
+
+def is_recording() -> bool:
+    """On any thread."""
+    return bool(_recording)
+
+
+def switch(tape: Tape | Player | None) -> None:
+    _thread.tape, _thread.task = tape, torch._C._current_graph_task_id()
+    (_recording.add if tape else _recording.discard)(threading.get_ident())
+
+
+@contextmanager
+def switched(tape: Tape | Player | None) -> Iterator[None]:
+    before = current()
+    switch(tape)
+    try:
+        yield
+    finally:
+        switch(before)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if problem := unusual("an argument or a result", tensor):
+        raise Unchecked(problem)
+    with _disable_current_modes():
+        return Copier()(tensor.detach())
+
+
+def _tensors_of(named: dict[str, Any]) -> dict[str, Tensor]:
+    return {name: t for key, value in named.items() for name, t in named_tensors(value, key)}
+
+
+@dataclass(eq=False)
+class _Entry:
+    title: str
+    family: str  # Inductor calls `all_reduce_` for `all_reduce`
+    named: dict[str, Any]  # its arguments as they were before
+    updated: dict[str, Any] = field(default_factory=dict)
+    result: Any = None
+    unfinished: set[int] = field(default_factory=set)  # results that have not been waited for
+
+    def fits(self, op: OpOverload, named: dict[str, Any]) -> bool:
+        def shown(value: Any) -> Any:
+            shapes = [tensor.shape for tensor in tensors(value)]
+            return shapes or (value if isinstance(value, (str, int, float)) else None)
+
+        both = named.keys() & self.named.keys()
+        same = all(shown(named[key]) == shown(self.named[key]) for key in both)
+        return same and self.family == op._schema.name.rstrip("_") and not self.unfinished
+
+    def pairs(self, named: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each tensor argument: a name, the one given here, and the one recorded."""
+        recorded = _tensors_of(self.named)
+        for name, tensor in _tensors_of(named).items():
+            if name in recorded:
+                yield f"the {name} of {self.title}", tensor, recorded[name]
+
+    def distance(self, named: dict[str, Any]) -> float:
+        total = 0.0
+        for _, *both in self.pairs(named):
+            a, b = (tensor.flatten()[:256].to(torch.complex128) for tensor in both)
+            total += float((a - b).abs().nan_to_num().sum())
+        return total
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.entries: list[_Entry] = []
+        self.broken: Exception | None = None
+        self._awaited: dict[int, tuple[_Entry, int]] = {}  # by storage
+
+    @contextmanager
+    def _safely(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.broken = error.with_traceback(None)
+
+    def call(self, op: Any, call: Call, make: Callable[[], Any]) -> Any:
+        entry = None
+        with self._safely():
+            op = overload_of(op, call)
+            if is_taped(op) and op._schema.name != _WAIT:
+                named = named_arguments(op, *call)
+                title = f"{op._schema.name.rstrip('_')} (call {len(self.entries) + 1})"
+                entry = _Entry(title, op._schema.name.rstrip("_"), map_tensors(_copy, named))
+        with switched(None if entry else self):  # what it calls in turn is part of it
+            result = make()
+        with self._safely():
+            if entry:
+                self._finish(entry, op, named, result)
+            elif (
+                op._schema.name == _WAIT
+                and (key := result.untyped_storage()._cdata) in self._awaited
+            ):
+                waiting, n = self._awaited.pop(key)
+                tensors(waiting.result)[n].copy_(result.detach())
+                waiting.unfinished.remove(n)
+        return result
+
+    def _finish(self, entry: _Entry, op: OpOverload, named: dict[str, Any], result: Any) -> None:
+        if is_custom(op):
+            entry.result = map_tensors(_copy, result)
+            entry.updated = map_tensors(_copy, {k: named.get(k) for k in written_arguments(op)})
+        else:  # a collective, whose results are there once they have been waited for
+            entry.result = map_tensors(lambda t: torch.empty_like(t.detach()), result)
+            for n, tensor in enumerate(tensors(result)):
+                entry.unfinished.add(n)
+                self._awaited[tensor.untyped_storage()._cdata] = entry, n
+        self.entries.append(entry)
+
+    def arguments(self) -> dict[str, Tensor]:
+        """What compiled code passed."""
+        return {n: t.contiguous() for e in self.entries for n, t, _ in e.pairs(e.named)}
+
+
+class Player:
+    """Stands in for the taped ops of one eager run."""
+
+    def __init__(self, tape: Tape, widen: torch.dtype | None) -> None:
+        if tape.broken:
+            raise tape.broken
+        self.arguments: dict[str, Tensor] = {}  # what eager would have passed
+        self._entries, self._widen = tape.entries, widen
+        self._played: set[_Entry] = set()
+
+    def call(self, op: Any, call: Call, make: Callable[[], Any]) -> Any:
+        """A higher-order op runs its body where no dispatch mode can stand in."""
+        if not torch._C._len_torch_dispatch_stack() and is_taped(overload_of(op, call)):
+            raise Unchecked(f"{op} may not run twice, and is in a subgraph")
+        return make()
+
+    def play(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
+        """The result, or NotImplemented for an op that is to run."""
+        if op._schema.name == _WAIT or op is torch.ops.aten._print.default:
+            return args[0] if op._schema.returns else None
+        if not is_taped(op):
+            return NotImplemented
+        named = named_arguments(op, args, kwargs)
+        fitting = (each for each in self._entries if each.fits(op, named))
+        entry = min(fitting, key=lambda e: (e.distance(named), e in self._played), default=None)
+        if entry is None and is_effectful(op):
+            raise Unchecked(f"{op} may not run twice, and its result could not be recorded")
+        if entry is None:
+            return NotImplemented
+        pairs = list(entry.pairs(named))
+        if not is_effectful(op) and any(a.stride() != b.stride() for _, a, b in pairs):
+            return NotImplemented  # it is for the op to show whether that matters
+        self._played.add(entry)
+        for name, tensor, _ in pairs:
+            self.arguments[name] = tensor.clone(memory_format=torch.contiguous_format)
+        for key, value in entry.updated.items():
+            for target, new in zip(tensors(named.get(key)), tensors(value), strict=True):
+                target.copy_(new)
+        return map_tensors(Copier(self._widen), entry.result)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import threading
 from typing import Any
 
 from ..core import layouts
@@ -33,6 +32,9 @@ class Findings:
     ops: set[str] = dataclasses.field(default_factory=set)
     not_checked: list[str] = dataclasses.field(default_factory=list)
 
+    def __bool__(self) -> bool:
+        return bool(self.faults or self.not_checked or +self.counts)
+
     def to_dict(self) -> dict[str, Any]:
         faults = [dataclasses.asdict(fault) for fault in self.faults]
         return {
@@ -51,11 +53,3 @@ class Findings:
     def note(self, text: str) -> None:
         if text not in self.not_checked:
             self.not_checked.append(text)
-
-
-@dataclasses.dataclass
-class Session:
-    options: Options
-    interpret: bool
-    findings: Findings = dataclasses.field(default_factory=Findings)
-    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)

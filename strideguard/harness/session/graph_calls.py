@@ -1,4 +1,4 @@
-"""Checks the first calls of each graph that a program compiles."""
+"""Stands between Dynamo and each graph that it has compiled, and picks the calls to check."""
 
 from __future__ import annotations
 
@@ -6,89 +6,105 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.fx import GraphModule
 
-from ...activation import registry
-from ...patches._infra import lines
-from ...patches._infra.edit import Function
-from ..compiled.blame import blame_graph
-from ..compiled.graphs import Captured, source_of
-from ..compiled.setting import Setting
 from ..core import limits
-from ..core.busy import checking, is_checking
-from ..core.program import Program, compare_runs
-from ..core.report import Fault, Report, add, brief, note
-from .effects import has_side_effects
-from .findings import Session
+from ..core.busy import is_checking
+from ..core.errors import Unchecked
+from . import effects, spies
+from .call_check import CallCheck, History
+from .novelty import Novelty
+from .reference import aside
+from .session import SESSIONS, Session
+from .survey import Backend, Survey
 
 
-class GraphCalls:
-    def __init__(self, session: Session) -> None:
-        self.session = session
+def watched(gm: GraphModule, compiler: Any, compile: Callable[[], Any]) -> Any:
+    session, survey = SESSIONS[-1], None
+    with session.guarding("a graph"):
+        backend = Backend(compiler)
+        survey = None if backend.is_eager else Survey(gm, backend)
+    compiled = compile()
+    if survey is None:
+        return compiled
+    graph = _Graph(survey, compiled)
+    is_due = graph.is_due
 
-    def compile(
-        self, original: Function, backend: Any, /, model_: Any, inputs_: Any, **kwargs: Any
-    ) -> Any:
-        if is_checking():
-            return original(backend, model_, inputs_, **kwargs)
-        graph = Captured.of(model_)  # before Inductor rewrites it
-        compiled = original(backend, model_, inputs_, **kwargs)
-        setting = Setting(
-            registry.wanted(), interpret=self.session.interpret, config=backend.config
-        )
-        calls = 0
+    def run(*args: Any) -> Any:
+        if SESSIONS and is_due(SESSIONS[-1], args):
+            return graph.checked_call(SESSIONS[-1], args)
+        return compiled(*args)
 
-        def run(*args: Any) -> Any:
-            nonlocal calls
-            if (
-                self.session.options.compiled
-                and calls < self.session.options.compiled_calls
-                and not is_checking()
-            ):
-                calls += 1
-                with self.session.lock, checking():
-                    self._check_graph(graph, compiled, args, setting)
-            return compiled(*args)
+    return run
 
-        return run
 
-    def _check_graph(
-        self, graph: Captured, compiled: Callable[..., Any], args: tuple[Any, ...], setting: Setting
-    ) -> None:
-        where = next(filter(None, map(source_of, graph.steps)), None) or lines.here()
-        report = Report(f"the graph at {where}")
-        problem = limits.obstacle([(args, {})])
-        if problem or has_side_effects(graph.gm):
-            note(
-                report, f"anything, because {problem or 'it has effects, which would happen again'}"
-            )
-            self.session.findings.keep(report)
-            return
-        program = Program(lambda *a: graph.gm(*(a[n] for n in graph.positions)), (args, {}))
-        padded = setting.config.get("pad_outputs", torch._inductor.config.pad_outputs)
+def _stays(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+
+class _Graph:
+    def __init__(self, survey: Survey, compiled: Callable[..., Any]) -> None:
+        self.survey, self.compiled = survey, compiled
+        self.history = History(f"the graph at {survey.where}")
+        self.calls = 0
+        self.novelty = Novelty([], [])
+
+    def _note(self, text: str) -> None:
+        SESSIONS[-1].note(f"{self.history.subject}: {text}")
+
+    def is_due(self, session: Session, args: tuple[Any, ...]) -> bool:
+        options = session.options
+        if not (options.compiled and options.compiled_calls):
+            return False
+        if self.novelty.is_new(args, self._note) or self.calls < options.compiled_calls:
+            return True
+        return session.raises and bool(self.history.faults)
+
+    def _look_at(self, args: tuple[Any, ...]) -> None:
+        """The first call tells which inputs can be new to the graph later."""
+        pairs = zip(self.survey.captured.positions, self.survey.fakes, strict=True)
+        plain = [
+            (n, f)
+            for n, f in pairs
+            if isinstance(args[n], Tensor) and not limits.unusual("", args[n])
+        ]
+        moving = [n for n, _ in plain if not _stays(args[n])]
+        self.novelty = Novelty(moving, [n for n, fake in plain if fake._has_symbolic_sizes_strides])
+        self.novelty.is_new(args, self._note)
+
+    def _prepared(self, session: Session, args: tuple[Any, ...]) -> CallCheck:
+        self.calls += 1
+        if self.calls == 1:
+            self._look_at(args)
+        if self.survey.obstacle:
+            raise Unchecked(self.survey.obstacle)
+        if torch._C._are_functorch_transforms_active():
+            raise Unchecked("it is called under a function transform")
+        if limits.is_capturing():
+            raise Unchecked("it is called while a CUDA graph is captured")
+        if self.survey.has_cuda_graphs and self.survey.needs_tape:
+            raise Unchecked("a CUDA graph hides the results of the ops that may not run twice")
+        with aside():
+            inputs = [args[position] for position in self.survey.captured.positions]
+            return CallCheck(session, self.survey, self.history, inputs)
+
+    def checked_call(self, session: Session, args: tuple[Any, ...]) -> Any:
+        """Compiled code runs once, on the program's own tensors, as it would unwatched."""
+        check, subject = None, self.history.subject
+        with session.guarding(subject):
+            check = None if is_checking() else self._prepared(session, args)
+        if check is None:
+            return self.compiled(*args)
+        spies.recall()
+        inputs = [args[position] for position in self.survey.captured.positions]
         try:
-            with checking(False):  # so that the graph's custom ops are checked like any others
-                want = program.eager()
+            with effects.switched(check.reference.tape):
+                result = self.compiled(*args)
         except Exception as error:
-            note(report, f"anything, because it fails in eager: {brief(error)}")
-            self.session.findings.keep(report)
-            return
-        self.session.findings.counts["compiled_calls"] += 1
-        try:
-            got = program.run(compiled)
-        except Exception as error:
-            differences = [Fault("crash", brief(error))]
-        else:
-            differences, random = compare_runs(program, want, got, {"strides"} if padded else set())
-            report.not_checked += [f"{name}, which is random" for name in random]
-        if differences and not program.watch.wrong_fakes:
-            fault = differences[0]
-            graph.calls.clear()
-            graph.record(args)
-            if not blame_graph(fault, graph, setting):
-                fault.source = where
-            graph.calls.clear()
-            add(report, fault, str(setting))
-        for fault in program.watch.wrong_fakes:
-            fault.source = fault.source or where
-            add(report, fault, str(setting))
-        self.session.findings.keep(report)
+            with session.guarding(subject), aside():
+                check.crashed(error)
+            raise
+        with session.guarding(subject), aside():
+            check.returned(inputs, result)
+        return result

@@ -1,46 +1,87 @@
-"""Checks the custom ops and compiled functions of a program that runs unchanged."""
+"""Hooks into torch for as long as any session lasts. It imports the checks when they are due."""
 
 from __future__ import annotations
 
+import functools
+import os
+import sys
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any
 
-import torch
-from torch._dynamo import eval_frame
+from ...activation.importhook import Watcher
+from ...patches._infra.edit import Edit, Function
+from ..core.busy import is_checking
+from . import op_calls, spies
+from .findings import Findings
+from .session import SESSIONS, Session
 
-from ...patches._infra.edit import Edit
-from ..core.isolate import can_fork
-from .findings import Findings, Options, Session
-from .graph_calls import GraphCalls
-from .op_calls import OpCalls
+_DYNAMO = "torch._dynamo"
+_hooks = ExitStack()
 
 
-class Monitor(Session):
-    """A context manager. `take()` gives what has been found since the last time."""
+def _compile(original: Function, self: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+    compile = functools.partial(original, self, gm, *args, **kwargs)
+    if is_checking() or self.export or not SESSIONS:
+        return compile()
+    from .graph_calls import watched
 
-    def __init__(self, options: Options, interpret: bool = False) -> None:
-        super().__init__(options, interpret)
-        self._ops, self._graphs = OpCalls(self), GraphCalls(self)
-        self._stack = ExitStack()
+    return watched(gm, self.compiler_fn, compile)
 
-    def take(self) -> Findings:
-        findings, self.findings = self.findings, Findings()
-        return findings
 
-    def __enter__(self) -> Monitor:
-        can_fork()  # before the program's first compile can spoil it
+def _hook_dynamo() -> None:
+    if _watcher in sys.meta_path and _watcher.imported(_DYNAMO):
+        from torch._dynamo import eval_frame, output_graph
+
+        _watcher.watch(False)
         edit = Edit()
-        for kind in (torch._ops.OpOverload, torch._ops.OpOverloadPacket):
-            edit.wrap(kind, "__call__", self._ops.call)
-        edit.wrap(torch._TorchCompileInductorWrapper, "__call__", self._graphs.compile)
-        self._stack.enter_context(edit)
-        # Dynamo is to pass over these frames, as it does over the torch functions that they wrap.
-        for function in (torch._ops.OpOverload.__call__, self._ops.call):
-            eval_frame.skip_code(function.__code__)
-        if self.interpret:
-            from ..triton.interpreter import interpreting
+        edit.wrap(output_graph.OutputGraph, "call_user_compiler", _compile)
+        _hooks.enter_context(edit)
+        eval_frame.skip_code(spies.Spy.__call__.__code__)  # as it does the frame of the op
 
-            self._stack.enter_context(interpreting())
-        return self
 
-    def __exit__(self, *_: object) -> None:
-        self._stack.close()
+def start(session: Session) -> Callable[[], None]:
+    """Put the session in force, and return what ends it."""
+    for outer in SESSIONS:
+        outer.had_inner = True
+    if not SESSIONS:
+        edit = Edit()
+        spies.post(edit, op_calls.on_call)
+        _hooks.callback(spies.withdraw)
+        _hooks.enter_context(edit)
+        _hooks.callback(_watcher.watch, False)
+        _watcher.watch(True)
+        _hook_dynamo()
+    spies.recall()
+    SESSIONS.append(session)
+    stack = ExitStack()
+    stack.callback(_end, session)
+    if session.sweeps:
+        from ..core.isolate import can_fork
+
+        can_fork()  # before the program's first compile can spoil it
+    if session.interpret:
+        from ..triton.interpreter import interpreting
+
+        stack.enter_context(interpreting())
+    return stack.close
+
+
+def _end(session: Session) -> None:
+    if session in SESSIONS:
+        SESSIONS.remove(session)
+    if not SESSIONS:
+        _hooks.close()
+
+
+def _in_a_fork() -> None:
+    """The worker of a check is not watched, and one of the program's has its own findings."""
+    if is_checking():
+        SESSIONS.clear()
+    for session in SESSIONS:
+        session.findings = Findings()
+
+
+_watcher = Watcher(lambda name: name == _DYNAMO, _hook_dynamo)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_in_a_fork)

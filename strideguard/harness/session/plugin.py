@@ -12,9 +12,10 @@ import pytest
 
 from ..core.limits import cannot_interpret
 from ..core.report import Fault
+from . import monitor
 from .findings import Options
 from .known import KnownFailures
-from .monitor import Monitor
+from .session import Session
 from .summary import Summary
 
 _NUMBERS = {"op_calls": int, "compiled_calls": int, "timeout": float}
@@ -55,18 +56,18 @@ class Plugin:
         except ValueError as error:
             raise pytest.UsageError(f"strideguard: {error}") from error
         self.report_path = _path(config, "json")
-        self.monitor = Monitor(self.options, interpret).__enter__()
-        config.add_cleanup(self.monitor.__exit__)
+        self.session = Session(self.options, interpret, sweeps=True, tells=False)
+        config.add_cleanup(monitor.start(self.session))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        self.monitor.options = self.options
+        self.session.options = self.options
         if marker := item.get_closest_marker("strideguard"):
             given = dict(marker.kwargs)
             if not given.pop("enabled", marker.args[0] if marker.args else True):
                 given.update(ops=False, compiled=False)
             try:
-                self.monitor.options = dataclasses.replace(self.options, **given)
+                self.session.options = dataclasses.replace(self.options, **given)
             except (TypeError, ValueError) as error:
                 valid = ", ".join(["enabled", *(f.name for f in dataclasses.fields(Options))])
                 message = f"bad strideguard marker: {error}. Its options are {valid}"
@@ -77,7 +78,7 @@ class Plugin:
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
         with warnings.catch_warnings():  # the fault says it in full
-            if self.monitor.options.compiled:
+            if self.session.options.compiled:
                 warnings.filterwarnings("ignore", "strideguard: .* but its fake promised")
             return (yield)
 
@@ -86,7 +87,7 @@ class Plugin:
         report = yield
         if call.when == "setup" and report.passed:
             return report  # what a fixture meets counts for the test
-        findings = self.monitor.take()
+        findings = self.session.take()
         report.strideguard = findings.to_dict()  # xdist carries it to the controller
         new: list[Fault] = [f for f in findings.faults if not self.summary.known.reason_for(f)]
         text = "\n\n".join(map(str, new))

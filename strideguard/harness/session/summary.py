@@ -4,13 +4,44 @@ from __future__ import annotations
 
 import collections
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..core.report import FORMAT, Fault, count
+from .findings import Findings
 from .known import KnownFailures
+
+_MOST_REASONS = 3
+
+
+def _without_backward(counts: Mapping[str, int]) -> list[str]:
+    calls = counts.get("awaiting_backward", 0)
+    return [f"the gradients of {count(calls, 'call')}, whose backward did not run"] * (calls > 0)
+
+
+def one_line(findings: Findings) -> str:
+    counts = findings.counts
+    checked: list[Any] = [
+        counts["compiled_calls"]
+        and f"{count(counts['compiled_calls'], 'call')} of compiled graphs "
+        f"({counts['backward_calls']} with backward)",
+        counts["op_calls"]
+        and f"the fakes of {count(counts['op_calls'], 'call')} "
+        f"of {count(len(findings.ops), 'custom op')}",
+    ]
+    gaps = [*findings.not_checked, *_without_backward(counts)]
+    if not any(checked) and not gaps:
+        return "nothing was checked: no graph was compiled and called, and no custom op was called"
+    gaps[_MOST_REASONS:] = [f"{len(gaps) - _MOST_REASONS} more"] * (len(gaps) > _MOST_REASONS)
+    done = (
+        f"checked {' and '.join(filter(None, checked))}" if any(checked) else "nothing was checked"
+    )
+    faults = f"{count(findings.faults, 'fault')}; " * (any(checked) or bool(findings.faults))
+    left = f"not checked: {' | '.join(gaps)}" if gaps else "none was skipped"
+    return " ".join(f"{faults}{done}; {left}".split())
 
 
 class Summary:
@@ -26,6 +57,10 @@ class Summary:
         self.counts.update(findings["counts"])
         self.ops.update(findings["ops"])
         self.not_checked.update(dict.fromkeys(findings["not_checked"]))
+
+    @property
+    def _gaps(self) -> list[str]:
+        return [*self.not_checked, *_without_backward(self.counts)]
 
     @property
     def has_new_faults(self) -> bool:
@@ -50,7 +85,7 @@ class Summary:
                 lines.append(f"    {fault.argument}, at {fault.source}; fault of {fault.owner}")
                 lines.append(f"    met in {where}" + (f" and {others} more" if others else ""))
                 lines += [f"    known: {reason}"] if reason else []
-        lines += [f"not checked: {text}" for text in self.not_checked]
+        lines += [f"not checked: {text}" for text in self._gaps]
         distinct = [met[0][1] for groups in by_op.values() for met in groups.values()]
         known = sum(bool(self.known.reason_for(fault)) for fault in distinct)
         lines.append(
@@ -79,7 +114,7 @@ class Summary:
             "interpreted": self.interpreted,
             "checked": {"ops": sorted(self.ops), **counts},
             "faults": faults,
-            "not_checked": list(self.not_checked),
+            "not_checked": self._gaps,
         }
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(report, indent=2) + "\n", encoding="utf-8")

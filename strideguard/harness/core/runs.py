@@ -1,0 +1,148 @@
+"""All that one call shows, and how one such run departs from eager's."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...patches._strides.layouts import is_strided
+from . import closeness
+from .errors import Unchecked
+from .limits import is_out_of_memory
+from .report import Fault, Layout, brief
+from .trees import named_leaves
+
+Key = tuple[str, str]  # the kind of fault, and a name
+_EXACT = (type(None), bool, int, str, bytes, enum.Enum, range)
+_OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+
+@dataclass
+class Run:
+    values: dict[Key, Tensor] = field(default_factory=dict)
+    plain: dict[str, Any] = field(default_factory=dict)  # results that are no tensors
+    shares_with: dict[str, str] = field(default_factory=dict)
+    not_compared: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, inputs: dict[str, Tensor], result: Any, called: str = "output") -> Run:
+        """The results, still attached to autograd, and the inputs as the call has left them."""
+        run, outputs = cls(), {}
+        for name, leaf in named_leaves(result, called):
+            if is_strided(leaf):
+                run.values["values", name] = outputs[name] = leaf
+            elif isinstance(leaf, (float, complex)):  # mostly an `.item()`, and so rounded
+                run.values["values", name] = torch.tensor(leaf, device="cpu")
+            elif isinstance(leaf, (*_EXACT, *_OF_TORCH)):
+                run.plain[name] = leaf
+            else:
+                kind = f"{leaf.layout} tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+                run.not_compared.append(f"{name}, which is a {kind.removeprefix('torch.')}")
+        run.values.update({("mutation", name): tensor for name, tensor in inputs.items()})
+        run.shares_with = _sharing({**inputs, **outputs})
+        return run
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        return {name: tensor for (kind, name), tensor in self.values.items() if kind == "values"}
+
+    def detached(self) -> Run:
+        self.values = {key: tensor.detach() for key, tensor in self.values.items()}
+        return self
+
+
+def _sharing(named: dict[str, Tensor]) -> dict[str, str]:
+    """For each tensor, the first one before it with the same storage."""
+    first: dict[int, str] = {}
+    owners = {
+        n: first.setdefault(t.untyped_storage()._cdata, n) for n, t in named.items() if t.numel()
+    }
+    return {name: owner for name, owner in owners.items() if owner != name}
+
+
+class Judge:
+    """Tells a difference from rounding, by running eager again in a wider type."""
+
+    def __init__(
+        self,
+        widened: Callable[[torch.dtype], Run],
+        dtypes: Collection[torch.dtype],
+        uses_tf32: bool,
+        scale: float,
+    ) -> None:
+        """`dtypes` are all that the program computes in, and `scale` is the size of its inputs."""
+        self._widened, self._scale = widened, scale
+        self._tf32 = [torch.float16] * uses_tf32  # which has the same 10 bits
+        self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
+        has_halves = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+        self._wider = [*[torch.float32] * has_halves, torch.float64]  # the cheaper one first
+        self._runs: dict[torch.dtype, Run] = {}
+
+    def _exact(self, key: Key, dtype: torch.dtype) -> Tensor | None:
+        if dtype not in self._runs:
+            try:
+                self._runs[dtype] = self._widened(dtype)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    why = f"its rounding is judged in {dtype}, which does not fit in memory"
+                    raise Unchecked(f"{why}: {brief(error)}") from error
+                self._runs[dtype] = Run()  # not every op has a kernel for it
+        return self._runs[dtype].values.get(key)
+
+    def _difference(self, key: Key, got: Tensor, want: Tensor) -> str | None:
+        tol = closeness.tolerance([want.dtype, *self._tf32])
+        for dtype in self._wider:
+            exact = functools.partial(self._exact, key, dtype)
+            if not (how := closeness.difference(got, want, tol, exact, self._scale, self.coarsest)):
+                return None
+        if any(run.values for run in self._runs.values()):
+            return how
+        return closeness.difference(got, want, max(tol, self.coarsest))
+
+    def differences(self, want: Run, got: Run, ignore: Collection[Any] = ()) -> Iterator[Fault]:
+        """How `got` departs from eager's run `want`. `ignore` holds kinds, and keys of values."""
+        for key, expected in want.values.items():
+            kind, name = key
+            if kind in ignore or key in ignore:
+                continue
+            if key not in got.values:
+                yield Fault(kind, f"{name} is missing")
+            elif how := self._difference(key, got.values[key], expected):
+                yield Fault(kind, f"{name} {how}", argument=name)
+        for name, value in want.plain.items():
+            if name not in got.plain:
+                yield Fault("values", f"{name} is missing")
+            elif got.plain[name] != value:
+                message = f"{name} is {got.plain[name]!r}, in eager {value!r}"
+                yield Fault("values", message, argument=name)
+        yield from (fault for fault in _layouts(want, got) if fault.kind not in ignore)
+
+    def varying(self, want: Run, again: Run) -> set[Key]:
+        """What differs between two eager runs."""
+        return {
+            key
+            for key, value in want.values.items()
+            if key not in again.values
+            or closeness.difference(again.values[key], value, self.coarsest)
+        } | {("values", name) for name, v in want.plain.items() if again.plain.get(name) != v}
+
+
+def _layouts(want: Run, got: Run) -> Iterator[Fault]:
+    results = got.outputs
+    for name, expected in want.outputs.items():
+        if name not in results:
+            continue
+        eager, compiled = Layout.of(expected), Layout.of(results[name])
+        if eager.size == compiled.size and not eager.agrees_with(compiled):
+            message = f"{name} has other strides than in eager"
+            yield Fault("strides", message, argument=name, eager=eager, compiled=compiled)
+        before, after = (run.shares_with.get(name, "nothing") for run in (want, got))
+        if before != after:
+            message = f"{name} shares memory with {after}, in eager with {before}"
+            yield Fault("aliasing", message, argument=name)

@@ -1,0 +1,187 @@
+"""Sets one real call of a graph, and later its backward, against eager."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import limits
+from ..core.errors import Unchecked
+from ..core.report import Fault, LayoutError, Report, brief
+from ..core.runs import Run
+from . import inquiry, ranks
+from .draws import Draws
+from .gradients import Tap
+from .reference import Reference, aside, gradients_of
+from .session import Session
+from .survey import Survey
+
+
+@dataclasses.dataclass
+class History:
+    """What a graph's earlier calls have shown."""
+
+    subject: str
+    faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
+    draws_as_eager: bool = False
+    twin: list[Fault] | str | None = None  # its differences, or why there is none
+
+
+class CallCheck:
+    def __init__(
+        self, session: Session, survey: Survey, history: History, inputs: Sequence[Any]
+    ) -> None:
+        self.session, self.survey, self.history = session, survey, history
+        self.reference = Reference(survey, inputs)
+        self._tap: Tap | None = Tap(self._named(inputs)) if torch.is_grad_enabled() else None
+        self._is_random = self._had_backward = False
+
+    def _named(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
+        return {
+            n: t for n, t in zip(self.survey.names, inputs, strict=True) if isinstance(t, Tensor)
+        }
+
+    def _note(self, text: str) -> None:
+        self.session.note(f"{self.history.subject}: {text}")
+
+    def crashed(self, error: Exception) -> None:
+        """The error goes on to the program. It is a fault if eager does not raise."""
+        ends_a_recompute = type(error).__module__ == "torch.utils.checkpoint"
+        if not (
+            ends_a_recompute or isinstance(error, LayoutError) or limits.is_out_of_memory(error)
+        ):
+            self.reference.run()
+            self.session.count(compiled_calls=1)
+            self._found(Fault("crash", brief(error)))
+
+    def returned(self, inputs: Sequence[Any], result: Any) -> None:
+        tap, self._tap = self._tap, None
+        self._is_random = self.reference.has_drawn()
+        got = self.reference.shown_by(inputs, result)
+        ends = {**got.outputs, **self._named(inputs)}
+        for text in got.not_compared:
+            self._note(text)
+        fault, is_whole = self._first_fault(got.detached())
+        self.session.count(compiled_calls=is_whole or bool(fault))
+        if fault:
+            report = self._found(fault)
+            if self.session.raises:
+                self.reference.put_back(inputs)
+                raise LayoutError(report)
+        elif tap and torch._dynamo.config.compiled_autograd:
+            self._note("its gradients, under compiled autograd")
+        elif (
+            tap and is_whole and tap.attach(ends, self.reference.tape, self._guard, self._backward)
+        ):
+            self.session.count(awaiting_backward=1)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        if not self._had_backward:
+            self._had_backward = True
+            self.session.count(awaiting_backward=-1)
+        with self.session.guarding(f"the gradients of {self.history.subject}"), aside():
+            yield
+
+    def _backward(self, seeds: dict[str, Tensor], found: dict[str, Tensor | None]) -> None:
+        got = gradients_of(found, self._named(self.reference.inputs))
+        fault, is_whole = self._first_fault(got, seeds=seeds, wanted=list(found))
+        self.session.count(backward_calls=is_whole or bool(fault))
+        if fault:
+            report = self._found(fault)
+            if self.session.raises:
+                raise LayoutError(report)
+
+    def _differences(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
+        want = self.reference.run(**how)
+        ignore = {"strides"} if self.survey.is_padded else set()
+        return list(self.reference.judge(**how).differences(want, got, ignore)), want
+
+    def _first_fault(self, got: Run, **how: Any) -> tuple[Fault | None, bool]:
+        """And whether all of the run could be compared."""
+        reference, history = self.reference, self.history
+        if reference.tape:
+            got.values.update({("values", n): t for n, t in reference.tape.arguments().items()})
+        is_forward = not how
+        if (
+            is_forward
+            and self._is_random
+            and self.survey.draws_itself
+            and not history.draws_as_eager
+        ):
+            reference.draws = Draws(self.survey.by_triton)
+        faults, want = self._differences(got, **how)
+        if faults and is_forward and reference.draws:  # Inductor leaves some random ops to ATen
+            draws, reference.draws = reference.draws, None
+            history.draws_as_eager = not self._differences(got)[0]
+            faults, reference.draws = ([], None) if history.draws_as_eager else (faults, draws)
+        if not faults:
+            return None, True
+        varying = reference.judge().varying(want, reference.run(reseed=True, **how))
+        if sure := [fault for fault in faults if (fault.kind, fault.argument) not in varying]:
+            return sure[0], True
+        names = ", ".join(str(fault.argument) for fault in faults[:3])
+        if not self._is_random:
+            self._note(f"{names}, which changes from run to run in eager too")
+            return None, False
+        twin = self._twin()
+        if twin and not isinstance(twin, str):
+            return dataclasses.replace(faults[0], kind=twin[0].kind), True
+        verdict = (
+            f"no twin could be checked: {twin}" if twin else "a twin with eager's numbers agrees"
+        )
+        self._note(f"{names}, whose random numbers could not be repeated; {verdict}")
+        return None, False
+
+    def _twin(self) -> list[Fault] | str:
+        if self.history.twin is None:
+            self._say(
+                f"{self.history.subject} differs from eager, perhaps only in its random numbers; "
+                f"compiling a twin with eager's to find out, for at most {inquiry.SECONDS} s"
+            )
+            try:
+                found = inquiry.differences_of_a_twin(
+                    self.survey, self.reference, self.session.interpret
+                )
+                self.history.twin = found
+            except Unchecked as why:
+                self.history.twin = str(why)
+        return self.history.twin
+
+    def _say(self, text: str) -> None:
+        if self.session.tells:
+            ranks.say(text)
+
+    def _found(self, fault: Fault) -> Report:
+        """Tell a fault that is new to the graph, and only then look for its cause."""
+        history = self.history
+        if fault.kind not in history.faults:
+            fault.source = self.survey.source_of(fault.argument)
+            fault.seen_with = list(filter(None, [ranks.name()]))
+            history.faults[fault.kind] = fault
+            is_first = self.session.announce(history.subject, fault)
+            if is_first or self.session.raises:
+                self._blame(fault, self._say if is_first else lambda _: None)
+        report = Report(history.subject, [history.faults[fault.kind]], ["a call of the program's"])
+        self.session.keep(report)
+        return report
+
+    def _blame(self, fault: Fault, say: Any) -> None:
+        say(f"looking for the guilty op, which takes compiles: at most {inquiry.SECONDS} s")
+        why = "a fresh compile of this call is right, so the fault depends on the calls before it"
+        try:
+            for known in inquiry.blamed(fault, self.survey, self.reference, self.session.interpret):
+                if self.history.faults[fault.kind] is fault:
+                    say(f"the guilty op is {known.op}, at {known.source}")
+                self.history.faults[fault.kind], why = known, ""
+        except Exception as error:
+            why = str(error) if isinstance(error, Unchecked) else brief(error)
+        if (known := self.history.faults[fault.kind]) is fault:
+            say(f"no op was found: {why}")
+        else:
+            say(f"{known}" + (f"\n  no patch was found: {why}" if why else ""))

@@ -1,0 +1,93 @@
+"""The compiles that follow a difference in a job, within a time limit and out of its way.
+
+They run in a fork where that is safe. On a GPU they run in the job's own process, where a compile
+that has begun cannot be stopped, and patches are switched only if there is no other thread.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..compiled.blame import blame_graph
+from ..compiled.graphs import Captured
+from ..compiled.setting import Setting
+from ..compiled.trial import trial
+from ..core.errors import OutOfTime, Unchecked
+from ..core.isolate import Died, can_fork, isolated
+from ..core.report import Fault
+from .reference import Reference
+from .survey import Survey
+
+SECONDS = 300  # well below the 10 minutes after which NCCL gives up on a rank
+Steps = Callable[[Captured, Setting], Iterator[Any]]
+
+
+def _carried_out(
+    steps: Steps, survey: Survey, reference: Reference, interpret: bool
+) -> Iterator[Any]:
+    """What the steps yield. Raises Unchecked if they cannot be taken, or not to their end."""
+    if survey.setting is None:
+        raise Unchecked("its backend is not one of torch's")
+    if reference.tape:
+        reference.run(taped=False)  # raises for an op that may not run again
+    forks, deadline = can_fork(), time.monotonic() + SECONDS
+    setting = dataclasses.replace(
+        survey.setting,
+        interpret=interpret,
+        config={**survey.setting.config, "compile_threads": 1},
+        deadline=deadline,
+        alone=forks or threading.active_count() == 1,
+    )
+    late = Unchecked(f"{SECONDS} s were not enough")
+    graph = dataclasses.replace(survey.captured, calls=[])
+    with reference.as_then():
+        graph.keep(reference.inputs)
+    results = steps(graph, setting)
+
+    def step(_: int) -> Any:
+        try:
+            with reference.as_then():
+                return next(results, None)
+        except (OutOfTime, Unchecked) as error:
+            return late if isinstance(error, OutOfTime) else error
+
+    turns = range(3)
+    done = (
+        isolated(step, turns, SECONDS, deadline=deadline)
+        if forks
+        else ((n, step(n)) for n in turns)
+    )
+    for _, result in done:
+        if isinstance(result, Died):
+            raise late if result.kind == "hang" else Unchecked(f"its process ended: {result.how}")
+        if isinstance(result, Unchecked):
+            raise result
+        if result is None:
+            return
+        yield result
+
+
+def blamed(fault: Fault, survey: Survey, reference: Reference, interpret: bool) -> Iterator[Fault]:
+    """The fault with its op, and then with its cure, if a fresh compile shows it too."""
+
+    def steps(graph: Captured, setting: Setting) -> Iterator[Fault]:
+        return blame_graph(dataclasses.replace(fault), graph, setting)
+
+    return _carried_out(steps, survey, reference, interpret)
+
+
+def differences_of_a_twin(survey: Survey, reference: Reference, interpret: bool) -> list[Fault]:
+    """Those of the graph when it is compiled again, so that it draws eager's random numbers."""
+
+    def steps(graph: Captured, setting: Setting) -> Iterator[list[Fault]]:
+        outcome = trial(graph.gm, graph.calls, setting)
+        if outcome.left_to_chance and not outcome.differences:
+            raise Unchecked("they differ from eager's even then")
+        yield outcome.differences
+
+    (found,) = _carried_out(steps, survey, reference, interpret)
+    return found

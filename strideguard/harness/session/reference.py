@@ -1,0 +1,231 @@
+"""One call of a graph, kept so that it can be made again in eager, apart from the program."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ...patches._infra.operators import is_custom
+from ..core import closeness, limits, state
+from ..core.busy import checking
+from ..core.copies import Copier
+from ..core.errors import Unchecked
+from ..core.modes import Widened
+from ..core.observer import Observer, may_use_tf32
+from ..core.report import brief
+from ..core.runs import Judge, Run
+from ..core.schema import memory_of
+from ..core.trees import tensors
+from . import effects
+from .draws import Draws
+from .survey import Survey
+
+_PLAIN = (int, float, str, type(None), torch.dtype, torch.device)
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """What the program has in force does not see the block: modes, a tape, `checkpoint`'s hooks."""
+    with ExitStack() as stack:
+        stack.enter_context(checking())
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(effects.switched(None))
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+            hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+            stack.enter_context(hooks)
+        yield
+
+
+def _storage(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _refuse_unusual(name: str, value: Any) -> None:
+    if isinstance(value, Tensor):
+        problem = limits.unusual(name, value)
+        if problem or closeness.overruns(value):
+            raise Unchecked(problem or f"the memory of {name} has been freed")
+    elif not isinstance(value, _PLAIN) and "distributed" not in type(value).__module__:
+        raise Unchecked(f"{name} is a {type(value).__name__}, which cannot be copied")
+
+
+class Reference:
+    def __init__(self, survey: Survey, inputs: Sequence[Any]) -> None:
+        """It is made before the real call, whose `inputs` these are."""
+        for name, value in zip(survey.names, inputs, strict=True):
+            _refuse_unusual(name, value)
+        self._survey = survey
+        self.draws: Draws | None = None
+        self.tape = effects.Tape() if survey.needs_tape else None
+        self._grad = torch.is_grad_enabled()
+        kinds = filter(torch.amp.is_autocast_available, {d.type for d in survey.devices})
+        self._autocast = [
+            (k, torch.get_autocast_dtype(k), torch.is_autocast_enabled(k)) for k in kinds
+        ]
+        self._generators = state.default_generators(survey.devices)
+        self._states = [generator.get_state() for generator in self._generators]
+        self._lent = self._to_borrow(inputs)
+        borrowed = [
+            t for t in tensors(inputs) if _storage(t) in self._lent and not t.is_inference()
+        ]
+        self._versions = [(tensor.detach(), tensor._version) for tensor in borrowed]
+        self._need_room(inputs, copies=2)
+        self.inputs = self._copied(inputs, Copier(lent=self._lent))
+
+    def _to_borrow(self, inputs: Sequence[Any]) -> set[int]:
+        """The storages that are only read, and dear to copy: weights, and data around a batch."""
+        has_statistics = any("_norm" in name for name in self._survey.called)
+        verdicts: dict[int, bool] = {}
+        for tensor, may_write in zip(inputs, self._survey.may_write, strict=True):
+            if isinstance(tensor, Tensor):
+                is_part = tensor.untyped_storage().nbytes() > max(2 * tensor.nbytes, 2**20)
+                is_dear = is_part or isinstance(tensor, torch.nn.Parameter)
+                may_write |= has_statistics and tensor.dim() < 2 and not tensor.requires_grad
+                verdicts[_storage(tensor)] = (
+                    verdicts.get(_storage(tensor), True) and is_dear and not may_write
+                )
+        return {storage for storage, lent in verdicts.items() if lent}
+
+    def _need_room(
+        self, inputs: Sequence[Any], copies: int, widen: torch.dtype | None = None
+    ) -> None:
+        found, sizes = tensors(inputs), self._survey.sizes
+        storages = {_storage(t): t.untyped_storage().nbytes() for t in found}
+        copied = sum(size for key, size in storages.items() if widen or key not in self._lent)
+        gradients = sum(t.nbytes for t in found if t.requires_grad and self._grad)
+        computed = sum(sizes) if gradients else 3 * max(sizes, default=0)
+        device = max(self._survey.devices, key=lambda each: each.type == "cuda")
+        size = (copies * copied + gradients + computed) * (widen.itemsize // 2 if widen else 1)
+        limits.need_room(size // 2, device, "an eager run of it")
+
+    @staticmethod
+    def _copied(inputs: Sequence[Any], copier: Copier) -> list[Any]:
+        return [copier(value) if isinstance(value, Tensor) else value for value in inputs]
+
+    def has_drawn(self) -> bool:
+        """Whether a generator has moved on since before the call."""
+        pairs = zip(self._generators, self._states, strict=True)
+        return not all(torch.equal(generator.get_state(), before) for generator, before in pairs)
+
+    @contextmanager
+    def as_then(self) -> Iterator[None]:
+        """Grad mode and autocast as they were at the call."""
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self._grad))
+            for kind, dtype, enabled in self._autocast:
+                stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
+            yield
+
+    def shown_by(self, inputs: Sequence[Any], result: Any) -> Run:
+        """The run that a call has made, but for the inputs that both sides share."""
+        named = {
+            n: t for n, t in zip(self._survey.names, inputs, strict=True) if isinstance(t, Tensor)
+        }
+        run = Run.of(named, result)
+        has_windows = any("as_strided" in name for name in self._survey.called)
+        for (name, tensor), kept in zip(named.items(), tensors(self.inputs), strict=True):
+            if _storage(kept) in self._lent:
+                del run.values["mutation", name]
+            elif has_windows and tensor.untyped_storage().nbytes() > tensor.nbytes:
+                whole = tensor.new_empty(0).set_(tensor.untyped_storage())
+                run.values["mutation", f"the memory around {name}"] = whole
+        return run
+
+    def run(
+        self,
+        widen: torch.dtype | None = None,
+        seeds: dict[str, Tensor] | None = None,
+        wanted: Collection[str] = (),
+        reseed: bool = False,
+        taped: bool = True,
+    ) -> Run:
+        """With `seeds`, the gradients of these results, it gives those of the `wanted` inputs."""
+        if any(t._version != version or closeness.overruns(t) for t, version in self._versions):
+            raise Unchecked("a parameter or an input has changed since the call")
+        self._need_room(self.inputs, copies=1, widen=widen)
+        copier = Copier(widen, self._lent)
+        inputs = self._copied(self.inputs, copier)
+        player = (
+            effects.Player(self.tape if taped else effects.Tape(), widen) if self.tape else None
+        )
+        with (
+            state.generators_kept(self._generators),
+            effects.switched(player),
+            self._observed(player),
+        ):
+            for generator, before in zip(self._generators, self._states, strict=True):
+                generator.manual_seed(1) if reseed else generator.set_state(before)
+            with self.as_then(), Widened(copier) if widen else nullcontext(), _failing_in_eager():
+                result = self._survey.captured.gm(*inputs)
+            run = self.shown_by(inputs, result)
+            if seeds is not None:
+                named = dict(zip(self._survey.names, inputs, strict=True))
+                leaves = {name: copier.leaves[id(named[name])] for name in wanted}
+                with _failing_in_eager():
+                    run = _backward({**named, **run.outputs}, seeds, leaves)
+        run.values.update({("values", n): t for n, t in player.arguments.items()} if player else {})
+        return run.detached()
+
+    def _observed(self, player: effects.Player | None) -> Any:
+        if self.draws:
+            self.draws.rewind()
+
+        def on_call(op: Any, args: Any, kwargs: Any) -> Any:
+            for stand_in in (player and player.play, self.draws and self.draws.draw):
+                if stand_in and (result := stand_in(op, args, kwargs)) is not NotImplemented:
+                    return result
+            if not (player and is_custom(op)):
+                return op(*args, **kwargs)
+            device = next((t.device.type for t in tensors((args, kwargs))), "cpu")
+            with Observer(on_call):  # so that a collective inside it is stopped
+                return op._op_dk(getattr(torch.DispatchKey, device.upper()), *args, **kwargs)
+
+        return Observer(on_call) if player or self.draws else nullcontext()
+
+    def judge(self, **how: Any) -> Judge:
+        tf32 = may_use_tf32(self._survey.devices, self._survey.called)
+        scale = closeness.scale_of(tensors(self.inputs))
+        return Judge(lambda dtype: self.run(dtype, **how), self._survey.dtypes, tf32, scale)
+
+    def put_back(self, inputs: Sequence[Any]) -> None:
+        """Undo the real call's writes to its inputs."""
+        for real, kept in zip(tensors(inputs), tensors(self.inputs), strict=True):
+            now, before = memory_of(real), memory_of(kept)
+            if now.shape == before.shape and not torch.equal(now, before):
+                now.copy_(before)
+
+
+@contextmanager
+def _failing_in_eager() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, Unchecked) or limits.is_out_of_memory(error):
+            raise
+        raise Unchecked(f"it fails in eager: {brief(error)}") from error
+
+
+def _backward(results: dict[str, Any], seeds: dict[str, Tensor], leaves: dict[str, Tensor]) -> Run:
+    ends = {name: results[name] for name in seeds if results[name].requires_grad}
+    given = [seeds[name].to(end.dtype) for name, end in ends.items()]
+    found: Any = [None] * len(leaves)
+    if ends:
+        found = torch.autograd.grad([*ends.values()], [*leaves.values()], given, allow_unused=True)
+    return gradients_of(dict(zip(leaves, found, strict=True)), leaves)
+
+
+def gradients_of(found: dict[str, Tensor | None], like: dict[str, Tensor]) -> Run:
+    """One that is None counts as zeros."""
+    run = Run()
+    for name, grad in found.items():
+        zeros = like[name].new_zeros(()).expand(like[name].shape)
+        run.values["gradient", f"the gradient of {name}"] = (
+            zeros if grad is None else grad.to_dense()
+        )
+    return run

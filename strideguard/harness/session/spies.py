@@ -1,0 +1,87 @@
+"""Sees the calls that Python makes of ops that are not ATen's, and of no others.
+
+A spy stands in the op's own slot for its C++ function, so it costs other ops nothing, and costs
+its own op nothing once it has stepped out again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.jit import _builtins
+
+from ...patches._infra.edit import Edit, Function
+from ...patches._infra.operators import is_custom_namespace
+
+OnCall = Callable[["Spy", tuple[Any, ...], dict[str, Any]], Any]
+_spies: dict[int, Spy] = {}  # by the id of the function; TorchScript remembers a spy's own id
+
+
+class Spy:
+    def __init__(self, op: Any, on_call: OnCall) -> None:
+        self.op, self.real, self.on_call = op, op._op, on_call
+        self.quiet = 0  # calls in a row that have brought nothing new
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        prior = torch._C._dynamo.eval_frame.set_eval_frame(None)
+        try:
+            return self.on_call(self, args, kwargs)
+        finally:
+            torch._C._dynamo.eval_frame.set_eval_frame(prior)
+
+    def __hash__(self) -> int:  # which is the op's
+        return hash(self.real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.real, name)
+
+    def step_in(self) -> None:
+        self.quiet = 0
+        if self.op._op is self.real:
+            self.op._op = self
+
+    def step_out(self) -> None:
+        if self.op._op is self:
+            self.op._op = self.real
+
+
+def _place(op: Any, on_call: OnCall) -> None:
+    name = op._name if isinstance(op, OpOverload) else op._qualified_op_name
+    namespace = name.partition("::")[0]
+    if isinstance(op._op, Spy) or not (is_custom_namespace(namespace) or "c10d" in namespace):
+        return
+    spy = _spies.get(id(op._op)) or _spies.setdefault(id(op._op), Spy(op, on_call))
+    if isinstance(op, OpOverloadPacket):
+        _builtins._register_builtin(spy, name)
+    spy.step_in()
+
+
+def post(edit: Edit, on_call: OnCall) -> None:
+    """On every such op that there is, and, while the edit holds, on each new one."""
+
+    def made(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(op, *args, **kwargs)
+        _place(op, on_call)
+
+    edit.wrap(OpOverload, "__init__", made)
+    edit.wrap(OpOverloadPacket, "__init__", made)
+    edit.wrap(torch._ops, "_refresh_packet", made)
+    for namespace in list(vars(torch.ops).values()):
+        for packet in list(getattr(namespace, "__dict__", {}).values()):
+            for op in [packet, *vars(packet).values()] if type(packet) is OpOverloadPacket else ():
+                if isinstance(op, (OpOverload, OpOverloadPacket)):
+                    _place(op, on_call)
+
+
+def recall() -> None:
+    """Those that have stepped out step in again."""
+    for spy in list(_spies.values()):
+        spy.step_in()
+
+
+def withdraw() -> None:
+    for spy in list(_spies.values()):
+        spy.step_out()

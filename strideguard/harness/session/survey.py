@@ -1,0 +1,149 @@
+"""What can be told of a graph from its trace, before any call."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from ...activation import registry
+from ...patches._infra import lines
+from ...patches._infra.operators import is_custom_namespace
+from ...patches._strides.examples import example
+from ...patches._strides.layouts import is_strided
+from ..compiled.graphs import Captured, name_of, source_of, value_of
+from ..compiled.setting import Setting
+from . import effects, ranks
+
+_OWN_MODULES = ("torch", "_operator", "builtins", "math")
+# These can write to an input without raising its version.
+_UNSEEN_WRITES = re.compile(r"triton_kernel|data_attr|\bset_$|setattr|resize")
+
+
+def _is_opaque(target: Any) -> bool:
+    """Whether it is code of the user's or of a library."""
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return is_custom_namespace(str(target).partition(".")[0])
+    module = getattr(target, "__module__", None) or "torch"
+    return not isinstance(target, str) and module.partition(".")[0] not in _OWN_MODULES
+
+
+def _name(placeholder: Node) -> str:
+    """As the user would write it."""
+    source = getattr(placeholder.meta.pop("grapharg", None), "source", None)
+    text = (
+        re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source.name)
+        if source
+        else ""
+    )
+    return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text) or placeholder.name
+
+
+def _is_written(fake: Any) -> bool:
+    return isinstance(fake, Tensor) and (fake.is_inference() or fake._version > 0)
+
+
+class Backend:
+    """The compiler behind Dynamo's wrappers of it."""
+
+    def __init__(self, compiler: Any) -> None:
+        while inner := getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(
+            getattr(compiler, "__self__", None),
+            "backend_compile_fn",
+            None,  # DDP's
+        ):
+            compiler = inner
+        function = getattr(compiler, "compiler_fn", compiler)
+        self.name = getattr(compiler, "compiler_name", None) or getattr(compiler, "__name__", "")
+        self.config = (
+            dict(compiler.config) if self.name == "inductor" and hasattr(compiler, "config") else {}
+        )
+        for_debugging = getattr(function, "__module__", "") == "torch._dynamo.backends.debugging"
+        self.is_eager = for_debugging and not self.name.startswith("aot_")
+
+
+class Survey:
+    def __init__(self, gm: GraphModule, backend: Backend) -> None:
+        self.captured = captured = Captured.of(gm)  # before the backend rewrites it
+        graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
+        calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+        inputs = captured.gm.graph.find_nodes(op="placeholder")
+        self.names = list(map(_name, inputs))
+        self.fakes = list(map(value_of, inputs))
+        self.where = next(filter(None, map(source_of, captured.steps)), None) or lines.here()
+        self.called = set(map(name_of, calls))
+        self.is_opaque = any(_is_opaque(node.target) for node in calls)
+        self.has_effects = any(effects.is_effectful(node.target) for node in calls)
+        unseen = (
+            self.is_opaque
+            or any(map(_UNSEEN_WRITES.search, self.called))
+            or any(node.target is getattr and node.args[1] == "data" for node in calls)
+        )
+        self.may_write = [unseen or _is_written(fake) for fake in self.fakes]
+        self.obstacle = _obstacle(gm, calls)
+        values = [
+            value for graph in graphs for n in graph.nodes for value in tree_leaves(value_of(n))
+        ]
+        self._values: list[Tensor] = list(filter(is_strided, values))
+        self.dtypes = {value.dtype for value in self._values}
+        self.devices = {value.device for value in self._values}
+        self._read(backend)
+
+    def _read(self, backend: Backend) -> None:
+        """The settings of the compile, which may hold only while it lasts."""
+        inductor = torch._inductor.config
+        changed = {
+            key: inductor_value
+            for key, inductor_value in inductor._get_dict(skip_default=True).items()
+        }
+        config = {**changed, **backend.config}
+        self.by_inductor = backend.name == "inductor"
+        self.is_padded = bool(config.get("pad_outputs"))
+        self.draws_itself = self.by_inductor and not config.get("fallback_random")
+        self.by_triton = config.get("cpu_backend") == "triton"
+        on_gpu = any(device.type == "cuda" for device in self.devices)
+        self.has_cuda_graphs = on_gpu and bool(config.get("triton.cudagraphs"))
+        plain = {k: v for k, v in config.items() if isinstance(v, (bool, int, float, str))}
+        plain.pop("triton.cudagraphs", None)  # a new CUDA graph would free the results of others
+        is_known = backend.name in torch._dynamo.list_backends(exclude_tags=())
+        self.setting = (
+            Setting(registry.wanted(), config=plain, backend=backend.name) if is_known else None
+        )
+
+    @property
+    def needs_tape(self) -> bool:
+        return self.has_effects or (self.is_opaque and ranks.has_peers())
+
+    @functools.cached_property
+    def sizes(self) -> list[int]:
+        """The bytes of each tensor that it computes, at the sizes that it was traced for."""
+        inputs = set(map(id, self.fakes))
+        made = (v for v in self._values if id(v) not in inputs and not v._is_view())
+        return [example([value.numel()], guess=8)[0] * value.itemsize for value in made]
+
+    def source_of(self, name: str | None) -> str | None:
+        """The line that computes this output, or else the graph's first."""
+        results = self.captured.gm.graph.output_node().args[0]
+        position = re.match(r"output\[(\d+)\]", name or "")
+        node = results[int(position[1])] if position else None
+        return (source_of(node) if isinstance(node, Node) else None) or self.where
+
+
+def _obstacle(gm: GraphModule, calls: list[Node]) -> str | None:
+    for node in calls:
+        if node.op == "call_module":
+            return f"it calls the module {node.target}, whose state is not among its inputs"
+        if isinstance(node.target, torch._ops.HigherOrderOperator) and effects.is_effectful(
+            node.target
+        ):
+            return f"{node.target} has effects, which would happen again"
+    for node in gm.graph.find_nodes(op="get_attr"):
+        fake = value_of(node)
+        if _is_written(fake) or (getattr(fake, "requires_grad", False) and torch.is_grad_enabled()):
+            return f"it updates or trains {node.target}, which is not among its inputs"
+    return None
