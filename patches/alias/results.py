@@ -10,10 +10,12 @@ https://github.com/pytorch/pytorch/issues/195451
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
 from .._hooks.observers import argument, fake_of, set_value
@@ -31,12 +33,23 @@ def _results(graph: Graph) -> list[Node]:
     return found
 
 
-def _homes(graph: Graph, with_writes: bool) -> list[Node]:
+def _owner_in_eager(node: Node) -> Node:
+    """An op that makes a new tensor may have been decomposed into nothing but views."""
+    *views, home = chain(node)
+    for view in views if is_input(home) else ():
+        op = view.meta.get("original_aten")
+        is_fresh = isinstance(op, OpOverload) and not any(r.alias_info for r in op._schema.returns)
+        if is_fresh and "unsafe" not in str(op) and not _is_backward(view):
+            return view
+    return home
+
+
+def _homes(graph: Graph, with_writes: bool, home_of: Callable[[Node], Node] = owner) -> list[Node]:
     """For each result, the owner of its memory. An input's new value can count as that input."""
     writes = input_writes(graph) if with_writes else []
     sources = ((owner(argument(write, 1)), argument(write, 0)) for write in writes)
     inputs = {source: target for source, target in sources if not is_input(source)}
-    return [inputs.get(home, home) for home in map(owner, _results(graph))]
+    return [inputs.get(home, home) for home in map(home_of, _results(graph))]
 
 
 def _is_backward(node: Node) -> bool:
@@ -66,7 +79,7 @@ def _parted(results: list[Node], like: Any, early: bool) -> list[Node]:
 
 
 def _keep_apart(graph: Graph, joint: bool) -> Repair:
-    before = _homes(graph, with_writes=True)
+    before = _homes(graph, with_writes=True, home_of=_owner_in_eager if joint else owner)
     values = {home: home.meta.get("val") for home in before}
     saved = _needed_by_backward(graph) if joint else set()
 

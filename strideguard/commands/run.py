@@ -67,7 +67,9 @@ def main(options: argparse.Namespace) -> int:
     name = sys.argv[0]
     on_fault = os.environ[watching.VARIABLE] = watching.asked_for() or "warn"
     job.begin()
-    session = Session(interpret=options.interpret, sweeps=True, raises=on_fault == "raise")
+    session = Session(
+        interpret=options.interpret, sweeps=True, raises=on_fault == "raise", known=summary.known
+    )
     end = monitor.start(session)
     status = _exit_status(start)
     end()

@@ -124,6 +124,10 @@ def slice_scatter_on_a_slice(x, y):
     return (x @ y)[:, ::2].slice_scatter(y[:2, :3], 0, 1, 3)
 
 
+def shuffle_that_moves_nothing(x, y):
+    return nn.functional.channel_shuffle(x.view(2, 2, 3, 3), 2)[1:]
+
+
 def fill_through_expand(x, y):
     x[0].expand(3, -1).fill_(7.0)
 
@@ -155,7 +159,7 @@ def data_of_another_layout(x, y):
         *(fill_through_expand, one_row_of_an_expand, masked_fill_through_expand),
         *(scatter_on_a_broadcast, data_of_another_layout),
         *(scatter_on_a_slice, scatter_on_a_slice_for_an_op, slice_scatter_on_a_slice),
-        *(scatter_after_a_copy_of_itself, scatter_before_a_transpose),
+        *(scatter_after_a_copy_of_itself, scatter_before_a_transpose, shuffle_that_moves_nothing),
     ],
 )
 def test_values_and_shared_memory_are_eagers(fn, device):

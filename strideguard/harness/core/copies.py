@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,8 +22,30 @@ def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
     return copy
 
 
-def is_narrower(dtype: torch.dtype, than: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize < than.itemsize
+class Variation(NamedTuple):
+    """Of the values that a run starts from, to learn how much its rounding is worth."""
+
+    widen: torch.dtype | None = None  # what narrower floats become
+    shake: float = 0  # how far each value is moved, relative to itself
+    seed: int = 0
+
+    def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
+        is_narrow = self.widen and dtype.is_floating_point and dtype.itemsize < self.widen.itemsize
+        return self.widen if self.widen and is_narrow else dtype
+
+    def shaken(self, values: Tensor) -> Tensor:
+        """Whole numbers stay, since they may be masks or counts."""
+        if not self.shake:
+            return values
+        generator = torch.Generator(values.device).manual_seed(self.seed)
+        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        factors = torch.empty_like(wide).uniform_(
+            1 - self.shake, 1 + self.shake, generator=generator
+        )
+        return torch.where(wide == wide.round(), wide, wide * factors).to(values.dtype)
+
+
+PLAIN = Variation()
 
 
 def _over(storage: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -57,9 +79,9 @@ class _NoLeaf(torch.autograd.Function):
 class Copier:
     """Copies tensors with their strides, offsets, and the memory that they share."""
 
-    def __init__(self, widen: torch.dtype | None = None, lent: Collection[int] = ()) -> None:
-        """Narrower floats become `widen`. The storages whose `_cdata` is `lent` are not copied."""
-        self.widen, self._lent = widen, lent
+    def __init__(self, vary: Variation = PLAIN, lent: Collection[int] = ()) -> None:
+        """The storages whose `_cdata` is `lent` are not copied, unless they are varied."""
+        self.vary, self._lent = vary, lent
         self.leaves: dict[int, Tensor] = {}  # by the id of the copy
         self._storages: dict[tuple[int, Any], Any] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
@@ -70,18 +92,18 @@ class Copier:
         return self._copies[id(tensor)][1]
 
     def _copy(self, tensor: Tensor) -> Tensor:
-        dtype = self.widen if self.widen and is_narrower(tensor.dtype, self.widen) else tensor.dtype
+        dtype = self.vary.dtype_for(tensor.dtype)
         if _is_plain_view(tensor):  # the compiler treats views of one base in a way of its own
             place = tensor.shape, tensor.stride(), tensor.storage_offset()
             return self(tensor._base).as_strided(*place)  # type: ignore[arg-type]
         storage = tensor.untyped_storage()
-        same = dtype == tensor.dtype
+        same = dtype == tensor.dtype and not (self.vary.shake and tensor.is_floating_point())
         key = (storage._cdata, None if same else tensor.dtype)
         if key not in self._storages and same:
             self._storages[key] = storage if storage._cdata in self._lent else storage.clone()
         elif key not in self._storages:
             whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-            self._storages[key] = whole.to(dtype).untyped_storage()
+            self._storages[key] = self.vary.shaken(whole.to(dtype)).untyped_storage()
         leaf = copy = _over(self._storages[key], tensor, dtype)
         if isinstance(tensor, torch.nn.Parameter):
             leaf = copy = torch.nn.Parameter(copy, tensor.requires_grad)

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from ...patches._infra.edit import Edit
-from .copies import Copier, is_narrower
+from .copies import Copier
 
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 
@@ -23,10 +23,10 @@ class Widened(TorchFunctionMode):
 
     def __init__(self, copier: Copier) -> None:
         super().__init__()
-        self.copier, self.dtype = copier, copier.widen or torch.float64
+        self.copier, self.dtype = copier, copier.vary.widen or torch.float64
 
     def _is_narrow(self, dtype: torch.dtype) -> bool:
-        return is_narrower(dtype, self.dtype) and dtype.itemsize > 1  # float8 is meant to round
+        return self.copier.vary.dtype_for(dtype) != dtype and dtype.itemsize > 1  # float8 is meant
 
     def stand_in(self, tensor: Tensor) -> Tensor:
         """What the program has used in place of this tensor from outside."""

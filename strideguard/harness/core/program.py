@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from . import closeness, state
 from .calls import Call, named_inputs
-from .copies import Copier, copied
+from .copies import PLAIN, Copier, Variation, copied
 from .dynamo_state import really_eager
 from .limits import release
 from .modes import Widened
@@ -84,9 +84,9 @@ class Program:
     def _outsiders(self, found: Any) -> dict[str, Tensor]:
         return {self._held.names.get(id(t), f"outside tensor {n}"): t for n, t in enumerate(found)}
 
-    def run(self, fn: Callable[..., Any], seed: int = 0, widen: torch.dtype | None = None) -> Run:
+    def run(self, fn: Callable[..., Any], seed: int = 0, vary: Variation = PLAIN) -> Run:
         release(self.call)
-        copier = Copier(widen)
+        copier, widen = Copier(vary), vary.widen
         call = map_tensors(copier, self.call)
         with self._fresh(seed):
             scope = Widened(copier)
@@ -111,20 +111,20 @@ class Program:
                 if tensor.untyped_storage()._cdata in self.watch.written:
                     run.values["values", name] = Copier()(tensor)
             for (name, copy), original in zip(inputs.items(), tensors(self.call), strict=True):
-                if not widen and torch.equal(memory_of(copy), memory_of(original)):
+                if vary == PLAIN and torch.equal(memory_of(copy), memory_of(original)):
                     run.values["mutation", name] = original
             run.values.update({("mutation", n): t.detach().clone() for n, t in written.items()})
             for name, grad in zip(leaves, grads, strict=False):
                 run.values["gradient", f"the gradient of {name}"] = grad.to_dense()
         return run.detached()
 
-    def eager(self, seed: int = 0, widen: torch.dtype | None = None) -> Run:
+    def eager(self, seed: int = 0, vary: Variation = PLAIN) -> Run:
         with really_eager():
-            return self.run(self.fn, seed, widen)
+            return self.run(self.fn, seed, vary)
 
     def _judge(self) -> Judge:
-        widened, scale = functools.partial(self.eager, 0), closeness.scale_of(tensors(self.call))
-        return Judge(widened, self.watch.dtypes, self.watch.uses_tf32, scale)
+        rerun, scale = functools.partial(self.eager, 0), closeness.scale_of(tensors(self.call))
+        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale)
 
     def differences(self, want: Run, got: Run, ignore: Any = ()) -> Iterator[Fault]:
         return self._judge().differences(want, got, ignore)

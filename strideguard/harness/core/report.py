@@ -16,6 +16,7 @@ from ...patches._strides.formats import channels_last_order
 from ...patches._strides.layouts import agree, dense
 
 FORMAT = 1
+KINDS = ("values", "gradient", "mutation", "strides", "aliasing", "fake", "crash", "hang")
 YOUR_FAKE, YOUR_KERNEL, TORCH = "your fake", "your kernel", "torch"
 
 
@@ -66,7 +67,7 @@ class Layout:
 class Fault:
     """One way in which the program, or an op, does not do what eager does."""
 
-    kind: str  # values, gradient, mutation, strides, aliasing, fake, crash or hang
+    kind: str  # one of KINDS
     message: str
     op: str | None = None
     argument: str | None = None

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...patches._strides.layouts import is_strided
 from . import closeness
+from .copies import Variation
 from .errors import Unchecked
 from .limits import is_out_of_memory
 from .report import Fault, Layout, brief
@@ -21,6 +22,7 @@ from .trees import named_leaves
 Key = tuple[str, str]  # the kind of fault, and a name
 _EXACT = (type(None), bool, int, str, bytes, enum.Enum, range)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+_FEW, _SHAKES, _HALF = 64, 6, closeness.tolerance([torch.float16])
 
 
 @dataclass
@@ -71,39 +73,50 @@ class Judge:
 
     def __init__(
         self,
-        widened: Callable[[torch.dtype], Run],
+        rerun: Callable[[Variation], Run],
         dtypes: Collection[torch.dtype],
         uses_tf32: bool,
         scale: float,
     ) -> None:
         """`dtypes` are all that the program computes in, and `scale` is the size of its inputs."""
-        self._widened, self._scale = widened, scale
+        self._rerun, self._scale = rerun, scale
         self._tf32 = [torch.float16] * uses_tf32  # which has the same 10 bits
         self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
         has_halves = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
         self._wider = [*[torch.float32] * has_halves, torch.float64]  # the cheaper one first
-        self._runs: dict[torch.dtype, Run] = {}
+        self._runs: dict[Variation, Run] = {}
 
-    def _exact(self, key: Key, dtype: torch.dtype) -> Tensor | None:
-        if dtype not in self._runs:
+    def _value(self, key: Key, vary: Variation) -> Tensor | None:
+        if vary not in self._runs:
             try:
-                self._runs[dtype] = self._widened(dtype)
+                self._runs[vary] = self._rerun(vary)
             except Exception as error:
                 if is_out_of_memory(error):
-                    why = f"its rounding is judged in {dtype}, which does not fit in memory"
+                    why = "the run that its rounding is judged by does not fit in memory"
                     raise Unchecked(f"{why}: {brief(error)}") from error
-                self._runs[dtype] = Run()  # not every op has a kernel for it
-        return self._runs[dtype].values.get(key)
+                self._runs[vary] = Run()  # not every op has a kernel for a wider type
+        return self._runs[vary].values.get(key)
 
     def _difference(self, key: Key, got: Tensor, want: Tensor) -> str | None:
         tol = closeness.tolerance([want.dtype, *self._tf32])
-        for dtype in self._wider:
-            exact = functools.partial(self._exact, key, dtype)
-            if not (how := closeness.difference(got, want, tol, exact, self._scale, self.coarsest)):
+
+        def against(eager: Tensor, wide: torch.dtype) -> str | None:
+            exact = functools.partial(self._value, key, Variation(wide))
+            return closeness.difference(got, eager, tol, exact, self._scale, self.coarsest)
+
+        for wide in self._wider:
+            if not (how := against(want, wide)):
                 return None
-        if any(run.values for run in self._runs.values()):
-            return how
-        return closeness.difference(got, want, max(tol, self.coarsest))
+        wider = [vary.widen for vary, run in self._runs.items() if vary.widen and run.values]
+        if not wider:
+            return closeness.difference(got, want, max(tol, self.coarsest))
+        # Of a loss, or a few values, eager's one error says little: it may just have been lucky.
+        is_few = want.numel() <= _FEW and want.is_floating_point()
+        for seed in range(_SHAKES) if is_few and self.coarsest >= _HALF else ():
+            other = self._value(key, Variation(shake=self.coarsest / 4, seed=seed))
+            if other is not None and other.shape == want.shape and not against(other, wider[-1]):
+                return None
+        return how
 
     def differences(self, want: Run, got: Run, ignore: Collection[Any] = ()) -> Iterator[Fault]:
         """How `got` departs from eager's run `want`. `ignore` holds kinds, and keys of values."""

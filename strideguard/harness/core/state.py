@@ -18,7 +18,7 @@ from ...patches._strides.layouts import is_strided
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
     storage = tensor.untyped_storage()._cdata
-    return storage, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+    return storage, tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 class Places:

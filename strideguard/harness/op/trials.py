@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..core import closeness, fakes, repro, schema, source, state
-from ..core.copies import Copier
+from ..core.copies import Copier, Variation
 from ..core.errors import Unchecked
 from ..core.layouts import GIVEN, derive, layout_for
 from ..core.limits import is_out_of_memory
@@ -86,7 +86,7 @@ class _Trial:
         self.notes: list[str] = []
 
     def _run(self, dense: bool, seed: int = 0, widen: torch.dtype | None = None) -> _Run:
-        copier, names = Copier(widen), iter(self.plan.names)
+        copier, names = Copier(Variation(widen)), iter(self.plan.names)
 
         def fresh(tensor: Tensor) -> Tensor:
             grad = next(names) not in self.plan.written and tensor.requires_grad

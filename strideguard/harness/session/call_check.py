@@ -28,7 +28,9 @@ class History:
 
     subject: str
     faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
-    draws_as_eager: bool = False
+    # How compiled code may have drawn its random numbers, the likeliest way first: as `Draws` does
+    # with or without rounding, or, for None, by ATen's kernels.
+    guesses: list[bool | None] = dataclasses.field(default_factory=lambda: [True, False, None])
     twin: list[Fault] | str | None = None  # its differences, or why there is none
 
 
@@ -70,7 +72,7 @@ class CallCheck:
         self.session.count(compiled_calls=is_whole or bool(fault))
         if fault:
             report = self._found(fault)
-            if self.session.raises:
+            if self.session.stops_at(report):
                 self.reference.put_back(inputs)
                 raise LayoutError(report)
         elif tap and torch._dynamo.config.compiled_autograd:
@@ -94,7 +96,7 @@ class CallCheck:
         self.session.count(backward_calls=is_whole or bool(fault))
         if fault:
             report = self._found(fault)
-            if self.session.raises:
+            if self.session.stops_at(report):
                 raise LayoutError(report)
 
     def _differences(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
@@ -102,24 +104,28 @@ class CallCheck:
         ignore = {"strides"} if self.survey.is_padded else set()
         return list(self.reference.judge(**how).differences(want, got, ignore)), want
 
+    def _guessing(self, got: Run) -> tuple[list[Fault], Run]:
+        """The differences under the guess that leaves none, or else under the likeliest."""
+        guesses, failed = self.history.guesses, None
+        for guess in guesses[: 1 if self.history.twin is not None else None]:
+            draws = None if guess is None else Draws(self.survey.by_triton, guess)
+            self.reference.draws = draws
+            faults, want = self._differences(got)
+            if not faults:
+                guesses.sort(key=lambda each: each is not guess)
+                return faults, want
+            failed = failed or (draws, faults, want)
+        assert failed
+        self.reference.draws, faults, want = failed
+        return faults, want
+
     def _first_fault(self, got: Run, **how: Any) -> tuple[Fault | None, bool]:
         """And whether all of the run could be compared."""
-        reference, history = self.reference, self.history
+        reference = self.reference
         if reference.tape:
             got.values.update({("values", n): t for n, t in reference.tape.arguments().items()})
-        is_forward = not how
-        if (
-            is_forward
-            and self._is_random
-            and self.survey.draws_itself
-            and not history.draws_as_eager
-        ):
-            reference.draws = Draws(self.survey.by_triton)
-        faults, want = self._differences(got, **how)
-        if faults and is_forward and reference.draws:  # Inductor leaves some random ops to ATen
-            draws, reference.draws = reference.draws, None
-            history.draws_as_eager = not self._differences(got)[0]
-            faults, reference.draws = ([], None) if history.draws_as_eager else (faults, draws)
+        guesses = not how and self._is_random and self.survey.draws_itself
+        faults, want = self._guessing(got) if guesses else self._differences(got, **how)
         if not faults:
             return None, True
         varying = reference.judge().varying(want, reference.run(reseed=True, **how))

@@ -52,8 +52,9 @@ def uniform(seed: int, length: int, device: torch.device, by_triton: bool) -> Te
 class Draws:
     """Those of one call. `rewind` comes before each eager run of it."""
 
-    def __init__(self, by_triton: bool) -> None:
-        self._by_triton = by_triton  # on a CPU too
+    def __init__(self, by_triton: bool, rounds: bool) -> None:
+        """`by_triton` on a CPU too. With `rounds`, a probability has the tensor's precision."""
+        self._by_triton, self._rounds = by_triton, rounds
         self._masks: dict[tuple[torch.device, int], Tensor] = {}
         self.rewind()
 
@@ -79,7 +80,8 @@ class Draws:
     def _kept(self, tensor: Tensor, p: float) -> Tensor:
         key = tensor.device, self._next_seed(tensor.device)
         if key not in self._masks:
-            self._masks[key] = self._like(tensor, key[1]) > p
+            limit = float(torch.tensor(p, dtype=tensor.dtype, device="cpu")) if self._rounds else p
+            self._masks[key] = self._like(tensor, key[1]) > limit
         return self._masks[key]
 
     def draw(self, op: Any, args: Any, kwargs: Any) -> Any:

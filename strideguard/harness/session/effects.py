@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ..core.calls import Call, overload_of
-from ..core.copies import Copier
+from ..core.copies import Copier, Variation
 from ..core.errors import Unchecked
 from ..core.limits import unusual
 from ..core.trees import map_tensors, named_tensors, tensors
@@ -211,4 +211,4 @@ class Player:
         for key, value in entry.updated.items():
             for target, new in zip(tensors(named.get(key)), tensors(value), strict=True):
                 target.copy_(new)
-        return map_tensors(Copier(self._widen), entry.result)
+        return map_tensors(Copier(Variation(self._widen)), entry.result)

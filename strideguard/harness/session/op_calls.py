@@ -73,7 +73,7 @@ def _before(session: Session, spy: Spy, call: Call) -> Callable[[Any], None] | N
     key = *layouts, *offsets, str(session.options.layouts)
     reports = _reports.setdefault(session, collections.defaultdict(dict))[op]
     if key in reports:
-        spy.quiet *= not (session.raises and reports[key].faults)
+        spy.quiet *= not session.stops_at(reports[key])
         _conclude(session, reports[key])
     elif len(reports) >= session.options.op_calls:
         session.note(f"{op}, beyond its first {session.options.op_calls} distinct calls")
@@ -143,5 +143,5 @@ def _tell(session: Session, reports: dict[Any, Report], key: Any) -> None:
 
 def _conclude(session: Session, report: Report) -> None:
     session.keep(report)
-    if session.raises and report.faults:
+    if session.stops_at(report):
         raise LayoutError(report)

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ...patches._infra.operators import is_custom
 from ..core import closeness, limits, state
 from ..core.busy import checking
-from ..core.copies import Copier
+from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
 from ..core.modes import Widened
 from ..core.observer import Observer, may_use_tf32
@@ -139,7 +139,7 @@ class Reference:
 
     def run(
         self,
-        widen: torch.dtype | None = None,
+        vary: Variation = PLAIN,
         seeds: dict[str, Tensor] | None = None,
         wanted: Collection[str] = (),
         reseed: bool = False,
@@ -148,8 +148,8 @@ class Reference:
         """With `seeds`, the gradients of these results, it gives those of the `wanted` inputs."""
         if any(t._version != version or closeness.overruns(t) for t, version in self._versions):
             raise Unchecked("a parameter or an input has changed since the call")
+        copier, widen = Copier(vary, self._lent), vary.widen
         self._need_room(self.inputs, copies=1, widen=widen)
-        copier = Copier(widen, self._lent)
         inputs = self._copied(self.inputs, copier)
         player = (
             effects.Player(self.tape if taped else effects.Tape(), widen) if self.tape else None
@@ -191,7 +191,7 @@ class Reference:
     def judge(self, **how: Any) -> Judge:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         scale = closeness.scale_of(tensors(self.inputs))
-        return Judge(lambda dtype: self.run(dtype, **how), self._survey.dtypes, tf32, scale)
+        return Judge(lambda vary: self.run(vary, **how), self._survey.dtypes, tf32, scale)
 
     def put_back(self, inputs: Sequence[Any]) -> None:
         """Undo the real call's writes to its inputs."""

@@ -12,6 +12,7 @@ from ..core.limits import is_out_of_memory
 from ..core.report import Fault, LayoutError, Report, brief
 from . import ranks
 from .findings import Findings, Options
+from .known import KnownFailures
 
 _MOST_ECHOES = 3  # ranks that say in one line that they have met a fault too
 
@@ -23,6 +24,7 @@ class Session:
     sweeps: bool = False  # whether custom ops are also tried in other layouts
     tells: bool = True  # on standard error; pytest has its own place
     raises: bool = False
+    known: KnownFailures = dataclasses.field(default_factory=KnownFailures)
     had_inner: bool = False  # another session has stood in for it
     findings: Findings = dataclasses.field(default_factory=Findings)
     # Held only to update the findings: a check may wait for a thread that has its own to make.
@@ -59,7 +61,7 @@ class Session:
 
     def announce(self, subject: str, fault: Fault) -> bool:
         """Tell a new fault, in full if no other rank has. Returns whether none has."""
-        if not self.tells:
+        if not self.tells or self.known.reason_for(fault):
             return True
         place = ranks.place_among_finders(f"{subject} {fault.kind} {fault.op} {fault.argument}")
         if place == 1:
@@ -71,6 +73,9 @@ class Session:
             dataclasses.replace(self.findings, faults=[*self.findings.faults, fault]).to_dict()
         )
         return place == 1
+
+    def stops_at(self, report: Report) -> bool:
+        return self.raises and not all(map(self.known.reason_for, report.faults))
 
     def keep(self, report: Report) -> None:
         with self._lock:
