@@ -71,6 +71,11 @@ EXCUSES = [
         r"^crash: BackendCompilerFailed.*(modified by an inplace|specialized.*in wrapper$)",
         r"(?s)branch\(.*, (v\d+)\).*\n *\1[^\n=]*\w_\(",
     ),
+    Excuse(
+        "a package miscounts a fallback's arguments",
+        r"^crash: RuntimeError: Mismatch between ints consumed and num_ints",
+        r"index_add",
+    ),
     Excuse("terms cancel", f"^{ROUNDING}: "),
     Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
     Excuse(

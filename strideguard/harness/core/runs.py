@@ -30,6 +30,7 @@ class Run:
     values: dict[Key, Tensor] = field(default_factory=dict)
     plain: dict[str, Any] = field(default_factory=dict)  # results that are no tensors
     shares_with: dict[str, str] = field(default_factory=dict)
+    same_as: dict[str, str] = field(default_factory=dict)  # an earlier result, as an object
     not_compared: list[str] = field(default_factory=list)
 
     @classmethod
@@ -48,6 +49,8 @@ class Run:
                 run.not_compared.append(f"{name}, which is a {kind.removeprefix('torch.')}")
         run.values.update({("mutation", name): tensor for name, tensor in inputs.items()})
         run.shares_with = _sharing({**inputs, **outputs})
+        first: dict[int, str] = {}
+        run.same_as = {name: first.setdefault(id(t), name) for name, t in outputs.items()}
         return run
 
     @property

@@ -90,19 +90,35 @@ class CallCheck:
         with self.session.guarding(f"the gradients of {self.history.subject}"), aside():
             yield
 
-    def _backward(self, seeds: dict[str, Tensor], found: dict[str, Tensor | None]) -> None:
-        got = gradients_of(found, self._named(self.reference.inputs))
-        fault, is_whole = self._first_fault(got, seeds=seeds, wanted=list(found))
+    def _backward(
+        self, seeds: dict[str, Tensor], found: dict[str, Tensor | None], spoilt: list[str]
+    ) -> None:
+        fault: Fault | None
+        if spoilt:
+            is_whole, fault = (
+                True,
+                Fault("values", f"backward has overwritten {spoilt[0]}", argument=spoilt[0]),
+            )
+        else:
+            got = gradients_of(found, self._named(self.reference.inputs))
+            fault, is_whole = self._first_fault(got, seeds=seeds, wanted=list(found))
         self.session.count(backward_calls=is_whole or bool(fault))
-        if fault:
-            report = self._found(fault)
-            if self.session.stops_at(report):
-                raise LayoutError(report)
+        if fault and self.session.stops_at(report := self._found(fault)):
+            raise LayoutError(report)
 
     def _differences(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
         want = self.reference.run(**how)
-        ignore = {"strides"} if self.survey.is_padded else set()
-        return list(self.reference.judge(**how).differences(want, got, ignore)), want
+        faults = []
+        for fault in self.reference.judge(**how).differences(want, got):
+            if fault.kind == "strides" and fault.argument in self.survey.without_strides:
+                self._note(f"the strides of {fault.argument}, which in eager depend on the data")
+            elif fault.kind != "strides" or not self.survey.is_padded:
+                faults.append(fault)
+        for name, first in got.same_as.items():  # which `t_` or `resize_` would then both change
+            if want.same_as.get(name) != want.same_as.get(first):
+                message = f"{name} is the very tensor {first}, and in eager a view of it"
+                faults.append(Fault("aliasing", message, argument=name))
+        return faults, want
 
     def _guessing(self, got: Run) -> tuple[list[Fault], Run]:
         """The differences under the guess that leaves none, or else under the likeliest."""
@@ -179,7 +195,7 @@ class CallCheck:
 
     def _blame(self, fault: Fault, say: Any) -> None:
         say(f"looking for the guilty op, which takes compiles: at most {inquiry.SECONDS} s")
-        why = "a fresh compile of this call is right, so the fault depends on the calls before it"
+        why = "a fresh compile does not show the fault, which may depend on the calls before"
         try:
             for known in inquiry.blamed(fault, self.survey, self.reference, self.session.interpret):
                 if self.history.faults[fault.kind] is fault:

@@ -7,6 +7,7 @@ them see what comes in for the results and what goes out for the inputs, and cha
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -23,7 +24,8 @@ from . import effects, spies
 
 Slot = tuple[int, int]  # a node of the call by its number, and one of its results
 Route = str | Slot | None  # to an input, to another such node, or elsewhere
-Compare = Callable[[dict[str, Tensor], dict[str, Tensor | None]], None]
+# It is given the incoming gradients, the outgoing ones, and the results that have been overwritten.
+Compare = Callable[[dict[str, Tensor], dict[str, Tensor | None], list[str]], None]
 
 
 def _will_run(node: Any) -> bool:
@@ -41,6 +43,7 @@ class _Wave:
     inner: dict[Slot, Tensor] = field(default_factory=dict)
     found: dict[str, Tensor | None] = field(default_factory=dict)
     waiting: set[int] = field(default_factory=set)
+    results: dict[str, tuple[Tensor, Tensor]] | None = None  # their memory, now and before
     unasked: set[str] = field(default_factory=set)
     is_partial: bool = False  # some node is left out, since nobody asks for what lies behind it
 
@@ -52,6 +55,7 @@ class Tap:
         trained = {name: t for name, t in inputs.items() if t.requires_grad}
         self._entries = {(t.grad_fn or id(t), t.output_nr): n for n, t in trained.items()}
         self._first = torch.autograd._get_sequence_nr()
+        self._given = {tensor.untyped_storage()._cdata for tensor in inputs.values()}
         self._routes: list[list[Route]] = []
         self._ends: dict[Slot, str] = {}
         self._wave = _Wave()
@@ -80,6 +84,10 @@ class Tap:
             if isinstance(end := route(*edge), tuple):
                 self._ends.setdefault(end, name)
         self._inputs = list(entries.values())
+        storages = {name: tensor.untyped_storage() for name, tensor in results.items()}
+        self._results = {
+            n: weakref.ref(s) for n, s in storages.items() if s._cdata not in self._given
+        }
         self._checks: Any = tape, guard, compare
         for n, node in enumerate(nodes):
             self._routes.append([route(*edge) for edge in node.next_functions])
@@ -112,6 +120,13 @@ class Tap:
             self._step(functools.partial(self._go_out, n, outgoing))
 
     def _come_in(self, n: int, incoming: tuple[Tensor | None, ...]) -> None:
+        if self._wave.results is None:
+            alive = {name: s for name, ref in self._results.items() if (s := ref()) is not None}
+            now = {
+                n: torch.empty(0, dtype=torch.uint8, device=s.device).set_(s)
+                for n, s in alive.items()
+            }
+            self._wave.results = {name: (memory, memory.clone()) for name, memory in now.items()}
         for slot, total in enumerate(incoming):
             if total is None:
                 continue
@@ -155,5 +170,6 @@ class Tap:
                 if wave.is_partial
                 else [x for x in self._inputs if x not in wave.unasked]
             )
+            spoilt = [n for n, pair in (wave.results or {}).items() if not torch.equal(*pair)]
             if wave.seeds and names:
-                self._checks[2](wave.seeds, {name: wave.found.get(name) for name in names})
+                self._checks[2](wave.seeds, {name: wave.found.get(name) for name in names}, spoilt)

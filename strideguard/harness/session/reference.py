@@ -162,7 +162,7 @@ class Reference:
             for generator, before in zip(self._generators, self._states, strict=True):
                 generator.manual_seed(1) if reseed else generator.set_state(before)
             with self.as_then(), Widened(copier) if widen else nullcontext(), _failing_in_eager():
-                result = self._survey.captured.gm(*inputs)
+                result = self._survey.in_eager(*inputs)
             run = self.shown_by(inputs, result)
             if seeds is not None:
                 named = dict(zip(self._survey.names, inputs, strict=True))

@@ -14,12 +14,14 @@ from torch.utils._pytree import tree_leaves
 from ...activation import registry
 from ...patches._infra import lines
 from ...patches._infra.operators import is_custom_namespace
-from ...patches._strides.examples import example
+from ...patches._strides.examples import example, has_unbacked
 from ...patches._strides.layouts import is_strided
 from ..compiled.graphs import Captured, name_of, source_of, value_of
 from ..compiled.setting import Setting
 from . import effects, ranks
+from .unrolled import unrolled
 
+_CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
 _OWN_MODULES = ("torch", "_operator", "builtins", "math")
 # These can write to an input without raising its version.
 _UNSEEN_WRITES = re.compile(r"triton_kernel|data_attr|\bset_$|setattr|resize")
@@ -70,6 +72,8 @@ class Backend:
 class Survey:
     def __init__(self, gm: GraphModule, backend: Backend) -> None:
         self.captured = captured = Captured.of(gm)  # before the backend rewrites it
+        self.in_eager = unrolled(captured.gm)
+        self.without_strides = _without_strides(captured.gm)
         graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
         calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
         inputs = captured.gm.graph.find_nodes(op="placeholder")
@@ -132,6 +136,18 @@ class Survey:
         position = re.match(r"output\[(\d+)\]", name or "")
         node = results[int(position[1])] if position else None
         return (source_of(node) if isinstance(node, Node) else None) or self.where
+
+
+def _without_strides(gm: GraphModule) -> set[str]:
+    """The outputs whose strides in eager depend on the data, so that no compiler can have them."""
+    after: set[Node] = set()
+    for node in gm.graph.nodes:
+        name, value = name_of(node) if node.op.startswith("call") else "", value_of(node)
+        picks_a_kernel = name.startswith("conv") and is_strided(value) and has_unbacked(value)
+        if picks_a_kernel or name in _CONTROL_FLOW or not after.isdisjoint(node.all_input_nodes):
+            after.add(node)
+    results = gm.graph.output_node().args[0]
+    return {f"output[{n}]" for n, node in enumerate(results) if node in after}
 
 
 def _obstacle(gm: GraphModule, calls: list[Node]) -> str | None:
