@@ -161,7 +161,7 @@ def isolated(
             if not pool:
                 return
             worker = min(pool, key=lambda w: w.deadline)
-            left = min(worker.deadline, deadline) - time.monotonic()
+            left = min(worker.deadline, deadline if worker.started else math.inf) - time.monotonic()
             ready = wait([w.pipe for w in pool], max(0, left))
             worker = next((w for w in pool if w.pipe in ready), worker)
             try:

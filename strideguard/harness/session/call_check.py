@@ -69,7 +69,7 @@ class CallCheck:
         for text in got.not_compared:
             self._note(text)
         fault, is_whole = self._first_fault(got.detached())
-        self.session.count(compiled_calls=is_whole or bool(fault))
+        self.session.count(compiled_calls=int(is_whole or bool(fault)))
         if fault:
             report = self._found(fault)
             if self.session.stops_at(report):
@@ -102,7 +102,7 @@ class CallCheck:
         else:
             got = gradients_of(found, self._named(self.reference.inputs))
             fault, is_whole = self._first_fault(got, seeds=seeds, wanted=list(found))
-        self.session.count(backward_calls=is_whole or bool(fault))
+        self.session.count(backward_calls=int(is_whole or bool(fault)))
         if fault and self.session.stops_at(report := self._found(fault)):
             raise LayoutError(report)
 

@@ -6,6 +6,7 @@ it would have passed to them is compared with what compiled code did pass.
 
 from __future__ import annotations
 
+import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,6 +18,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ...patches._infra.edit import Edit, Function
 from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ..core.calls import Call, overload_of
 from ..core.copies import Copier, Variation
@@ -25,6 +27,7 @@ from ..core.limits import unusual
 from ..core.trees import map_tensors, named_tensors, tensors
 from . import ranks
 
+_COLLECTIVES = re.compile(r"_?(all|reduce|broadcast|gather|scatter|send|recv|.*barrier)")
 _WAIT = "_c10d_functional::wait_tensor"
 
 
@@ -76,6 +79,23 @@ def switched(tape: Tape | Player | None) -> Iterator[None]:
         yield
     finally:
         switch(before)
+
+
+@contextmanager
+def no_collectives() -> Iterator[None]:
+    """Stop those of this thread, which no dispatch mode sees inside a custom op."""
+    edit, thread = Edit(), threading.get_ident()
+
+    def stopped(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread:
+            raise Unchecked("a custom op in it holds a collective, which may not run twice")
+        return original(*args, **kwargs)
+
+    group = getattr(torch.distributed, "ProcessGroup", object)
+    for name in filter(_COLLECTIVES.match, vars(group)):
+        edit.wrap(group, name, stopped)
+    with edit:
+        yield
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -182,11 +202,15 @@ class Player:
         self.arguments: dict[str, Tensor] = {}  # what eager would have passed
         self._entries, self._widen = tape.entries, widen
         self._played: set[_Entry] = set()
+        self._let_run: OpOverload | None = None
 
     def call(self, op: Any, call: Call, make: Callable[[], Any]) -> Any:
-        """A higher-order op runs its body where no dispatch mode can stand in."""
-        if not torch._C._len_torch_dispatch_stack() and is_taped(overload_of(op, call)):
-            raise Unchecked(f"{op} may not run twice, and is in a subgraph")
+        """No dispatch mode can stand in for what a custom op or a higher-order op calls."""
+        is_inner = not (
+            torch._C._len_torch_dispatch_stack() or (op is self._let_run and not is_effectful(op))
+        )
+        if is_inner and is_taped(overload_of(op, call)):
+            raise Unchecked(f"{op} may not run twice, and is called inside another op")
         return make()
 
     def play(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
@@ -195,7 +219,7 @@ class Player:
             return args[0] if op._schema.returns else None
         if not is_taped(op):
             return NotImplemented
-        named = named_arguments(op, args, kwargs)
+        named, self._let_run = named_arguments(op, args, kwargs), op
         fitting = (each for each in self._entries if each.fits(op, named))
         entry = min(fitting, key=lambda e: (e.distance(named), e in self._played), default=None)
         if entry is None and is_effectful(op):

@@ -180,11 +180,8 @@ class Reference:
             for stand_in in (player and player.play, self.draws and self.draws.draw):
                 if stand_in and (result := stand_in(op, args, kwargs)) is not NotImplemented:
                     return result
-            if not (player and is_custom(op)):
+            with effects.no_collectives() if player and is_custom(op) else nullcontext():
                 return op(*args, **kwargs)
-            device = next((t.device.type for t in tensors((args, kwargs))), "cpu")
-            with Observer(on_call):  # so that a collective inside it is stopped
-                return op._op_dk(getattr(torch.DispatchKey, device.upper()), *args, **kwargs)
 
         return Observer(on_call) if player or self.draws else nullcontext()
 

@@ -1,0 +1,32 @@
+"""Ops that Inductor is taught to get wrong, in ways that no patch knows of."""
+
+import torch
+from torch._inductor import lowering
+
+
+def op(name, kernel, fake=lambda x: x.new_empty(x.shape)):
+    made = torch.library.custom_op(
+        f"miscompiled::{name}", kernel, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    made.register_fake(fake)
+    return made
+
+
+def drop(made, instead=lambda x: x):
+    lowering.register_lowering(made._opoverload)(instead)
+    return made
+
+
+def double(x):
+    return x.contiguous() * 2
+
+
+sound = op("sound", double)
+sound.register_autograd(lambda ctx, grad: sound(grad))
+gain = drop(op("gain", double))
+gain.register_autograd(lambda ctx, grad: grad * 2)
+wrong_backward = op("wrong_backward", double)
+wrong_backward.register_autograd(lambda ctx, grad: gain(grad))
+slightly = drop(op("slightly", double), lambda x: lowering.mul(x, 2.2))
+slightly.register_autograd(lambda ctx, grad: grad * 2)
+wrong_fake = op("wrong_fake", double, torch.empty_like)

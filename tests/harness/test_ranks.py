@@ -1,0 +1,138 @@
+"""STRIDEGUARD_WATCH and `run`, on jobs of several processes."""
+
+import textwrap
+
+import pytest
+
+from tests.support import python
+
+START = """
+import os, sys, torch, torch.distributed as dist, torch.distributed._functional_collectives as fc
+from torch import nn
+from tests.harness import miscompiled
+torch._inductor.config.cpp.simdlen = 1
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+"""
+# What strideguard.pth does once the package is installed.
+AS_INSTALLED = "import strideguard\n"
+
+
+def torchrun(folder, source, start=START, **variables):
+    (folder / "job.py").write_text(AS_INSTALLED + start + textwrap.dedent(source))
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    variables = {"STRIDEGUARD_WATCH": "warn", "GLOO_SOCKET_IFNAME": "lo", **variables}
+    return python(*launch, "--nproc-per-node=2", "job.py", cwd=folder, **variables).stderr
+
+
+def test_ddp_fsdp_and_collectives_are_compared_and_none_runs_twice(tmp_path):
+    said = torchrun(
+        tmp_path,
+        """
+        from torch.distributed.fsdp import fully_shard
+        class Block(nn.Sequential):
+            def forward(self, x):
+                return super().forward(x).tanh()
+        def layers():
+            torch.manual_seed(0)
+            return Block(*(Block(nn.Linear(600, 600)) for _ in range(3)))
+        def ddp():
+            model = nn.parallel.DistributedDataParallel(layers(), bucket_cap_mb=1)
+            return model, torch.compile(model, backend="aot_eager")
+        def fsdp():
+            model = layers()
+            for block in model:
+                block.compile(backend="aot_eager")
+                fully_shard(block)
+            return fully_shard(model), model
+        def summed(x: torch.Tensor) -> torch.Tensor:
+            dist.all_reduce(x := x.clone())
+            return x
+        hidden = miscompiled.op("hidden", summed)
+        hidden.register_autograd(lambda ctx, grad: hidden(grad))
+        def by_hand():
+            model = layers()[0]
+            def fn(x):
+                x = fc.all_reduce(x.sin(), "sum", dist.group.WORLD)
+                return hidden(model(x)).cos()
+            return model, torch.compile(fn)
+        def trained(build):
+            torch._dynamo.reset()
+            model, step = build()
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            before = dist.group.WORLD._get_sequence_number_for_group()
+            torch.manual_seed(rank)
+            for _ in range(3):
+                step(torch.randn(4, 600)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            weights = [getattr(p, "_local_tensor", p).detach() for p in model.parameters()]
+            return weights, dist.group.WORLD._get_sequence_number_for_group() - before
+        for build in ddp, fsdp, by_hand:
+            want = trained(build)
+            with strideguard.watch("raise"):
+                torch.testing.assert_close(trained(build), want, rtol=0, atol=0)
+        miscompiled.drop(hidden)
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        with strideguard.watch("raise"):
+            if rank == 0:
+                torch.compile(lambda x: hidden(x.cos()))(torch.ones(2))
+        assert dist.group.WORLD._get_sequence_number_for_group() == before
+        dist.destroy_process_group()
+        """,
+        STRIDEGUARD_WATCH="",
+    )
+    lines = [line for line in said.splitlines() if line.startswith("strideguard: rank 1")]
+    assert len(lines) == 3 and "holds a collective, which may not run twice" in said, said
+    assert all("(0 with" not in line and line.endswith("none was skipped") for line in lines), said
+
+
+def test_a_fault_names_its_rank_and_is_told_in_full_once(tmp_path):
+    said = torchrun(
+        tmp_path,
+        """
+        if rank == 1:
+            miscompiled.drop(miscompiled.sound)
+        torch.compiler.config.force_disable_caches = True
+        torch.compile(lambda x: miscompiled.sound(x.sin()) + 1)(torch.ones(4))
+        dist.barrier()
+        miscompiled.wrong_fake(torch.ones(3, 4).t())
+        dist.barrier()
+        dist.destroy_process_group()
+        """,
+    )
+    assert "rank 1: the guilty op is miscompiled.sound.default, at " in said
+    assert "rank 0: a fault in the graph" not in said
+    assert said.count("a fault in the op") == said.count("the same fault as on another rank") == 1
+    assert "rank 0: 1 fault; checked" in said and "rank 1: 2 faults; checked" in said
+    assert "nothing was checked" not in said
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_run_hears_of_the_faults_of_workers_once(method, tmp_path):
+    source = f"""
+        import multiprocessing, strideguard, torch
+        from tests.harness import miscompiled
+        def work():
+            miscompiled.wrong_fake(torch.ones(3, 4).t())
+        if __name__ == "__main__":
+            workers = [multiprocessing.get_context("{method}").Process(target=work) for _ in "ab"]
+            [worker.start() for worker in workers]
+            [worker.join() for worker in workers]
+        """
+    (tmp_path / "job.py").write_text(textwrap.dedent(source))
+    done = python("-m", "strideguard", "run", "job.py", cwd=tmp_path, check=False)
+    assert done.returncode == 1 and done.stderr.count("a fault in the op") == 1, done.stderr
+    assert done.stderr.splitlines()[-1].startswith("1 fault; checked 2 calls")
+
+
+def test_a_mistyped_value_lists_the_valid_ones_and_a_watch_imports_no_compiler():
+    source = (
+        "import strideguard, sys, torch\nassert not {'sympy', 'torch._dynamo'} & {*sys.modules}"
+    )
+    assert python(source, STRIDEGUARD_WATCH="rase").stderr.splitlines()[-2:] == [
+        "strideguard: STRIDEGUARD_WATCH is 'rase', and is taken as warn. "
+        "Valid values: warn, raise, off",
+        "strideguard: nothing was checked: no graph was compiled and called, "
+        "and no custom op was called",
+    ]

@@ -1,0 +1,331 @@
+"""`watch`, in this process."""
+
+import copy
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+import strideguard
+from strideguard import LayoutError
+from strideguard.harness.core import limits
+from strideguard.harness.session import draws, inquiry, novelty, reference
+from strideguard.patches._infra.demo import ops, rand
+from tests.harness import miscompiled
+from tests.support import line_of
+
+
+@pytest.fixture(autouse=True)
+def _fresh():
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def no_blame(monkeypatch):
+    monkeypatch.setattr(inquiry, "SECONDS", 0)
+
+
+def said(capsys):
+    return capsys.readouterr().err
+
+
+def small_model(device):
+    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Dropout(0.3), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(128, 5)).to(device)
+
+
+def train(model, device, autocast=False, steps=5):
+    torch.manual_seed(1)
+    torch._dynamo.reset()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    step = torch.compile(lambda x, y: F.cross_entropy(model(x), y))
+    losses = []
+    for _ in range(steps):
+        with torch.autocast(device, torch.bfloat16, autocast):
+            loss = step(rand(device, 6, 3, 6, 6), torch.randint(5, (6,), device=device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+    return losses, model.state_dict(), torch.get_rng_state()
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
+def test_training_is_the_same_bit_for_bit_and_costs_no_compile(autocast, capsys):
+    model = small_model("cpu")
+    want = train(copy.deepcopy(model), "cpu", autocast)
+    before = counters["stats"]["unique_graphs"]
+    with strideguard.watch("raise"):
+        got = train(model, "cpu", autocast)
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert counters["stats"]["unique_graphs"] == before + 1
+    assert said(capsys) == (
+        "strideguard: 0 faults; checked 3 calls of compiled graphs (3 with backward); "
+        "none was skipped\n"
+    )
+
+
+def test_training_raises_no_alarm(device):
+    with strideguard.watch("raise"):
+        losses, *_ = train(small_model(device), device, autocast=True)
+    assert len(losses) == 5
+
+
+@pytest.mark.short
+def test_a_fault_is_told_with_its_line_before_blame_names_its_op(device, capsys):
+    def fn(x):
+        y = miscompiled.gain(x.sin())
+        return y + 1
+
+    step = torch.compile(fn)
+    with strideguard.watch():
+        step(rand(device, 4, 6))
+        step(rand(device, 4, 6))
+    text = said(capsys)
+    parts = [
+        f"a fault in the graph at {line_of(fn, 'gain')}\nvalues: output[0] differs",
+        line_of(fn, "y + 1"),
+        "looking for the guilty op, which takes compiles: at most 300 s",
+        f"the guilty op is miscompiled.gain.default, at {line_of(fn, 'gain')}",
+        "1 fault; checked 2 calls",
+    ]
+    places = [text.index(part) for part in parts]
+    assert places == sorted(places) and text.count("a fault in") == 1
+
+
+@pytest.mark.parametrize("forks", [True, False], ids=["in_a_fork", "in_process"])
+def test_blame_ends_at_its_time_limit(forks, no_blame, monkeypatch, capsys):
+    monkeypatch.setattr(inquiry, "can_fork", lambda could=inquiry.can_fork: forks and could())
+    with strideguard.watch():
+        torch.compile(lambda x: miscompiled.gain(x.sin()))(torch.randn(4, 6))
+    assert "no op was found: 0 s were not enough" in said(capsys)
+
+
+def test_without_a_fork_no_patch_is_switched_under_another_thread(monkeypatch):
+    monkeypatch.setattr(inquiry, "can_fork", lambda: False)
+    strideguard.deactivate()
+    seen, done = set(), threading.Event()
+
+    def look():
+        while not done.wait(0.005):
+            seen.update(strideguard.activation.registry.wanted())
+
+    threading.Thread(target=look, daemon=True).start()
+    with pytest.raises(LayoutError) as caught, strideguard.watch("raise"):
+        torch.compile(lambda x: x[1:].sin().t().argmax() + miscompiled.gain(x))(torch.randn(4, 6))
+    done.set()
+    (fault,) = caught.value.report.faults
+    assert fault.op and not seen and fault.cured_by is None and "could not be tried" in fault.fix
+
+
+def test_with_raise_no_call_gives_a_wrong_result_or_leaves_one_in_an_input(device, no_blame):
+    step = torch.compile(lambda x: x.copy_(miscompiled.gain(x.sin())))
+    x = rand(device, 4, 6)
+    before = x.clone()
+    with strideguard.watch("raise"):
+        for _ in range(5):
+            with pytest.raises(LayoutError, match="values"):
+                step(x)
+    assert torch.equal(x, before)
+
+
+@pytest.mark.short
+def test_a_wrong_gradient_is_raised_from_backward(device, no_blame):
+    weight = nn.Parameter(rand(device, 4, 6))
+    with strideguard.watch("raise"):
+        loss = torch.compile(lambda x: miscompiled.wrong_backward(x * weight))(weight + 1).sum()
+        with pytest.raises(LayoutError, match="gradient: the gradient of "):
+            loss.backward()
+    assert weight.grad is None
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.2])
+def test_a_small_fault_is_found_in_bfloat16(dropout, device, monkeypatch):
+    monkeypatch.setattr(inquiry, "blamed", lambda *_: iter(()))
+    first, norm = nn.Linear(16, 16).to(device), nn.LayerNorm(16).to(device)
+
+    def fn(x):
+        return norm(F.dropout(miscompiled.slightly(first(x)), dropout) + x).square().sum(0)
+
+    with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"):  # noqa: SIM117
+        with torch.autocast(device, torch.bfloat16):
+            torch.compile(fn)(rand(device, 32, 16))
+
+
+def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(device, capsys):
+    with strideguard.watch("raise"):
+        torch.compile(lambda x: x + torch.randn_like(x))(rand(device, 4, 6))
+    line = said(capsys).splitlines()[-1]
+    assert "nothing was checked" in line and "a twin with eager's numbers agrees" in line
+
+
+@pytest.mark.triton
+def test_the_numbers_drawn_for_triton_are_tritons():
+    from strideguard.harness.triton.interpreter import interpreting
+
+    x = torch.ones(7, 50)
+    with interpreting():
+        torch.manual_seed(3)
+        got = torch.compile(lambda x: F.dropout(x, 0.5))(x)
+    torch.manual_seed(3)
+    want, _ = draws.Draws(True, False).draw(
+        torch.ops.aten.native_dropout.default, (x, 0.5, True), {}
+    )
+    assert torch.equal(got, want) and 100 < got.count_nonzero() < 250
+
+
+def _overlapping(device):
+    pool = rand(device, 9)
+    return pool[:6], pool[3:]
+
+
+def test_a_call_whose_overlap_is_new_is_checked(device, no_blame):
+    strideguard.deactivate()
+    step = torch.compile(lambda a, b: a.add_(5) * b)
+    with strideguard.watch("raise"):
+        for _ in range(5):
+            step(rand(device, 6), rand(device, 9)[3:])
+        with pytest.raises(LayoutError):
+            step(*_overlapping(device))
+
+
+def test_new_offsets_are_checked_up_to_a_limit_that_is_told(device, capsys):
+    step, pool = torch.compile(lambda x: x.sin(), backend="aot_eager"), rand(device, 40, 4)
+    with strideguard.watch():
+        for row in [*pool[:20], *pool[:20]]:
+            step(row)
+    line = said(capsys)
+    assert f"checked {novelty.MOST} calls" in line and "other offsets than its first 8" in line
+
+
+def clone_of_a_saved_value(x):
+    y = (x @ x).clone()
+    return y.sin(), y[None]
+
+
+@pytest.mark.parametrize(
+    ("fn", "text"),
+    [
+        (lambda x: F.channel_shuffle(x.view(2, 2, 3, 3), 2), "aliasing: output"),
+        (lambda x: torch.xlogy(x, x.t().abs() + 1), "strides: output"),
+        (clone_of_a_saved_value, "backward has overwritten output"),
+    ],
+)
+def test_faults_of_stock_torch_that_are_not_in_the_values(fn, text, no_blame):
+    strideguard.deactivate()
+    with pytest.raises(LayoutError, match=text), strideguard.watch("raise"):
+        x = torch.randn(6, 6, requires_grad=fn is clone_of_a_saved_value)
+        results = torch.compile(fn)(x)
+        results[0].sum().backward()
+
+
+def test_views_updates_and_partial_gradients_are_followed(device, capsys):
+    def fn(x, w, state):
+        y = x @ w
+        state.add_(y.sum(0))
+        return y, y[1:].t(), x[0], state * w[0]
+
+    step = torch.compile(fn, backend="aot_eager")
+    x, w = rand(device, 3, 4, grad=True), rand(device, 4, 4, grad=True)
+    with strideguard.watch("raise"):
+        sum(t.square().sum() for t in step(x, w, w[1] * 2)).backward()
+        torch.autograd.grad(step(x, w, w[1] * 2)[1].sum(), w)
+        step(x, w, w[1] * 2)
+    line = said(capsys)
+    assert "checked 3 calls" in line and "(0 with" not in line
+    assert line.endswith("not checked: the gradients of 1 call, whose backward did not run\n")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpoint_and_a_kept_graph_work_as_unwatched(reentrant, device, capsys):
+    block = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)).to(device)
+    compiled, x = torch.compile(block, backend="aot_eager"), rand(device, 4, 8, grad=True)
+    (want,) = torch.autograd.grad(block(x).sum(), x)
+    with strideguard.watch("raise"):
+        loss = checkpoint(compiled, x, use_reentrant=reentrant).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    torch.testing.assert_close(x.grad, 2 * want)
+    assert "(0 with" not in said(capsys)
+
+
+def test_an_op_with_effects_runs_once_and_its_argument_is_compared(no_blame):
+    calls = []
+    tick = miscompiled.op("tick", lambda x: calls.append(1) or x.contiguous() + len(calls))
+    tick.register_effect(torch.library.EffectType.ORDERED)
+    with strideguard.watch("raise"):
+        result = torch.compile(lambda x: tick(tick(x) * 0) * 2)(torch.zeros(3))
+        assert calls == [1, 1] and result.tolist() == [4, 4, 4]
+        with pytest.raises(LayoutError, match="the x of miscompiled::tick"):
+            torch.compile(lambda x: tick(miscompiled.gain(x.sin())))(torch.ones(3))
+    assert len(calls) == 3
+
+
+def test_the_fakes_of_real_calls_are_compared_and_no_other_layout_is_tried(device, capsys):
+    x = rand(device, 4, 6)
+    with strideguard.watch("raise"):
+        miscompiled.wrong_fake(x)
+        with pytest.raises(LayoutError, match="your fake"):
+            torch.ops.miscompiled.wrong_fake(x.t())
+    assert "1 fault; checked the fakes of 2 calls of 1 custom op" in said(capsys)
+
+
+@pytest.mark.short
+def test_an_op_is_left_as_it_was_once_it_brings_nothing_new_or_the_watch_ends():
+    op, x = torch.ops.miscompiled.sound.default, torch.ones(2)
+    real, table = op._op, {op: 1}
+    with strideguard.watch():
+        assert op._op is not real and op in table
+        assert "miscompiled::sound" in str(torch.jit.script(_scripted).graph)
+        for _ in range(110):
+            op(x)
+        assert op._op is real
+    assert torch.ops.miscompiled.gain.default._op.__class__ is real.__class__
+
+
+def _scripted(x):
+    return torch.ops.miscompiled.sound(x)
+
+
+def _raise(error):
+    def fail(*args, **kwargs):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "reason"),
+    [
+        (limits, "_free_bytes", lambda device: 0, "memory is short: MemoryError"),
+        (reference.Reference, "run", _raise(torch.OutOfMemoryError("full")), "memory is short"),
+        (reference.Reference, "judge", _raise(KeyError("ours")), "the check itself failed"),
+    ],
+)
+def test_trouble_in_a_check_stays_out_of_the_job(
+    owner, name, stand_in, reason, monkeypatch, capsys
+):
+    monkeypatch.setattr(owner, name, stand_in)
+    x = torch.ones(2**23)
+    with strideguard.watch("raise"):
+        assert torch.equal(torch.compile(lambda x: x + 1, backend="aot_eager")(x), x + 1)
+    line = said(capsys)
+    assert line.startswith("strideguard: nothing was checked; not checked") and reason in line
+
+
+def test_a_call_in_a_capture_is_left_alone(monkeypatch, capsys):
+    monkeypatch.setattr(limits, "is_capturing", lambda: True)
+    sense = ops().sense
+    with strideguard.watch("raise"):
+        torch.compile(lambda x: sense(x), backend="aot_eager")(torch.ones(2, 2))
+    assert "while a CUDA graph is captured" in said(capsys)
+
+
+def test_a_bad_choice_is_named():
+    with pytest.raises(ValueError, match=r"on_fault='stop': give one of \['warn', 'raise'\]"):
+        strideguard.watch("stop")
