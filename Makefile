@@ -38,7 +38,7 @@ test-gpu:
 		$(PYTHON) -m pytest -q -p no:cacheprovider --device cuda --shard {}/$(SHARDS)
 
 bench: $(VENV)/.models
-	$(BIN)/python -m benchmarks.cost
+	$(BIN)/python -m benchmarks.cost; status=$$?; $(BIN)/python -m benchmarks.watch && exit $$status
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1 --builds 1 --seconds 12

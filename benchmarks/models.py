@@ -52,6 +52,37 @@ def _training(name: str, model: nn.Module, x: torch.Tensor) -> Workload:
     return Workload(f"{name}, training", loss, (x,), trained=tuple(model.train().parameters()))
 
 
+def classifiers(device: str) -> Iterator[Workload]:
+    """Training with a real loss, whose gradients are more than rounding. Weights are random."""
+    import transformers
+
+    layers = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
+    resnet = transformers.ResNetForImageClassification(transformers.ResNetConfig(**layers))
+    small = transformers.GPT2Config(n_layer=3, n_embd=384, n_head=6, use_cache=False)
+    tokens = torch.randint(50257, (2, 64))
+    for name, model, *args in [
+        ("ResNet-18", resnet, torch.randn(8, 3, 128, 128), torch.randint(2, (8,))),
+        (
+            "GPT-2 of 3 layers, with dropout",
+            transformers.GPT2LMHeadModel(small),
+            tokens,
+            tokens.clone(),
+        ),
+    ]:
+        trained = tuple(model.to(device).train().parameters())
+        yield Workload(
+            name,
+            _loss_of(model),
+            tuple(t.to(device) for t in args),
+            trained=trained,
+            fullgraph=False,
+        )
+
+
+def _loss_of(model: nn.Module) -> Callable[..., torch.Tensor]:
+    return lambda x, labels: model(x, labels=labels).loss
+
+
 def _deep_unbacked(device: str) -> Workload:
     """No convolution and no norm, with which stock torch would fail."""
     gain = torch.rand(32, 1, 1, device=device)

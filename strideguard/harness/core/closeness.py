@@ -11,6 +11,7 @@ from torch import Tensor
 # Relative to the size of the values: about 1,000 rounding steps for float32, 2 for half types.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SLACK = 4  # times eager's own error
+_WIDEST_SPREAD = 0.2
 _CHUNK = 2**20
 
 
@@ -29,11 +30,14 @@ def _flat(tensor: Tensor) -> Tensor:
 
 
 def _rms(values: Tensor) -> float:
-    return float(torch.linalg.vector_norm(values, dtype=torch.float64)) / max(len(values), 1) ** 0.5
+    norm = float(torch.linalg.vector_norm(values)) if values.is_floating_point() else 0
+    if not 1e-15 < norm < math.inf:  # the squares may have left the range of float32
+        norm = float(torch.linalg.vector_norm(values.double()))
+    return norm / max(len(values), 1) ** 0.5
 
 
 def _largest(values: Tensor) -> float:
-    return float(values.abs().max()) if len(values) else 0.0
+    return max(-float(values.min()), float(values.max())) if len(values) else 0.0
 
 
 def scale_of(inputs: Iterable[Tensor]) -> float:
@@ -53,15 +57,15 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
 
 
 def _is_near(got: Tensor, want: Tensor, tol: float) -> bool:
-    """The usual case, quickly: all values are finite, and within the tolerance."""
+    """Whether all values are within the tolerance. It is quick if they are finite."""
     if not (want.is_floating_point() or want.is_complex()):
         return torch.equal(got, want)
     excess = size = 0.0
     for g, w in zip(_pieces(got), _pieces(want), strict=True):
-        over, rms = float((g - w).abs_().sub_(w.abs(), alpha=tol).max()), float(w.norm())
+        over, rms = float((g - w).abs_().sub_(w.abs(), alpha=tol).max()), _rms(w)
         if not math.isfinite(over + rms):
-            return False
-        excess, size = max(excess, over), max(size, rms / len(w) ** 0.5)
+            return not any(piece.any() for piece in _apart(got, want, tol))
+        excess, size = max(excess, over), max(size, rms)
     return excess <= tol * size
 
 
@@ -95,6 +99,18 @@ def _as_good_as_eager(
     return on_average and _largest(ours) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
 
 
+def is_within_spread(got: Tensor, want: Tensor, shaken: Tensor) -> bool:
+    """Whether `got` is about as near to `want` as another sound result, `shaken`, is."""
+    if not got.shape == shaken.shape == want.shape or overruns(got):
+        return False
+    flat = _flat(want)
+    ours, sound = _flat(got) - flat, _flat(shaken) - flat
+    spread, size = _rms(sound), _rms(flat)
+    if not spread <= _WIDEST_SPREAD * size:  # then the result hangs on its inputs' very bits
+        return False
+    return _rms(ours) <= _SLACK * spread and _largest(ours) <= _SLACK * _largest(sound)
+
+
 def overruns(tensor: Tensor) -> bool:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = tensor.storage_offset() + sum((n - 1) * stride for n, stride in steps)
@@ -108,11 +124,13 @@ def difference(
     exact: Callable[[], Tensor | None] = lambda: None,
     scale: float = 0,
     inner: float = 0,
+    is_sound: Callable[[], bool] = bool,
 ) -> str | None:
     """How `got` differs from `want`, or None. `exact` gives the same value in a wider type.
 
     What is outside the tolerance still passes if it is about as near that value as eager is.
     `scale` is the size of the inputs, and `inner` the tolerance of the coarsest type on the way.
+    `is_sound` is another way to pass, and is tried first.
     """
     if got.shape != want.shape or got.dtype != want.dtype:
         return f"is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
@@ -120,7 +138,7 @@ def difference(
         return "reaches beyond the end of its memory"
     if got is want or not want.numel() or _is_near(got, want, tol):
         return None
-    if not any(piece.any() for piece in _apart(got, want, tol)):
+    if is_sound():
         return None
     flat_got, flat_want, reference = _flat(got), _flat(want), exact()
     if (

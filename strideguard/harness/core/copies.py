@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .trees import map_tensors
 
+_PERIOD = 4099  # of a shake's factors: a prime, so that it matches no row
+
 
 def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
     """Carry over what `mark_dynamic` and its kin have written on a tensor."""
@@ -39,10 +41,11 @@ class Variation(NamedTuple):
             return values
         generator = torch.Generator(values.device).manual_seed(self.seed)
         wide = values.to(torch.promote_types(values.dtype, torch.float32))
-        factors = torch.empty_like(wide).uniform_(
+        factors = wide.new_empty(_PERIOD).uniform_(
             1 - self.shake, 1 + self.shake, generator=generator
         )
-        return torch.where(wide == wide.round(), wide, wide * factors).to(values.dtype)
+        factors = factors.repeat(len(wide) // _PERIOD + 1)[: len(wide)]
+        return torch.where(wide == wide.round(), wide, factors.mul_(wide)).to(values.dtype)
 
 
 PLAIN = Variation()

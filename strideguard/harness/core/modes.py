@@ -40,10 +40,12 @@ class Widened(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.view and isinstance(args[-1], torch.dtype):
             raise TypeError("a view as another dtype means something else in a wider type")
+        if "autocast" in getattr(func, "__name__", ""):
+            return func(*args, **kwargs or {})
         args, kwargs = tree_map(self._wide, (args, kwargs or {}))
         if func in _CASTS and args[0].is_floating_point():
             return args[0]
-        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))) and "autocast" not in str(func):
+        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             with torch._C._DisableAutocast():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,7 +22,7 @@ from .trees import named_leaves
 Key = tuple[str, str]  # the kind of fault, and a name
 _EXACT = (type(None), bool, int, str, bytes, enum.Enum, range)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
-_FEW, _SHAKES, _HALF = 64, 6, closeness.tolerance([torch.float16])
+_FEW, _SHAKES = 64, 6
 
 
 @dataclass
@@ -85,8 +85,7 @@ class Judge:
         self._rerun, self._scale = rerun, scale
         self._tf32 = [torch.float16] * uses_tf32  # which has the same 10 bits
         self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
-        has_halves = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
-        self._wider = [*[torch.float32] * has_halves, torch.float64]  # the cheaper one first
+        self._has_halves = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
         self._runs: dict[Variation, Run] = {}
 
     def _value(self, key: Key, vary: Variation) -> Tensor | None:
@@ -100,26 +99,32 @@ class Judge:
                 self._runs[vary] = Run()  # not every op has a kernel for a wider type
         return self._runs[vary].values.get(key)
 
+    def _within_spread(self, key: Key, got: Tensor, want: Tensor, shakes: Iterable[int]) -> bool:
+        """Whether eager itself moves about as far, for inputs that differ within the tolerance."""
+        for n in shakes if want.is_floating_point() else ():
+            size = self.coarsest / 4 * (1 if self._has_halves else 2 ** (n // 2))
+            shaken = self._value(key, Variation(shake=size, seed=n))
+            if shaken is not None and closeness.is_within_spread(got, want, shaken):
+                return True
+        return False
+
     def _difference(self, key: Key, got: Tensor, want: Tensor) -> str | None:
         tol = closeness.tolerance([want.dtype, *self._tf32])
-
-        def against(eager: Tensor, wide: torch.dtype) -> str | None:
+        # A gradient jumps where rounding takes a value across the kink of a ReLU or a maximum.
+        jumps = key[0] == "gradient" and not self._has_halves
+        is_sound = functools.partial(self._within_spread, key, got, want, [0] * jumps)
+        for wide in [*[torch.float32] * self._has_halves, torch.float64]:  # the cheaper one first
             exact = functools.partial(self._value, key, Variation(wide))
-            return closeness.difference(got, eager, tol, exact, self._scale, self.coarsest)
-
-        for wide in self._wider:
-            if not (how := against(want, wide)):
-                return None
-        wider = [vary.widen for vary, run in self._runs.items() if vary.widen and run.values]
-        if not wider:
-            return closeness.difference(got, want, max(tol, self.coarsest))
+            how = closeness.difference(got, want, tol, exact, self._scale, self.coarsest, is_sound)
+            if not (how and Variation(wide) in self._runs):  # or else it is not about rounding
+                return how
         # Of a loss, or a few values, eager's one error says little: it may just have been lucky.
-        is_few = want.numel() <= _FEW and want.is_floating_point()
-        for seed in range(_SHAKES) if is_few and self.coarsest >= _HALF else ():
-            other = self._value(key, Variation(shake=self.coarsest / 4, seed=seed))
-            if other is not None and other.shape == want.shape and not against(other, wider[-1]):
-                return None
-        return how
+        is_few = want.numel() <= _FEW and (self._has_halves or bool(self._tf32))
+        if (jumps or is_few) and self._within_spread(key, got, want, range(_SHAKES)):
+            return None
+        if any(vary.widen and run.values for vary, run in self._runs.items()):
+            return how
+        return closeness.difference(got, want, max(tol, self.coarsest))
 
     def differences(self, want: Run, got: Run, ignore: Collection[Any] = ()) -> Iterator[Fault]:
         """How `got` departs from eager's run `want`. `ignore` holds kinds, and keys of values."""

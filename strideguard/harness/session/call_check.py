@@ -27,10 +27,10 @@ class History:
     """What a graph's earlier calls have shown."""
 
     subject: str
-    faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
     # How compiled code may have drawn its random numbers, the likeliest way first: as `Draws` does
     # with or without rounding, or, for None, by ATen's kernels.
-    guesses: list[bool | None] = dataclasses.field(default_factory=lambda: [True, False, None])
+    guesses: list[bool | None]
+    faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
     twin: list[Fault] | str | None = None  # its differences, or why there is none
 
 
@@ -41,6 +41,7 @@ class CallCheck:
         self.session, self.survey, self.history = session, survey, history
         self.reference = Reference(survey, inputs)
         self._tap: Tap | None = Tap(self._named(inputs)) if torch.is_grad_enabled() else None
+        self._draws: dict[bool | None, Draws] = {}  # by the guess
         self._is_random = self._had_backward = False
 
     def _named(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
@@ -120,13 +121,14 @@ class CallCheck:
                 faults.append(Fault("aliasing", message, argument=name))
         return faults, want
 
-    def _guessing(self, got: Run) -> tuple[list[Fault], Run]:
+    def _guessing(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
         """The differences under the guess that leaves none, or else under the likeliest."""
         guesses, failed = self.history.guesses, None
         for guess in guesses[: 1 if self.history.twin is not None else None]:
-            draws = None if guess is None else Draws(self.survey.by_triton, guess)
-            self.reference.draws = draws
-            faults, want = self._differences(got)
+            if guess is not None and guess not in self._draws:
+                self._draws[guess] = Draws(self.survey.by_triton, guess)
+            self.reference.draws = draws = self._draws.get(guess)
+            faults, want = self._differences(got, **how)
             if not faults:
                 guesses.sort(key=lambda each: each is not guess)
                 return faults, want
@@ -140,8 +142,7 @@ class CallCheck:
         reference = self.reference
         if reference.tape:
             got.values.update({("values", n): t for n, t in reference.tape.arguments().items()})
-        guesses = not how and self._is_random and self.survey.draws_itself
-        faults, want = self._guessing(got) if guesses else self._differences(got, **how)
+        faults, want = (self._guessing if self._is_random else self._differences)(got, **how)
         if not faults:
             return None, True
         varying = reference.judge().varying(want, reference.run(reseed=True, **how))

@@ -43,6 +43,7 @@ def _name(placeholder: Node) -> str:
         if source
         else ""
     )
+    text = re.sub(r"^.*\.cell_contents\.", "", text)
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text) or placeholder.name
 
 
@@ -77,7 +78,8 @@ class Survey:
         graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
         calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
         inputs = captured.gm.graph.find_nodes(op="placeholder")
-        self.names = list(map(_name, inputs))
+        names = list(map(_name, inputs))
+        self.names = [f"{x} ({n})" if x in names[:n] else x for n, x in enumerate(names)]
         self.fakes = list(map(value_of, inputs))
         self.where = next(filter(None, map(source_of, captured.steps)), None) or lines.here()
         self.called = set(map(name_of, calls))
@@ -106,9 +108,8 @@ class Survey:
             for key, inductor_value in inductor._get_dict(skip_default=True).items()
         }
         config = {**changed, **backend.config}
-        self.by_inductor = backend.name == "inductor"
         self.is_padded = bool(config.get("pad_outputs"))
-        self.draws_itself = self.by_inductor and not config.get("fallback_random")
+        self.draws_as_eager = backend.name.startswith("aot_") or config.get("fallback_random")
         self.by_triton = config.get("cpu_backend") == "triton"
         on_gpu = any(device.type == "cuda" for device in self.devices)
         self.has_cuda_graphs = on_gpu and bool(config.get("triton.cudagraphs"))

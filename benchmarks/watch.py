@@ -1,0 +1,126 @@
+"""What a watch costs a job. It is part of `make bench`, and exits with 1 if a limit is missed."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch._dynamo.utils import counters
+
+from strideguard.activation.selection import DEFAULT
+from strideguard.harness.session import monitor
+from strideguard.harness.session.findings import Options
+from strideguard.harness.session.session import Session
+from strideguard.patches._infra.demo import ops
+
+from .models import Workload, classifiers
+from .timing import build_of, seconds, table
+
+STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
+_CHECKS, _SETTLING = 5, 120  # timed checked calls; calls after which a custom op is left alone
+
+
+@contextmanager
+def _watching(calls: int = Options.compiled_calls) -> Iterator[Session]:
+    session = Session(Options(compiled_calls=calls), raises=True)
+    end = monitor.start(session)
+    try:
+        yield session
+    finally:
+        end()
+
+
+def _steady(run: Callable[[], Any], budget: float, settle: int) -> float:
+    """Watched over unwatched: the median over rounds, in which they take turns at going first."""
+
+    def timed(watched: bool) -> float:
+        with _watching() if watched else nullcontext():
+            for _ in range(settle):
+                run()
+            return seconds(run)
+
+    rounds: list[float] = []
+    end = time.monotonic() + budget
+    while time.monotonic() < end or len(rounds) < 6:
+        times = {side: timed(side) for side in (len(rounds) % 2 == 0, len(rounds) % 2 == 1)}
+        rounds.append(times[True] / times[False])
+    return statistics.median(rounds)
+
+
+def _peak_bytes(run: Callable[[], Any]) -> int:
+    """Of the tensors that it allocates."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    return max(itertools.accumulate(size for _, size in changes))
+
+
+def _in_bfloat16(work: Workload, device: str) -> Workload:
+    fn = torch.autocast(device, torch.bfloat16)(work.fn)
+    return work._replace(name=f"{work.name}, bfloat16 autocast", fn=fn)
+
+
+def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
+    def eager() -> Any:
+        return torch.autograd.grad(work.fn(*work.args), work.trained)
+
+    with _watching(calls=sys.maxsize) as session:
+        before = counters["stats"]["unique_graphs"]
+        run = build_of(work, DEFAULT).run
+        graphs = session.findings.counts["compiled_calls"]  # each has had its first call
+        rounds = []
+        for _ in range(_CHECKS):
+            checked = seconds(run)
+            session.options = Options(compiled_calls=0)
+            rounds.append((checked - seconds(run)) / seconds(eager))
+            session.options = Options(compiled_calls=sys.maxsize)
+        peak = _peak_bytes(run)
+        added = counters["stats"]["unique_graphs"] - before - graphs
+        skipped = session.findings.not_checked
+    check, steady = statistics.median(rounds), _steady(run, budget, settle=0)
+    peaks = " / ".join(f"{n / 2**20:.0f}" for n in (_peak_bytes(run), peak, _peak_bytes(eager)))
+    spread = f"{check:.1f} ({min(rounds):.1f} to {max(rounds):.1f})"
+    for text in skipped:
+        print(f"not checked: {text}", file=sys.stderr)
+    within = steady <= STEADY_LIMIT and check <= CHECK_LIMIT and not added and not skipped
+    return [work.name, f"{steady:.3f}", spread, str(added), peaks], within
+
+
+def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
+    sense, x = ops().sense, torch.ones(4, 4, device=device)
+
+    def run() -> None:
+        for _ in range(_SETTLING):
+            torch.ops.aten.add.Tensor(sense(x), x)
+
+    steady = _steady(run, budget, settle=3)
+    return ["eager calls of a tiny custom op", f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--seconds", type=float, default=30, help="of timing for each ratio")
+    options = parser.parse_args()
+    trained = list(classifiers(options.device))
+    works = trained + [_in_bfloat16(work, options.device) for work in trained[-1:]]
+    rows = [_row(work, options.seconds) for work in works]
+    rows.append(_eager_with_ops(options.device, options.seconds))
+    memory = "peak MiB: unwatched / checked / eager"
+    head = "program", "a later step", "a check, in eager steps", "added compiles", memory
+    table(head, *(row for row, _ in rows))
+    within = all(within for _, within in rows)
+    print("Every limit is met." if within else "A limit is missed.")
+    return int(not within)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
