@@ -76,6 +76,8 @@ def test_installed_it_is_inert_until_the_variable_is_set(way, tmp_path):
         assert run(python, "-c", LOADED, cwd=folder) == "False False"
         assert run(python, "-c", LOADED, cwd=folder, STRIDEGUARD="No") == "False False"
         assert run(python, "-c", LOADED, cwd=folder, STRIDEGUARD="1") == "True False"
+        assert run(python, "-c", LOADED, cwd=folder, STRIDEGUARD_WATCH="off") == "False False"
+        assert run(python, "-c", LOADED, cwd=folder, STRIDEGUARD_WATCH="warn") == "True False"
     found = "import strideguard.patches.conv as c, strideguard.search; print(c.__file__)"
     assert Path(run(python, "-c", found, cwd=home)).is_relative_to(tmp_path)
     assert run(home / "bin/strideguard", "--version", cwd=home)

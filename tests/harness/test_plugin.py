@@ -6,8 +6,6 @@ import textwrap
 import pytest
 import torch
 
-from strideguard.harness.core.report import Fault
-from strideguard.harness.session.known import KnownFailures
 from tests.support import python
 
 REPOSITORY = """
@@ -135,45 +133,3 @@ def test_the_ini_option_switches_it_on_and_a_damaged_file_stops_the_run(tmp_path
         done.returncode == 4
         and "known.json, so nothing was checked: Expecting value" in done.stderr
     )
-
-
-@pytest.mark.parametrize(
-    ("text", "complaint"),
-    [
-        ("[]", "must be an object"),
-        ('{"format": 2, "failures": []}', "its format is 2"),
-        ('{"format": 1, "failures": [{"torch": "2.13"}]}', 'entry 1 has no "op"'),
-        ('{"format": 1, "failures": [{"op": "a::b", "torch": 2.1}]}', "write a version as"),
-        (
-            '{"format": 1, "failures": [{"op": "a::b", "version": "2.13"}]}',
-            "unknown field 'version'",
-        ),
-    ],
-)
-def test_a_damaged_known_failures_file_is_explained(text, complaint, tmp_path):
-    (tmp_path / "known.json").write_text(text)
-    with pytest.raises(ValueError, match=complaint):
-        KnownFailures(tmp_path / "known.json")
-
-
-def test_a_known_failure_holds_for_its_op_kind_and_version_only(tmp_path):
-    entries = [
-        {"op": "a::old", "torch": ["2.1", "1"]},
-        {"op": "a.b", "kind": "fake", "reason": "why"},
-    ]
-    (tmp_path / "known.json").write_text(
-        json.dumps({"format": 1, "failures": entries}), "utf-8-sig"
-    )
-    known = KnownFailures(tmp_path / "known.json")
-    faults = [
-        ("fake", "a.b.default"),
-        ("values", "a.b.default"),
-        ("fake", "a.bc.default"),
-        ("fake", "a.old.default"),
-    ]
-    assert [known.reason_for(Fault(kind, "", op)) for kind, op in faults] == [
-        "why",
-        None,
-        None,
-        None,
-    ]

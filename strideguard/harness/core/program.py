@@ -37,12 +37,13 @@ def initialised(fn: Callable[..., Any], call: Call) -> Iterator[None]:
     """Lazy modules have their parameters in the block, and are lazy again after it."""
     held = state.Held.by(fn, *call[0])
     with held.kept():
-        if held.is_lazy:
+        if lazy := list(filter(torch.nn.parameter.is_lazy, held.tensors)):
             args, kwargs = copied(call)
             watch = Watch(tensors((args, kwargs)))
             # If it fails in eager, the run that counts fails too, and says so.
             with suppress(Exception), state.seeded(0), really_eager(), Observer(watch):
                 fn(*args, **kwargs)
+            watch.places.forget(lazy)
             watch.restore()
         yield
 

@@ -46,7 +46,7 @@ class Run:
                 run.plain[name] = leaf
             else:
                 kind = f"{leaf.layout} tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
-                run.not_compared.append(f"{name}, which is a {kind.removeprefix('torch.')}")
+                run.not_compared.append(f"{name}, whose type is {kind.removeprefix('torch.')}")
         run.values.update({("mutation", name): tensor for name, tensor in inputs.items()})
         run.shares_with = _sharing({**inputs, **outputs})
         first: dict[int, str] = {}

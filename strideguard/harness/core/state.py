@@ -33,6 +33,10 @@ class Places:
                 if is_strided(tensor) and torch._C._has_storage(tensor):
                     self._saved[id(tensor)] = tensor, type(tensor), tensor.data
 
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._saved.pop(id(tensor), None)
+
     def moved(self) -> list[Tensor]:
         with torch._C.DisableTorchFunction():
             return [t for t, _, data in self._saved.values() if _place(t) != _place(data)]
@@ -72,10 +76,6 @@ class Held:
             found += (*vars(module).values(), *module._parameters.values())
             found += module._buffers.values()
         return cls(modules, [each for each in found if isinstance(each, Tensor)])
-
-    @property
-    def is_lazy(self) -> bool:
-        return any(map(nn.parameter.is_lazy, self.tensors))
 
     @functools.cached_property
     def names(self) -> dict[int, str]:

@@ -1,0 +1,78 @@
+"""No false alarm, nothing passed over in silence, and no cure that was not tried."""
+
+import pytest
+import torch
+from torch import nn
+
+from strideguard import check, check_op
+from strideguard.harness.compiled import cures
+from strideguard.harness.core import fakes
+from strideguard.harness.core.errors import Unchecked
+from strideguard.patches._infra.demo import rand
+from tests.harness import miscompiled, planted
+
+ONCE = {"layouts": "given", "raise_exception": False}
+
+
+def test_being_nearer_to_float64_than_eager_is_no_fault(device):
+    model = nn.Sequential(nn.Linear(16, 16), nn.LayerNorm(16)).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        report = check(model, (rand(device, 8, 64, 16),), **ONCE)
+    assert report.ok and not report.not_checked, report
+
+
+def test_a_result_that_is_no_tensor_is_compared_or_named(device):
+    def fn(x):
+        return x + 1, torch.compiler.is_compiling(), object()
+
+    report = check(fn, (rand(device, 3),), **ONCE)
+    assert [fault.message for fault in report.faults] == ["output[1] is True, in eager False"]
+    assert "output[2], whose type is object" in report.not_checked
+    (fault,) = check_op(
+        lambda x: (x + 1, x.stride(1)), (rand(device, 3, 4),), **ONCE | {"layouts": "permuted"}
+    ).faults
+    assert fault.message == "result[1] is 3, in the contiguous run 1"
+
+
+def test_a_namespace_that_starts_like_one_of_torchs_is_the_users():
+    @torch.library.custom_op("primer::scale", mutates_args=())
+    def scale(x: torch.Tensor) -> torch.Tensor:
+        return x.contiguous() * 2
+
+    scale.register_fake(torch.empty_like)
+    (fault,) = check(lambda x: scale(x) + 1, (torch.ones(3, 4).t(),), **ONCE).faults
+    assert (fault.kind, fault.op) == ("fake", "primer.scale.default")
+
+
+def test_a_comparison_that_raises_is_not_counted_as_made(monkeypatch):
+    def broken(*args, **kwargs):
+        raise RuntimeError("ours")
+
+    monkeypatch.setattr(fakes, "first_difference", broken)
+    report = check(lambda x: miscompiled.sound(x) + 1, (torch.ones(3, 4),), **ONCE)
+    (text,) = report.not_checked
+    assert "miscompiled.sound" in text and "ours" in text and "memory" not in text
+
+
+def test_a_cure_of_a_fake_is_claimed_only_if_it_was_tried_and_worked(monkeypatch):
+    def cure(op):
+        (fault,) = check(lambda x: op(x) + 1, (rand("cpu", 4, 6).t(),), **ONCE).faults
+        return fault.cured_by
+
+    def unchecked(*_):
+        raise Unchecked("no room")
+
+    broadcasts = miscompiled.op(
+        "broadcasts", miscompiled.double, lambda x: x.new_empty_strided(x.shape, (0, 1))
+    )
+    assert cure(planted.fake_follows_input) == "ops.wrong_fake"
+    assert cure(broadcasts) is None
+    monkeypatch.setattr(cures, "trial", unchecked)
+    assert cure(planted.fake_follows_input) is None
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_a_repro_is_as_small_as_its_sample(dtype):
+    sample = torch.arange(2_000_000).to(dtype).view(1000, -1)[500:504, 7:10]
+    report = check_op(miscompiled.wrong_fake, (sample,), raise_exception=False)
+    assert len(report.faults[0].repro) < 3000
