@@ -55,8 +55,10 @@ def test_a_comparison_that_raises_is_not_counted_as_made(monkeypatch):
 
 
 def test_a_cure_of_a_fake_is_claimed_only_if_it_was_tried_and_worked(monkeypatch):
-    def cure(op):
-        (fault,) = check(lambda x: op(x) + 1, (rand("cpu", 4, 6).t(),), **ONCE).faults
+    def cure(op, patches=True):
+        (fault,) = check(
+            lambda x: op(x) + 1, (rand("cpu", 4, 6).t(),), patches=patches, **ONCE
+        ).faults
         return fault.cured_by
 
     def unchecked(*_):
@@ -66,9 +68,10 @@ def test_a_cure_of_a_fake_is_claimed_only_if_it_was_tried_and_worked(monkeypatch
         "broadcasts", miscompiled.double, lambda x: x.new_empty_strided(x.shape, (0, 1))
     )
     assert cure(planted.fake_follows_input) == "ops.wrong_fake"
+    assert cure(planted.fake_follows_input, patches=False) == "ops.wrong_fake"
     assert cure(broadcasts) is None
     monkeypatch.setattr(cures, "trial", unchecked)
-    assert cure(planted.fake_follows_input) is None
+    assert cure(planted.fake_follows_input, patches=False) is None
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32])

@@ -18,7 +18,7 @@ from ..core.program import initialised
 from ..core.report import Fault, Layout, Report, add, brief, conclude, note
 from ..core.trees import map_tensors, tensors
 from .blame import blame
-from .cures import with_cure_of_fake
+from .cures import cure_of_fakes
 from .runners import uncompiled
 from .setting import SIZES, Setting
 from .trial import trial
@@ -139,7 +139,9 @@ def _sweep(
                 note(report, text)
             for fault in outcome.wrong_fakes:
                 if (wrong := (fault.kind, fault.op, fault.traced)) not in blamed:
-                    blamed[wrong] = with_cure_of_fake(fault, fn, relaid, setting)
+                    blamed[wrong] = fault
+                    if fault.traced:
+                        fault.cured_by = cure_of_fakes(fn, relaid, setting, outcome)
                 add(report, blamed[wrong], label)
             # What follows a wrong fake differs because of it.
             if outcome.differences and not outcome.wrong_fakes:

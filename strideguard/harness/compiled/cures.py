@@ -11,7 +11,7 @@ from ..core.calls import Call
 from ..core.errors import Unchecked
 from ..core.report import Fault
 from .setting import Setting
-from .trial import trial
+from .trial import Outcome, trial
 
 _FOR_FAKES = "ops.wrong_fake"
 _IMPORT_IT = "import strideguard, or set STRIDEGUARD=1"
@@ -22,9 +22,12 @@ def _passes(fn: Any, calls: list[Call], setting: Setting, kind: str, name: str) 
     """With the named patches too. None if that could not be checked."""
     mended = dataclasses.replace(setting, patches=setting.patches | selection.from_names([name]))
     try:
-        outcome = trial(fn, calls, mended)
+        return _is_sound(trial(fn, calls, mended), kind)
     except Unchecked:
         return None
+
+
+def _is_sound(outcome: Outcome, kind: str) -> bool | None:
     if outcome.shows(kind) or outcome.shows("values"):
         return False
     return None if outcome.left_to_chance else True
@@ -55,7 +58,10 @@ def add_cure(fault: Fault, fn: Any, calls: list[Call], setting: Setting) -> None
     fault.fix = fault.fix or {True: _IMPORT_IT, False: _REPORT_IT, None: untried}[cured]
 
 
-def with_cure_of_fake(fault: Fault, fn: Any, calls: list[Call], setting: Setting) -> Fault:
-    if fault.traced and _passes(fn, calls, setting, "values", _FOR_FAKES):
-        fault.cured_by = _FOR_FAKES
-    return fault
+def cure_of_fakes(fn: Any, calls: list[Call], setting: Setting, outcome: Outcome) -> str | None:
+    """For the wrong fakes of this outcome, which is itself the trial if the patch was on."""
+    if _FOR_FAKES in setting.patches:
+        cured = _is_sound(outcome, "values")
+    else:
+        cured = _passes(fn, calls, setting, "values", _FOR_FAKES)
+    return _FOR_FAKES if cured else None
