@@ -281,11 +281,34 @@ def test_an_op_is_left_as_it_was_once_it_brings_nothing_new_or_the_watch_ends():
     real, table = op._op, {op: 1}
     with strideguard.watch():
         assert op._op is not real and op in table
-        assert "miscompiled::sound" in str(torch.jit.script(_scripted).graph)
+        if hasattr(torch.jit, "script"):
+            assert "miscompiled::sound" in str(torch.jit.script(_scripted).graph)
         for _ in range(110):
             op(x)
         assert op._op is real
     assert torch.ops.miscompiled.gain.default._op.__class__ is real.__class__
+
+
+@pytest.mark.short
+def test_an_op_that_is_defined_during_the_watch_is_seen():
+    with strideguard.watch("raise"), pytest.raises(LayoutError, match="late"):
+        miscompiled.op("late", miscompiled.double, torch.empty_like)(torch.ones(3, 4).t())
+
+
+@pytest.mark.short
+@pytest.mark.skipif(not hasattr(torch.overrides, "redispatch_function"), reason="not in this torch")
+def test_a_subclass_that_redispatches_an_op_is_asked_once():
+    op, seen = torch.ops.miscompiled.sound.default, []
+
+    class Logging(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            seen.append(func)
+            return torch.overrides.redispatch_function(func, types, args, kwargs)
+
+    with strideguard.watch("raise"):
+        assert op(torch.ones(2).as_subclass(Logging)).tolist() == [2, 2]
+    assert sum(func is op for func in seen) == 1
 
 
 def _scripted(x):

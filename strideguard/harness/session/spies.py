@@ -19,6 +19,9 @@ from ...patches._infra.operators import is_custom_namespace
 OnCall = Callable[["Spy", tuple[Any, ...], dict[str, Any]], Any]
 _spies: dict[int, Spy] = {}  # by the id of the function; TorchScript remembers a spy's own id
 
+# `redispatch_function` leaves a flag for the very next call into torch, which has to be the op's.
+_is_redispatch = getattr(torch._C, "_peek_should_skip_torch_function", bool)
+
 
 class Spy:
     def __init__(self, op: Any, on_call: OnCall) -> None:
@@ -26,6 +29,8 @@ class Spy:
         self.quiet = 0  # calls in a row that have brought nothing new
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_redispatch():
+            return self.real(*args, **kwargs)
         prior = torch._C._dynamo.eval_frame.set_eval_frame(None)
         try:
             return self.on_call(self, args, kwargs)
@@ -69,6 +74,8 @@ def post(edit: Edit, on_call: OnCall) -> None:
     edit.wrap(OpOverload, "__init__", made)
     edit.wrap(OpOverloadPacket, "__init__", made)
     edit.wrap(torch._ops, "_refresh_packet", made)
+    if hasattr(OpOverload, "_enable_pyobj_dispatch"):  # which gives the op another function
+        edit.wrap(OpOverload, "_enable_pyobj_dispatch", made)
     for namespace in list(vars(torch.ops).values()):
         for packet in list(getattr(namespace, "__dict__", {}).values()):
             for op in [packet, *vars(packet).values()] if type(packet) is OpOverloadPacket else ():
