@@ -57,7 +57,9 @@ def classifiers(device: str) -> Iterator[Workload]:
     import transformers
 
     layers = {"layer_type": "basic", "depths": [2] * 4, "hidden_sizes": [64, 128, 256, 512]}
-    resnet = transformers.ResNetForImageClassification(transformers.ResNetConfig(**layers))
+    # Left open, its first call would set this, and its second would compile again.
+    config = transformers.ResNetConfig(**layers, problem_type="single_label_classification")
+    resnet = transformers.ResNetForImageClassification(config)
     small = transformers.GPT2Config(n_layer=3, n_embd=384, n_head=6, use_cache=False)
     tokens = torch.randint(50257, (2, 64))
     for name, model, *args in [

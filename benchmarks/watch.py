@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import itertools
 import statistics
 import sys
@@ -16,6 +17,7 @@ from torch._dynamo.utils import counters
 
 from strideguard.activation.selection import DEFAULT
 from strideguard.harness.session import monitor
+from strideguard.harness.session.call_check import History
 from strideguard.harness.session.findings import Options
 from strideguard.harness.session.session import Session
 from strideguard.patches._infra.demo import ops
@@ -24,7 +26,9 @@ from .models import Workload, classifiers
 from .timing import build_of, seconds, table
 
 STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
-_CHECKS, _SETTLING = 5, 120  # timed checked calls; calls after which a custom op is left alone
+_SERIES = 3  # of a graph's first checked calls
+_REPEATS = 4  # steps in a round, of which the quickest counts
+_SETTLING = 120  # calls after which a custom op is left alone
 
 
 @contextmanager
@@ -37,14 +41,12 @@ def _watching(calls: int = Options.compiled_calls) -> Iterator[Session]:
         end()
 
 
-def _steady(run: Callable[[], Any], budget: float, settle: int) -> float:
+def _steady(run: Callable[[], Any], budget: float) -> float:
     """Watched over unwatched: the median over rounds, in which they take turns at going first."""
 
     def timed(watched: bool) -> float:
         with _watching() if watched else nullcontext():
-            for _ in range(settle):
-                run()
-            return seconds(run)
+            return min(seconds(run) for _ in range(_REPEATS))
 
     rounds: list[float] = []
     end = time.monotonic() + budget
@@ -68,30 +70,44 @@ def _in_bfloat16(work: Workload, device: str) -> Workload:
     return work._replace(name=f"{work.name}, bfloat16 autocast", fn=fn)
 
 
+def _forget_earlier_checks() -> None:
+    """The next one then costs what a graph's first does, and can be timed without the compile."""
+    for each in gc.get_objects():
+        if type(each) is History:
+            each.proven.clear()
+
+
 def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
     def eager() -> Any:
         return torch.autograd.grad(work.fn(*work.args), work.trained)
+
+    def added_steps() -> float:
+        checked = seconds(run)
+        session.options = Options(compiled_calls=0)
+        unchecked = seconds(run)
+        session.options = Options(compiled_calls=sys.maxsize)
+        return (checked - unchecked) / seconds(eager)
 
     with _watching(calls=sys.maxsize) as session:
         before = counters["stats"]["unique_graphs"]
         run = build_of(work, DEFAULT).run
         graphs = session.findings.counts["compiled_calls"]  # each has had its first call
-        rounds = []
-        for _ in range(_CHECKS):
-            checked = seconds(run)
-            session.options = Options(compiled_calls=0)
-            rounds.append((checked - seconds(run)) / seconds(eager))
-            session.options = Options(compiled_calls=sys.maxsize)
+        eager()
+        series = []
+        for _ in range(_SERIES):
+            _forget_earlier_checks()
+            series.append([added_steps() for _ in range(Options.compiled_calls)])
+        _forget_earlier_checks()
         peak = _peak_bytes(run)
         added = counters["stats"]["unique_graphs"] - before - graphs
         skipped = session.findings.not_checked
-    check, steady = statistics.median(rounds), _steady(run, budget, settle=0)
+    check = statistics.median(map(statistics.mean, series))
+    first, steady = statistics.median(steps[0] for steps in series), _steady(run, budget)
     peaks = " / ".join(f"{n / 2**20:.0f}" for n in (_peak_bytes(run), peak, _peak_bytes(eager)))
-    spread = f"{check:.1f} ({min(rounds):.1f} to {max(rounds):.1f})"
     for text in skipped:
         print(f"not checked: {text}", file=sys.stderr)
     within = steady <= STEADY_LIMIT and check <= CHECK_LIMIT and not added and not skipped
-    return [work.name, f"{steady:.3f}", spread, str(added), peaks], within
+    return [work.name, f"{steady:.3f}", f"{check:.1f} / {first:.1f}", str(added), peaks], within
 
 
 def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
@@ -101,21 +117,22 @@ def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
         for _ in range(_SETTLING):
             torch.ops.aten.add.Tensor(sense(x), x)
 
-    steady = _steady(run, budget, settle=3)
+    steady = _steady(run, budget)
     return ["eager calls of a tiny custom op", f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--seconds", type=float, default=30, help="of timing for each ratio")
+    parser.add_argument("--seconds", type=float, default=60, help="of timing for each ratio")
     options = parser.parse_args()
     trained = list(classifiers(options.device))
     works = trained + [_in_bfloat16(work, options.device) for work in trained[-1:]]
     rows = [_row(work, options.seconds) for work in works]
     rows.append(_eager_with_ops(options.device, options.seconds))
     memory = "peak MiB: unwatched / checked / eager"
-    head = "program", "a later step", "a check, in eager steps", "added compiles", memory
+    cost = "eager steps for a check: mean / first"
+    head = "program", "a later step", cost, "added compiles", memory
     table(head, *(row for row, _ in rows))
     within = all(within for _, within in rows)
     print("Every limit is met." if within else "A limit is missed.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -56,6 +57,21 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield from _pieces(half)
 
 
+class _Size(NamedTuple):
+    rms: float
+    largest: float
+
+
+def _size(values: Tensor, minus: Tensor | None = None) -> _Size:
+    """Of the values, or of their difference from others of the same shape."""
+    pieces = _pieces(values) if minus is None else map(torch.sub, _pieces(values), _pieces(minus))
+    norm = largest = count = 0.0
+    for piece in pieces:
+        norm = math.hypot(norm, _rms(piece) * len(piece) ** 0.5)
+        largest, count = max(largest, _largest(piece)), count + len(piece)
+    return _Size(norm / max(count, 1) ** 0.5, largest)
+
+
 def _is_near(got: Tensor, want: Tensor, tol: float) -> bool:
     """Whether all values are within the tolerance. It is quick if they are finite."""
     if not (want.is_floating_point() or want.is_complex()):
@@ -89,26 +105,33 @@ def _as_good_as_eager(
         if (~finite & apart[0] & apart[1]).any():
             return False
         got, want, exact = got[finite], want[finite], exact[finite]
-    ours, eagers = got - exact, want - exact
-    if _largest(exact) < 1e-3 * _largest(ours) <= 1e-4 * tol * scale:
+    ours, eagers, true = _size(got, exact), _size(want, exact), _size(exact)
+    if true.largest < 1e-3 * ours.largest <= 1e-4 * tol * scale:
         return True  # the terms cancel, and this is their rounding, which eager was lucky to miss
-    cancelled = _rms(exact) < 0.1 * _rms(eagers)  # the true value is 0, and eager's is rounding
-    if not cancelled and _rms(eagers) > 100 * max(tol, inner) * _rms(exact):
+    cancelled = true.rms < 0.1 * eagers.rms  # the true value is 0, and eager's is rounding
+    if not cancelled and eagers.rms > 100 * max(tol, inner) * true.rms:
         return False  # widened it is another program, so that run proves nothing
-    on_average = _rms(ours) <= _SLACK * _rms(eagers) + tol * _rms(exact)
-    return on_average and _largest(ours) <= _SLACK * _largest(eagers) + 10 * tol * _largest(exact)
+    on_average = ours.rms <= _SLACK * eagers.rms + tol * true.rms
+    return on_average and ours.largest <= _SLACK * eagers.largest + 10 * tol * true.largest
+
+
+def distance(got: Tensor, want: Tensor) -> tuple[float, float]:
+    """On average and at the worst element, relative to the values. NaN makes it infinite."""
+    if got.shape == want.shape and got.dtype == want.dtype and not overruns(got):
+        error, size = _size(got, want), _size(want)
+        if size.rms and math.isfinite(error.rms + size.rms):
+            return error.rms / size.rms, error.largest / size.largest
+    return math.inf, math.inf
 
 
 def is_within_spread(got: Tensor, want: Tensor, shaken: Tensor) -> bool:
     """Whether `got` is about as near to `want` as another sound result, `shaken`, is."""
     if not got.shape == shaken.shape == want.shape or overruns(got):
         return False
-    flat = _flat(want)
-    ours, sound = _flat(got) - flat, _flat(shaken) - flat
-    spread, size = _rms(sound), _rms(flat)
-    if not spread <= _WIDEST_SPREAD * size:  # then the result hangs on its inputs' very bits
+    ours, sound = _size(got, want), _size(shaken, want)
+    if not sound.rms <= _WIDEST_SPREAD * _size(want).rms:  # then it hangs on its inputs' very bits
         return False
-    return _rms(ours) <= _SLACK * spread and _largest(ours) <= _SLACK * _largest(sound)
+    return ours.rms <= _SLACK * sound.rms and ours.largest <= _SLACK * sound.largest
 
 
 def overruns(tensor: Tensor) -> bool:

@@ -20,9 +20,11 @@ from .report import Fault, Layout, brief
 from .trees import named_leaves
 
 Key = tuple[str, str]  # the kind of fault, and a name
+Proven = dict[Key, tuple[float, float]]  # the distances that a wider run has shown to be rounding
 _EXACT = (type(None), bool, int, str, bytes, enum.Enum, range)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _FEW, _SHAKES = 64, 6
+_LEEWAY = 2  # times a proven distance
 
 
 @dataclass
@@ -80,9 +82,13 @@ class Judge:
         dtypes: Collection[torch.dtype],
         uses_tf32: bool,
         scale: float,
+        proven: Proven | None = None,
     ) -> None:
-        """`dtypes` are all that the program computes in, and `scale` is the size of its inputs."""
-        self._rerun, self._scale = rerun, scale
+        """`dtypes` are all that the program computes in, and `scale` is the size of its inputs.
+
+        `proven` is shared by the judges of one graph's calls.
+        """
+        self._rerun, self._scale, self._proven = rerun, scale, proven
         self._tf32 = [torch.float16] * uses_tf32  # which has the same 10 bits
         self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
         self._has_halves = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
@@ -108,15 +114,37 @@ class Judge:
                 return True
         return False
 
+    def _is_as_before(self, key: Key, got: Tensor, want: Tensor) -> bool:
+        if not (self._proven and key in self._proven):
+            return False
+        pairs = zip(closeness.distance(got, want), self._proven[key], strict=True)
+        return all(now <= min(_LEEWAY * before, self.coarsest) for now, before in pairs)
+
+    def _remember(self, key: Key, got: Tensor, want: Tensor) -> None:
+        if self._proven is None or not self._has_halves or not want.is_floating_point():
+            return
+        if max(distance := closeness.distance(got, want)) <= self.coarsest:
+            self._proven[key] = distance
+
     def _difference(self, key: Key, got: Tensor, want: Tensor) -> str | None:
+        if self._is_as_before(key, got, want):
+            return None
         tol = closeness.tolerance([want.dtype, *self._tf32])
         # A gradient jumps where rounding takes a value across the kink of a ReLU or a maximum.
         jumps = key[0] == "gradient" and not self._has_halves
         is_sound = functools.partial(self._within_spread, key, got, want, [0] * jumps)
+        asked: list[torch.dtype] = []
+
+        def exact(wide: torch.dtype) -> Tensor | None:
+            asked.append(wide)
+            return self._value(key, Variation(wide))
+
         for wide in [*[torch.float32] * self._has_halves, torch.float64]:  # the cheaper one first
-            exact = functools.partial(self._value, key, Variation(wide))
-            how = closeness.difference(got, want, tol, exact, self._scale, self.coarsest, is_sound)
-            if not (how and Variation(wide) in self._runs):  # or else it is not about rounding
+            wider = functools.partial(exact, wide)
+            how = closeness.difference(got, want, tol, wider, self._scale, self.coarsest, is_sound)
+            if asked and not how:
+                self._remember(key, got, want)
+            if not (how and asked):  # or else it is not about rounding
                 return how
         # Of a loss, or a few values, eager's one error says little: it may just have been lucky.
         is_few = want.numel() <= _FEW and (self._has_halves or bool(self._tf32))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..core import limits
 from ..core.errors import Unchecked
 from ..core.report import Fault, LayoutError, Report, brief
-from ..core.runs import Run
+from ..core.runs import Proven, Run
 from . import inquiry, ranks
 from .draws import Draws
 from .gradients import Tap
@@ -31,6 +31,7 @@ class History:
     # with or without rounding, or, for None, by ATen's kernels.
     guesses: list[bool | None]
     faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
+    proven: Proven = dataclasses.field(default_factory=dict)
     twin: list[Fault] | str | None = None  # its differences, or why there is none
 
 
@@ -110,7 +111,7 @@ class CallCheck:
     def _differences(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
         want = self.reference.run(**how)
         faults = []
-        for fault in self.reference.judge(**how).differences(want, got):
+        for fault in self.reference.judge(self.history.proven, **how).differences(want, got):
             if fault.kind == "strides" and fault.argument in self.survey.without_strides:
                 self._note(f"the strides of {fault.argument}, which in eager depend on the data")
             elif fault.kind != "strides" or not self.survey.is_padded:

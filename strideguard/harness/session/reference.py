@@ -18,7 +18,7 @@ from ..core.errors import Unchecked
 from ..core.modes import Widened
 from ..core.observer import Observer, may_use_tf32
 from ..core.report import brief
-from ..core.runs import Judge, Run
+from ..core.runs import Judge, Proven, Run
 from ..core.schema import memory_of
 from ..core.trees import tensors
 from . import effects
@@ -185,10 +185,10 @@ class Reference:
 
         return Observer(on_call) if player or self.draws else nullcontext()
 
-    def judge(self, **how: Any) -> Judge:
+    def judge(self, proven: Proven | None = None, **how: Any) -> Judge:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         scale = closeness.scale_of(tensors(self.inputs))
-        return Judge(lambda vary: self.run(vary, **how), self._survey.dtypes, tf32, scale)
+        return Judge(lambda vary: self.run(vary, **how), self._survey.dtypes, tf32, scale, proven)
 
     def put_back(self, inputs: Sequence[Any]) -> None:
         """Undo the real call's writes to its inputs."""
