@@ -8,6 +8,7 @@ from strideguard import check, check_op
 from strideguard.harness.compiled import cures
 from strideguard.harness.core import fakes
 from strideguard.harness.core.errors import Unchecked
+from strideguard.harness.core.program import Program
 from strideguard.patches._infra.demo import rand
 from tests.harness import miscompiled, planted
 
@@ -32,6 +33,12 @@ def test_a_result_that_is_no_tensor_is_compared_or_named(device):
         lambda x: (x + 1, x.stride(1)), (rand(device, 3, 4),), **ONCE | {"layouts": "permuted"}
     ).faults
     assert fault.message == "result[1] is 3, in the contiguous run 1"
+
+
+def test_one_tensor_is_not_taken_for_a_tensor_and_its_view():
+    program = Program(lambda x: ((y := x + 1), y.view(-1)), ((torch.ones(3),), {}))
+    (fault,) = program.differences(program.eager(), program.run(lambda x: (x + 1,) * 2))
+    assert fault.message == "output[1] is the very tensor output[0], and in eager a view of it"
 
 
 def test_a_namespace_that_starts_like_one_of_torchs_is_the_users():

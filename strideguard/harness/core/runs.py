@@ -195,3 +195,7 @@ def _layouts(want: Run, got: Run) -> Iterator[Fault]:
         if before != after:
             message = f"{name} shares memory with {after}, in eager with {before}"
             yield Fault("aliasing", message, argument=name)
+        elif want.same_as.get(name) != want.same_as.get(first := got.same_as.get(name, name)):
+            # `t_` or `resize_` would change both
+            message = f"{name} is the very tensor {first}, and in eager a view of it"
+            yield Fault("aliasing", message, argument=name)

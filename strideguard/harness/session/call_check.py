@@ -116,10 +116,6 @@ class CallCheck:
                 self._note(f"the strides of {fault.argument}, which in eager depend on the data")
             elif fault.kind != "strides" or not self.survey.is_padded:
                 faults.append(fault)
-        for name, first in got.same_as.items():  # which `t_` or `resize_` would then both change
-            if want.same_as.get(name) != want.same_as.get(first):
-                message = f"{name} is the very tensor {first}, and in eager a view of it"
-                faults.append(Fault("aliasing", message, argument=name))
         return faults, want
 
     def _guessing(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
