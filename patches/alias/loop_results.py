@@ -33,10 +33,10 @@ def install(edit: Edit) -> None:
 
 
 def demo(device: str) -> Demo:
-    updates = torch_version() >= (2, 13)  # before, a loop may update nothing
+    updates = torch_version() >= (2, 13)  # before, a loop's operands may not change or overlap
 
     def fn(pool: Tensor) -> Tensor:
-        left, right = pool[:3], pool[3:]
+        left, right = pool[:3], pool[3:] if updates else pool[3:] + 1
 
         def step(n: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
             return n + 1, total + (right.mul_(2) if updates else right)
