@@ -41,6 +41,14 @@ def test_one_tensor_is_not_taken_for_a_tensor_and_its_view():
     assert fault.message == "output[1] is the very tensor output[0], and in eager a view of it"
 
 
+def test_attentions_dropout_hides_no_fault(device):
+    def fn(x):
+        return miscompiled.gain(nn.functional.scaled_dot_product_attention(x, x, x, None, 0.2))
+
+    (fault,) = check(fn, (rand(device, 2, 2, 4, 8),), **ONCE).faults
+    assert fault.op == "miscompiled.gain.default"
+
+
 def test_a_namespace_that_starts_like_one_of_torchs_is_the_users():
     @torch.library.custom_op("primer::scale", mutates_args=())
     def scale(x: torch.Tensor) -> torch.Tensor:

@@ -99,6 +99,20 @@ def test_a_fault_is_told_with_its_line_before_blame_names_its_op(device, capsys)
     assert places == sorted(places) and text.count("a fault in") == 1
 
 
+def test_blame_sees_through_dropout_also_where_it_may_switch_nothing(monkeypatch):
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x, dropout_p=0.2)
+
+    def fn(x):
+        return miscompiled.gain(checkpoint(attend, F.dropout(x, 0.2), use_reentrant=False)) + 1
+
+    monkeypatch.setattr(inquiry, "can_fork", lambda: False)
+    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    guilty = "op: +miscompiled.gain"
+    with pytest.raises(LayoutError, match=guilty), strideguard.watch("raise"):
+        torch.compile(fn)(rand("cpu", 2, 2, 4, 8).requires_grad_())
+
+
 @pytest.mark.parametrize("forks", [True, False], ids=["in_a_fork", "in_process"])
 def test_blame_ends_at_its_time_limit(forks, no_blame, monkeypatch, capsys):
     monkeypatch.setattr(inquiry, "can_fork", lambda could=inquiry.can_fork: forks and could())

@@ -18,6 +18,7 @@ from ...patches._infra import lines
 from ...patches._infra.operators import is_custom
 from ..core import source
 from ..core.calls import Call
+from ..core.dropout import graph_without_dropout
 from ..core.errors import Unchecked
 from ..core.program import Program
 from ..core.report import YOUR_KERNEL, Fault, Layout
@@ -161,9 +162,13 @@ def _guilty_part(
 
 def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Fault]:
     """If this graph shows the fault, yield it with its op filled in, and again with its cure."""
+    variants = dict.fromkeys([graph_without_dropout(graph.gm), graph.gm]) if graph.steps else {}
     with torch.set_grad_enabled(graph.grad):
-        found = _guilty_part(graph, setting, fault.kind) if graph.steps else None
-        if found is None:
+        for gm in variants:
+            graph = dataclasses.replace(graph, gm=gm)
+            if found := _guilty_part(graph, setting, fault.kind):
+                break
+        else:
             return
         node, head, outcome = found
         _describe(fault, graph, node, head, setting, outcome)

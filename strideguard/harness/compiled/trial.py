@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ..core.calls import Call
+from ..core.dropout import without_dropout
 from ..core.errors import OutOfTime, Unchecked
 from ..core.limits import is_out_of_memory
-from ..core.modes import without_dropout
 from ..core.program import Program, compare_runs
 from ..core.report import Fault, brief
 from .runners import Backend, Compiled, Exported

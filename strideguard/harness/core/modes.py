@@ -1,18 +1,14 @@
-"""Variations on an eager run that tell rounding and chance from a fault."""
+"""An eager run in a wider type, which tells rounding from a fault."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
-from ...patches._infra.edit import Edit
 from .copies import Copier
 
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
@@ -49,18 +45,3 @@ class Widened(TorchFunctionMode):
             with torch._C._DisableAutocast():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)
-
-
-def _kept(input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return input.clone()
-
-
-@contextmanager
-def without_dropout() -> Iterator[None]:
-    """A mask is drawn in memory order, so another layout rightly gives another mask."""
-    names = [name for name in vars(F) if "dropout" in name and not name.startswith("_")]
-    edit = Edit()
-    for name in names:
-        edit.replace(F, name, _kept)
-    with edit:
-        yield
