@@ -152,9 +152,7 @@ class CallCheck:
         twin = self._twin()
         if twin and not isinstance(twin, str):
             return dataclasses.replace(faults[0], kind=twin[0].kind), True
-        verdict = (
-            f"no twin could be checked: {twin}" if twin else "a twin with eager's numbers agrees"
-        )
+        verdict = f"no twin could be checked: {twin}" if twin else "a twin agrees"
         self._note(f"{names}, whose random numbers could not be repeated; {verdict}")
         return None, False
 
@@ -162,7 +160,7 @@ class CallCheck:
         if self.history.twin is None:
             self._say(
                 f"{self.history.subject} differs from eager, perhaps only in its random numbers; "
-                f"compiling a twin with eager's to find out, for at most {inquiry.SECONDS} s"
+                f"compiling a twin to find out, for at most {inquiry.SECONDS} s"
             )
             try:
                 found = inquiry.differences_of_a_twin(

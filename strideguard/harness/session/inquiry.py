@@ -16,6 +16,7 @@ from ..compiled.blame import blame_graph
 from ..compiled.graphs import Captured
 from ..compiled.setting import Setting
 from ..compiled.trial import trial
+from ..core.dropout import graph_without_dropout
 from ..core.errors import OutOfTime, Unchecked
 from ..core.isolate import Died, can_fork, isolated
 from ..core.report import Fault
@@ -81,13 +82,15 @@ def blamed(fault: Fault, survey: Survey, reference: Reference, interpret: bool) 
 
 
 def differences_of_a_twin(survey: Survey, reference: Reference, interpret: bool) -> list[Fault]:
-    """Those of the graph when it is compiled again, so that it draws eager's random numbers."""
+    """Those of the graph when it is compiled again, with eager's random numbers or no dropout."""
 
     def steps(graph: Captured, setting: Setting) -> Iterator[list[Fault]]:
-        outcome = trial(graph.gm, graph.calls, setting)
-        if outcome.left_to_chance and not outcome.differences:
-            raise Unchecked("they differ from eager's even then")
-        yield outcome.differences
+        for gm in dict.fromkeys([graph.gm, graph_without_dropout(graph.gm)]):
+            outcome = trial(gm, graph.calls, setting)
+            if outcome.differences or not outcome.left_to_chance:
+                yield outcome.differences
+                return
+        raise Unchecked("they differ from eager's even then")
 
     (found,) = _carried_out(steps, survey, reference, interpret)
     return found
