@@ -195,7 +195,7 @@ def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(device, capsys
     with strideguard.watch("raise"):
         torch.compile(lambda x: x + torch.randn_like(x))(rand(device, 4, 6))
     line = said(capsys).splitlines()[-1]
-    assert "nothing was checked" in line and "a twin with eager's numbers agrees" in line
+    assert "nothing was checked" in line and "a twin agrees" in line
 
 
 @pytest.mark.triton
