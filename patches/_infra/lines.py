@@ -15,7 +15,8 @@ import torch
 _OURS = str(Path(os.path.abspath(__file__)).parents[2])
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<")
 _STANDARD = sysconfig.get_path("stdlib")
-_TOOLS = re.compile(r"[\\/](_pytest|pluggy|triton|torchinductor_[^\\/]*)[\\/]")
+_TRITON = r"(?:\w+-packages|python)[\\/]triton"  # libraries have folders of that name too
+_TOOLS = re.compile(rf"[\\/](_pytest|pluggy|{_TRITON}|torchinductor_[^\\/]*)[\\/]")
 
 
 def first_of_user(frames: Iterable[tuple[str, int]]) -> str | None:

@@ -67,7 +67,7 @@ def _is_plain_view(tensor: Tensor) -> bool:
     )
 
 
-class _NoLeaf(torch.autograd.Function):
+class NoLeaf(torch.autograd.Function):
     """The same memory, as a tensor that may be changed in place, as the original may."""
 
     @staticmethod
@@ -114,7 +114,7 @@ class Copier:
             leaf.requires_grad_()
             if not tensor.is_leaf:
                 with torch.enable_grad():
-                    copy = _NoLeaf.apply(leaf)
+                    copy = NoLeaf.apply(leaf)
             self.leaves[id(copy)] = leaf
         return copy
 

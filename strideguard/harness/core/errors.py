@@ -1,5 +1,7 @@
 """Errors that are about the check or the command, not about the program."""
 
+BROKEN = "the check itself failed"  # in a note of what was not checked
+
 
 class Unchecked(Exception):
     """A limit of the check was met, which says nothing about the program either way."""

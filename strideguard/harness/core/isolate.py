@@ -20,19 +20,26 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 Work = Callable[[Any], Any]
 _START_UP_SECONDS = 180  # for a new interpreter to import torch and the op's library
 _NONE = object()
+_to_parent: list[Connection] = []
 
 
 @dataclass
 class Died:
     kind: str  # crash or hang
     how: str
+    during: str = ""  # the task's last `stage`
+
+
+class _Stage(NamedTuple):
+    name: str
+    seconds: float | None
 
 
 class CannotIsolate(Exception):
@@ -73,7 +80,14 @@ def can_fork() -> bool:
         os._exit(1)
 
 
+def stage(name: str, seconds: float | None = None) -> None:
+    """In a worker, say what the task does next, which starts its time limit anew."""
+    for pipe in _to_parent:
+        pipe.send(_Stage(name, seconds))
+
+
 def _serve(work: Work, pipe: Connection) -> None:
+    _to_parent[:] = [pipe]
     faulthandler.disable()  # the parent reports the signal
     with contextlib.suppress(ValueError):  # forked from a thread
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # and it ends its workers
@@ -107,7 +121,7 @@ def _spawn(work: Work, pipe: Connection, prelude: str) -> subprocess.Popen[bytes
 class _Worker:
     def __init__(self, work: Work, task: Any, prelude: Callable[[], str]) -> None:
         self.task, self.started, self.done = task, False, 0
-        self.deadline = time.monotonic() + _START_UP_SECONDS
+        self.enter(_Stage("", _START_UP_SECONDS))
         self.pipe, theirs = multiprocessing.Pipe()
         with theirs:
             self._process = None if can_fork() else _spawn(work, theirs, prelude())
@@ -124,8 +138,12 @@ class _Worker:
         return pid
 
     def give(self, task: Any, seconds: float) -> None:
-        self.task, self.started, self.deadline = task, True, time.monotonic() + seconds
+        self.task, self.started = task, True
+        self.enter(_Stage("", seconds))
         self.pipe.send(task)
+
+    def enter(self, stage: _Stage) -> None:
+        self.stage, self.deadline = stage, time.monotonic() + (stage.seconds or 0)
 
     def end(self) -> str:
         os.kill(self._pid, signal.SIGKILL)
@@ -165,18 +183,20 @@ def isolated(
             ready = wait([w.pipe for w in pool], max(0, left))
             worker = next((w for w in pool if w.pipe in ready), worker)
             try:
-                result = (
-                    worker.pipe.recv() if ready else Died("hang", f"no result after {seconds:g} s")
-                )
+                how = f"no result after {worker.stage.seconds:.4g} s"
+                result = worker.pipe.recv() if ready else Died("hang", how)
             except (EOFError, ConnectionError):
                 result = Died("crash", "")
+            if isinstance(result, _Stage):
+                worker.enter(_Stage(result.name, result.seconds or seconds))
+                continue
             task = worker.task
             if isinstance(result, _Raised):
                 raise RuntimeError(f"in a worker process:\n{result}")
             if isinstance(result, Died):
                 pool.remove(worker)
                 status = worker.end()
-                result.how = result.how or status
+                result.how, result.during = result.how or status, worker.stage.name
                 if not worker.started:
                     raise CannotIsolate("a new interpreter could not load it")
             elif not worker.started:

@@ -37,6 +37,14 @@ def _channels_last(size: Size) -> Layout | None:
     return _in_order(size, channels_last_order(len(size))) if len(size) > 2 else None
 
 
+def _heads(size: Size) -> Layout | None:
+    """As attention code passes it: (batch, time, heads, dim), transposed."""
+    if len(size) < 3:
+        return None
+    *batch, heads, time, dim = range(len(size))
+    return _in_order(size, (*batch, time, heads, dim)) if min(size[-3:-1]) > 1 else None
+
+
 def _stepped(size: Size) -> Layout | None:
     return Layout(size, tuple(2 * s for s in contiguous(size).stride)) if size else None
 
@@ -65,6 +73,7 @@ LAYOUTS: dict[str, Callable[[Size], Layout | None]] = {
     "contiguous": contiguous,
     "permuted": _permuted,
     "channels_last": _channels_last,
+    "heads": _heads,
     "stepped": _stepped,
     "padded": _padded,
     "offset": _offset,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Sized
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,7 @@ class Fault:
     fix: str | None = None
     seen_with: list[str] = field(default_factory=list)
     repro: str | None = field(default=None, repr=False)
+    via: str | None = None  # an op that this one calls, and without whose fault it has none
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Fault:
@@ -92,6 +93,7 @@ class Fault:
             "op": self.op,
             "argument": self.argument,
             "at": self.source,
+            "via": self.via,
             "eager": self.eager,
             "traced": self.traced,
             "compiled": self.compiled,
@@ -151,7 +153,7 @@ class LayoutError(AssertionError):
         self.report = report
 
 
-def count(things: Sequence[Any] | int, noun: str) -> str:
+def count(things: Sized | int, noun: str) -> str:
     n = things if isinstance(things, int) else len(things)
     return f"{n} {noun}{'' if n == 1 else 's'}"
 

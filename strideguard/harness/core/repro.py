@@ -20,13 +20,13 @@ from .calls import Call
 from .layouts import places_of
 from .report import Fault
 
-_MOST_VALUES = 4096  # a larger float tensor is filled at random
+_MOST_VALUES = 4096  # a larger tensor is filled at random, except a graph's indices
 
 
 def literal(value: Any) -> str:
     """Source code for an argument."""
     if isinstance(value, Tensor):
-        return _tensor(value)
+        return _tensor(value, any_integers=True)
     if isinstance(value, (list, tuple)):
         items = "".join(f"{literal(item)}, " for item in value)
         return f"[{items.rstrip(', ')}]" if isinstance(value, list) else f"({items.rstrip()})"
@@ -37,7 +37,7 @@ def literal(value: Any) -> str:
     return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
 
 
-def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int) -> str:
+def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int, any_integers: bool) -> str:
     """The values in its storage. Of a large one, only those that the `used` tensors hold."""
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     whole = empty.set_(tensor.untyped_storage())
@@ -46,6 +46,9 @@ def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int) -> str:
     is_long = (count if is_part else len(whole)) > most_values
     if tensor.is_complex() or (tensor.is_floating_point() and is_long):
         return f"data={len(whole)}"
+    if any_integers and is_long and tensor.numel():
+        low, high = (int(bound) for bound in torch.aminmax(tensor.long()))
+        return f"data={len(whole)}, span={low, high}"
     if is_part:
         places = torch.cat([places_of(each).flatten() for each in used]).unique()
         whole, at = whole[places], f", at={places.tolist()}, length={len(whole)}"
@@ -55,8 +58,13 @@ def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int) -> str:
     return f"data={literal(values)}{at}"
 
 
-def _tensor(tensor: Tensor, most_values: int = _MOST_VALUES, used: Sequence[Tensor] = ()) -> str:
-    data = _data(tensor, used or [tensor], most_values)
+def _tensor(
+    tensor: Tensor,
+    most_values: int = _MOST_VALUES,
+    used: Sequence[Tensor] = (),
+    any_integers: bool = False,
+) -> str:
+    data = _data(tensor, used or [tensor], most_values, any_integers)
     parts = [tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype]
     options = {
         "grad": tensor.requires_grad,

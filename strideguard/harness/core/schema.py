@@ -70,7 +70,7 @@ def hidden_aliases(op: Any, inputs: dict[str, Tensor], results: Any) -> Iterator
             yield Breach("aliasing", message, owner, "return a clone")
 
 
-def breach_in(error: Exception) -> Breach | None:
+def breach_in(error: BaseException) -> Breach | None:
     """`custom_op` looks for aliases itself. Its error is no refusal by the kernel."""
     if re.search("must not also be an input|may not alias any inputs", str(error)):
         message = "a result shares memory with an argument, and its schema does not say so"

@@ -2,17 +2,56 @@
 
 from __future__ import annotations
 
+import inspect
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from ...patches._infra.lines import first_of_user
 
+_PASSES_ALL_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_CPP = (".cpp", ".cc", ".cu")
+
 
 def of_function(function: Any) -> str | None:
-    code = getattr(getattr(function, "forward", function), "__code__", None)
+    code = getattr(inspect.unwrap(getattr(function, "forward", function)), "__code__", None)
     return code and first_of_user([(code.co_filename, code.co_firstlineno)])
+
+
+@contextmanager
+def entered() -> Iterator[list[str]]:
+    """A list that gets the first function of the user's which the block calls, past decorators.
+
+    The dispatcher cannot be asked for a kernel that was registered from Python.
+    """
+    found: list[str] = []
+
+    def on_event(frame: Any, event: str, _: Any) -> None:
+        code = frame.f_code
+        is_own = event == "call" and code.co_flags & _PASSES_ALL_ON != _PASSES_ALL_ON
+        if is_own and (where := first_of_user([(code.co_filename, code.co_firstlineno)])):
+            found.append(where)
+            sys.setprofile(None)
+
+    if sys.getprofile() is None:
+        sys.setprofile(on_event)
+    try:
+        yield found
+    finally:
+        if sys.getprofile() is on_event:
+            sys.setprofile(None)
+
+
+def registration_of(op: Any) -> str | None:
+    """Where a kernel that is written in C++ was registered."""
+    places = re.findall(
+        r"(?:CPU|CUDA|\[alias\]): registered at (.+?):(\d+)", torch._C._dispatch_dump(op.name())
+    )
+    return next((f"{file}:{line}" for file, line in places if file.endswith(_CPP)), None)
 
 
 def fake_of(op: Any) -> Any:

@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ...patches._infra import lines
-from ..core import fakes, repro
 from ..core import layouts as derived
 from ..core.busy import checking
 from ..core.calls import as_call, overload_of
-from ..core.isolate import CannotIsolate, Died, can_fork, isolated
+from ..core.isolate import can_fork
 from ..core.limits import obstacle
-from ..core.report import Report, add, conclude, note
-from .steps import EVERY, GRADIENT, Plan, Step
-from .trials import Result, kernel_fault, try_step
-
-# A kernel that the tag promises dense rows may still meet an offset.
-_CONTIGUOUS = ["contiguous", "offset"]
+from ..core.report import Report, conclude, note
+from .steps import CONTIGUOUS, GRADIENT, Plan, arguments_of, name_of
+from .sweep import Sweep
+from .trials import Trials
 
 
 def check_op(
@@ -34,11 +29,13 @@ def check_op(
     interpret: bool = False,
     isolate: bool | None = None,
     timeout: float = 60.0,
+    contiguous: str | Sequence[str] = (),
 ) -> Report:
     """Call an op with the same values in other layouts, one argument at a time.
 
     The fake is compared with the kernel, values and gradients with those of the contiguous call,
-    and mutation and aliasing with the schema. A plain function has neither fake nor schema.
+    and mutation and aliasing with the schema. A plain function, or the `apply` of an
+    autograd.Function, has neither fake nor schema.
 
     Args:
         layouts: "all", or names from docs/harness.md.
@@ -47,6 +44,7 @@ def check_op(
         isolate: make the calls in another process, so that a segfault or a hang is a fault.
             By default that is done where it is cheap: on Linux without a GPU.
         timeout: the seconds after which one layout counts as a hang, if isolated.
+        contiguous: the arguments that callers must pass contiguous, which get no other layout.
 
     Raises:
         LayoutError: there is a fault, or nothing could be checked; unless `raise_exception=False`.
@@ -55,25 +53,25 @@ def check_op(
     call = as_call(args, kwargs)
     names = derived.choose(layouts)
     op = overload_of(op, call)
-    report = Report(getattr(op, "__qualname__", None) or str(op), interpreted=interpret)
-    if isinstance(op, torch._ops.OpOverload):
-        report.subject = str(op)
-        if torch.Tag.needs_contiguous_strides in op.tags:
-            names = [name for name in names if name in _CONTIGUOUS]
-            note(report, "other layouts, because the op is tagged needs_contiguous_strides")
+    report = Report(name_of(op), interpreted=interpret)
+    if isinstance(op, torch._ops.OpOverload) and torch.Tag.needs_contiguous_strides in op.tags:
+        names = [name for name in names if name in CONTIGUOUS]
+        note(report, "other layouts, because the op is tagged needs_contiguous_strides")
+    contiguous = [contiguous] if isinstance(contiguous, str) else list(contiguous)
+    if unknown := set(contiguous) - {*(valid := [*arguments_of(op, call), GRADIENT])}:
+        raise ValueError(f"contiguous={min(unknown)!r}: this call has {', '.join(valid)}")
     if problem := obstacle([call], interpret):
         note(report, f"anything, because {problem}")
         return conclude(report, raise_exception)
-    plan = Plan(op, call, names)
-    work = functools.partial(try_step, plan, interpret)
-    apart = can_fork() if isolate is None else isolate
+    plan = Plan(op, call, names, contiguous)
     with checking():
-        _collect(
-            report, plan, _isolated(report, plan, work, timeout) if apart else map(work, plan.steps)
-        )
+        Sweep(
+            report, Trials(plan, interpret, timeout), can_fork() if isolate is None else isolate
+        ).run()
     if compile and report.ok:
         from ..compiled.check import check
 
+        names = [name for name in names if name in CONTIGUOUS or not contiguous]
         runs = check(
             lambda *a, **k: op(*a, **k),
             *call,
@@ -85,50 +83,3 @@ def check_op(
         report.checked += [f"compiled: {label}" for label in runs.checked]
         report.not_checked += [f"compiled: {text}" for text in runs.not_checked]
     return conclude(report, raise_exception)
-
-
-@functools.cache
-def _warm_up() -> None:
-    """Import in this process what each forked one would otherwise import again."""
-    import torch._dynamo
-
-    fakes.fake_call(torch.add, (torch.ones(1), 1), {})
-
-
-def _isolated(
-    report: Report, plan: Plan, work: Callable[[Step], Result], timeout: float
-) -> Iterator[Result | Died]:
-    def prelude() -> str:
-        return repro.script("Defines the op", repro.definitions([plan.op] * plan.has_schema))
-
-    _warm_up()
-    done = 0
-    try:
-        for _, result in isolated(work, plan.steps, timeout, prelude=prelude):
-            done += 1
-            yield result
-    except CannotIsolate as error:
-        note(report, f"segfaults and hangs, because the op ran in this process: {error}")
-        yield from map(work, plan.steps[done:])
-
-
-def _collect(report: Report, plan: Plan, results: Iterator[Result | Died]) -> None:
-    here = lines.here()
-    for step, result in zip(plan.steps, results, strict=True):
-        if isinstance(result, Died):
-            what = "hangs" if result.kind == "hang" else "kills the process"
-            fault = kernel_fault(plan, step, result.kind, f"the op {what}: {result.how}")
-            if step.argument != GRADIENT:
-                fault.repro = repro.of_call(plan.op, *plan.arguments(step), fault)
-            result = Result([fault])
-        if result.checked:
-            report.checked.append(str(step))
-        for text in result.notes:
-            note(report, text)
-        for fault in result.faults:
-            fault.source = fault.source or here
-            if fault.argument == EVERY and any(f.kind == fault.kind for f in report.faults):
-                continue  # an argument has been named for it already
-            add(report, fault, str(step))
-        if not report.checked and Step(derived.GIVEN) not in plan.steps:
-            return  # it fails on the sample itself

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import functools
-from contextlib import nullcontext
+import dataclasses
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import closeness, fakes, repro, schema, source, state
-from ..core.copies import Copier, Variation
-from ..core.errors import Unchecked
-from ..core.layouts import GIVEN, derive, layout_for
+from ...patches._infra.edit import Edit
+from ..core import budget, fakes, isolate, repro, schema, source
+from ..core.dynamo_state import really_eager
+from ..core.errors import BROKEN, Unchecked
+from ..core.layouts import GIVEN, layout_for
 from ..core.limits import is_out_of_memory
-from ..core.observer import Observer, Watch
-from ..core.program import seeds_for
 from ..core.report import YOUR_KERNEL, Fault, Layout, brief
-from ..core.runs import Run
-from ..core.trees import map_tensors, named_tensors, tensors
+from ..triton import launches
+from .inside import Shielded
+from .runs import BackwardFailed, OpRun, Runner
 from .steps import GRADIENT, Plan, Step
+from .verdict import RERUN, Baseline
 
 _FIX = "read it by its strides, or call .contiguous() on it first, or raise an error for it"
+SAMPLE = "the contiguous run"
+_SLOWEST = 10  # times the contiguous run, which a layout may take even beyond the timeout
 
 
 @dataclass
@@ -30,185 +34,170 @@ class Result:
     faults: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     checked: bool = True
-
-
-@dataclass
-class _Run:
-    inputs: dict[str, Tensor]
-    before: dict[str, Tensor]  # each input's memory
-    results: Any = None
-    seeds: list[Tensor] | None = None
-    values: dict[tuple[str, str], Tensor] = field(default_factory=dict)
-    plain: dict[str, Any] = field(default_factory=dict)  # results that are no tensors
-    wrong_fakes: list[Fault] = field(default_factory=list)  # of the ops that backward calls
+    entries: dict[bool, str] = field(default_factory=dict)  # as of a run
+    spared: list[str] = field(default_factory=list)  # the ops that a shielded step has spared
+    is_last: bool = False  # the budget is spent
 
 
 def kernel_fault(
-    plan: Plan, step: Step, kind: str, message: str, argument: str | None = None, fix: str = _FIX
+    plan: Plan,
+    step: Step,
+    kind: str,
+    message: str,
+    argument: str | None = None,
+    fix: str | None = None,
 ) -> Fault:
     argument = argument or step.argument
     tensor = plan.inputs(plan.arguments(step)).get(argument)
-    name, code = getattr(plan.op, "__qualname__", None), plan.op
-    if plan.has_schema:
-        in_backward = kind == "gradient" or argument == GRADIENT
-        name, code = (
-            str(plan.op),
-            (source.backward_of if in_backward else source.kernel_of)(plan.op),
-        )
     layout = None if tensor is None else Layout.of(tensor)
-    where = source.of_function(code)
-    return Fault(kind, message, name, argument, where, layout, owner=YOUR_KERNEL, fix=fix)
+    return Fault(
+        kind, message, plan.name, argument, None, layout, owner=YOUR_KERNEL, fix=fix or _FIX
+    )
 
 
-def try_step(plan: Plan, interpret: bool, step: Step) -> Result:
-    scope: Any = nullcontext()
-    if interpret:
-        from ..triton.interpreter import interpreting
-
-        scope = interpreting()
-    try:
-        with scope as launches:
-            return _Trial(plan, step, launches).result()
-    except Exception as error:
-        cause = "" if _is_a_limit(error) else "the check itself failed: "
-        return Result(notes=[f"{step}: {cause}{brief(error)}"], checked=False)
-
-
-def _is_a_limit(error: Exception) -> bool:
+def _is_a_limit(error: BaseException) -> bool:
     return is_out_of_memory(error) or isinstance(error, Unchecked)
 
 
-class _Trial:
-    def __init__(self, plan: Plan, step: Step, launches: Any) -> None:
-        self.plan, self.step, self.launches = plan, step, launches
-        self.op, self.call = plan.op, plan.arguments(step)
-        self.fault = functools.partial(kernel_fault, plan, step)
-        self.notes: list[str] = []
+@contextmanager
+def _ready(interpret: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if interpret:
+            from ..triton.interpreter import interpreting
 
-    def _run(self, dense: bool, seed: int = 0, widen: torch.dtype | None = None) -> _Run:
-        copier, names = Copier(Variation(widen)), iter(self.plan.names)
+            stack.enter_context(interpreting())
+        elif launches.JIT in sys.modules:
+            launches.observe_real(edit := Edit())
+            stack.enter_context(edit)
+        # What the kernel compiles would be compiled again for each layout.
+        stack.enter_context(really_eager())
+        yield
 
-        def fresh(tensor: Tensor) -> Tensor:
-            grad = next(names) not in self.plan.written and tensor.requires_grad
-            tensor = derive(tensor, "contiguous") if dense else tensor
-            return copier(tensor.detach()).requires_grad_(grad)
 
-        call = map_tensors(fresh, self.call)
-        inputs = self.plan.inputs(call)
-        run = _Run(inputs, {name: schema.memory_of(t).clone() for name, t in inputs.items()})
-        own = [arg for arg in (*call[0], *call[1].values()) if isinstance(arg, torch.Generator)]
-        with state.generators_kept(own), state.seeded(seed):
-            run.results = self.op(*call[0], **call[1])
-        outputs = dict(named_tensors(run.results, "result"))
-        shown = Run.of({}, run.results, "result").detached()
-        run.values.update(shown.values)
-        run.plain = shown.plain
-        self.notes += shown.not_compared
-        run.values.update({("mutation", name): t.detach() for name, t in inputs.items()})
-        ends = [t for t in outputs.values() if t.requires_grad]
-        leaves = {name: t for name, t in inputs.items() if t.requires_grad}
-        if ends and leaves and (not self.plan.has_schema or schema.has_backward(self.op)):
-            layout = self.step.layout if self.step.argument == GRADIENT else "contiguous"
-            seeds = [derive(derive(seed, "contiguous"), layout) for seed in seeds_for(ends)]
-            run.seeds = [derive(seed, "contiguous") for seed in seeds] if dense else seeds
-            watch = Watch([])
-            on_this_thread = torch.autograd.set_multithreading_enabled(False)
-            with on_this_thread, nullcontext() if dense else Observer(watch):
-                grads = torch.autograd.grad(
-                    ends, [*leaves.values()], run.seeds, materialize_grads=True
-                )
-            run.wrong_fakes = watch.wrong_fakes
-            self.notes += watch.not_compared
-            for name, grad in zip(leaves, grads, strict=True):
-                run.values["gradient", f"the gradient of {name}"] = grad
-        return run
+class Trials:
+    """The work of one process on one plan. It can be pickled before its first step."""
 
-    def result(self) -> Result:
-        runs = []
-        for dense in (True, False):
-            try:
-                runs.append(self._run(dense))
-            except Exception as error:
-                if _is_a_limit(error):
-                    raise
-                if not (dense and self.step.layout == GIVEN):  # it may take only that layout
-                    return self._raised(error, dense)
-        want, got = runs[0], runs[-1]
-        of_gradient = self.step.argument == GRADIENT
-        if of_gradient and not any(layout_for(s, self.step.layout) for s in got.seeds or ()):
-            return Result(checked=False)
-        faults = [
-            None if of_gradient else self._against_fake(got),
-            self._against_contiguous(want, got),
+    def __init__(self, plan: Plan, interpret: bool, timeout: float) -> None:
+        self.plan, self.interpret, self.timeout = plan, interpret, timeout
+        self.may_widen = True
+        self._with_backward = not plan.has_schema or schema.has_backward(plan.op)
+        self._sample: Baseline | None = None
+
+    def __call__(self, step: Step) -> Result:
+        try:
+            budget.need_time("it")
+            with _ready(self.interpret):
+                return self._result(step)
+        except budget.OverBudget as error:
+            return Result(notes=[f"{step} and later layouts: {error}"], checked=False, is_last=True)
+        except Exception as error:
+            cause = "" if _is_a_limit(error) else f"{BROKEN}: "
+            return Result(notes=[f"{step}: {cause}{brief(error)}"], checked=False)
+
+    def _baseline(self, step: Step, notes: list[str]) -> Baseline:
+        is_sample = step.layout != "broadcast"  # which has other values
+        if is_sample and self._sample:
+            return self._sample
+        isolate.stage(SAMPLE if step.layout == "contiguous" else RERUN)
+        runner = Runner(self.plan, step, self.plan.arguments(step), self._with_backward)
+        try:
+            baseline = Baseline(runner, self.may_widen)
+        except BackwardFailed as failure:
+            error = failure.__cause__ or failure
+            if not is_sample or isinstance(error, budget.OverBudget) or "CUDA error" in str(error):
+                raise
+            notes.append(f"its gradients, because backward fails in eager: {brief(error)}")
+            self._with_backward = False
+            baseline = Baseline(dataclasses.replace(runner, with_backward=False), self.may_widen)
+        if is_sample:
+            self._sample = baseline
+        return baseline
+
+    def _result(self, step: Step) -> Result:
+        notes: list[str] = []
+        baseline = None
+        try:
+            baseline = self._baseline(step, notes)
+        except Exception as error:
+            if step.layout != GIVEN:  # or else it may take only that layout
+                return self._raised(step, error, dense=True)
+        runner = Runner(self.plan, step, self.plan.arguments(step), self._with_backward)
+        if step.argument == GRADIENT and baseline:
+            seeds = baseline.want.seeds or ()
+            if not any(layout_for(seed, step.layout) for seed in seeds):
+                return Result(checked=False)
+        isolate.stage("", max(self.timeout, _SLOWEST * baseline.want.seconds) if baseline else None)
+        shield = Shielded(self.plan.op)
+        try:
+            with shield if step.is_shielded else nullcontext():
+                got = runner.run(dense=False)
+        except Exception as error:
+            return self._raised(step, error, dense=False)
+        isolate.stage(RERUN)
+        found = [
+            self._complete(fault, runner, got)
+            for fault in self._faults(runner, baseline, got, notes)
         ]
-        if self.plan.has_schema:
-            writes = schema.stray_writes(got.inputs, got.before, self.plan.written)
-            breaches = [*writes, *schema.hidden_aliases(self.op, got.inputs, got.results)]
-            faults[1:1] = [self.fault(*breach) for breach in breaches]
-        found = [self._complete(fault, got.seeds) for fault in faults if fault]
-        return Result(found + got.wrong_fakes, self.notes)
+        # The sample's own are told at its step.
+        usual = baseline.want.launches.beyond() if baseline and step.layout != "contiguous" else []
+        beyond = [f for f in got.launches.beyond() if f.source not in [u.source for u in usual]]
+        if step.layout != "contiguous" and beyond:
+            message = f"in {beyond[0].op}, {beyond[0].message}"
+            fault = self._complete(kernel_fault(self.plan, step, "crash", message), runner, got)
+            beyond = [] if found else [dataclasses.replace(fault, source=beyond[0].source)]
+        faults = [*found, *beyond, *got.wrong_fakes]
+        return Result(faults, notes + got.notes, entries=got.entries, spared=shield.spared)
 
-    def _complete(self, fault: Fault, seeds: list[Tensor] | None = None) -> Fault:
-        if fault.kind == "fake":
-            seeds = None
-        elif self.launches and (suspect := self.launches.suspect()):
-            fault.source = suspect[2]
+    def _faults(
+        self, runner: Runner, baseline: Baseline | None, got: OpRun, notes: list[str]
+    ) -> Iterator[Fault]:
+        plan, step = self.plan, runner.step
+        if plan.has_schema:
+            if step.argument != GRADIENT and (fault := self._against_fake(runner, got, notes)):
+                yield fault
+            writes = schema.stray_writes(got.inputs, got.before, plan.written)
+            for breach in [*writes, *schema.hidden_aliases(plan.op, got.inputs, got.results)]:
+                yield kernel_fault(plan, step, *breach)
+        if baseline and (difference := baseline.difference(got, notes)):
+            yield kernel_fault(plan, step, *difference)
+
+    def _complete(self, fault: Fault, runner: Runner, got: OpRun | None = None) -> Fault:
+        seeds: list[Tensor] | None = got.seeds if got and fault.kind != "fake" else None
+        if got and fault.kind != "fake" and (suspect := got.launches.suspect()):
+            fault.source = suspect.line
         if seeds and fault.argument == GRADIENT:
             fault.eager = Layout.of(seeds[0])
-        fault.repro = repro.of_call(self.op, *self.call, fault, seeds)
+        fault.repro = repro.of_call(self.plan.op, *runner.call, fault, seeds)
         return fault
 
-    def _raised(self, error: Exception, dense: bool) -> Result:
+    def _raised(self, step: Step, error: BaseException, dense: bool) -> Result:
+        plan = self.plan
+        error = (isinstance(error, BackwardFailed) and error.__cause__) or error
+        if _is_a_limit(error):
+            raise error
         if breach := schema.breach_in(error):
-            fault = self.fault(*breach)
-        elif "CUDA error" in str(error) or (self.launches and isinstance(error, IndexError)):
-            fault = self.fault("crash", str(error))
-        elif not dense and self.plan.has_schema and torch.Tag.flexible_layout in self.op.tags:
-            fault = self.fault("crash", f"it is tagged flexible_layout, but raises {brief(error)}")
+            fault = kernel_fault(plan, step, *breach)
+        elif "CUDA error" in str(error):
+            fault = kernel_fault(plan, step, "crash", str(error))
+        elif not dense and plan.has_schema and torch.Tag.flexible_layout in plan.op.tags:
+            message = f"it is tagged flexible_layout, but raises {brief(error)}"
+            fault = kernel_fault(plan, step, "crash", message)
         else:
             what = "fails in eager" if dense else "refuses this layout"
-            return Result(notes=[f"{self.step}: the op {what}: {brief(error)}"], checked=False)
-        return Result([self._complete(fault)])
+            return Result(notes=[f"{step}: the op {what}: {brief(error)}"], checked=False)
+        return Result([self._complete(fault, Runner(plan, step, plan.arguments(step), False))])
 
-    def _against_fake(self, got: _Run) -> Fault | None:
-        if not self.plan.has_schema:
-            return None
+    def _against_fake(self, runner: Runner, got: OpRun, notes: list[str]) -> Fault | None:
+        op = self.plan.op
         try:
-            fault = fakes.first_difference(self.op, *self.call, got.results)
+            with source.entered() as entry:
+                fault = fakes.first_difference(op, *runner.call, got.results)
         except Exception as error:
             if fakes.has_no_fake(error):
-                self.notes.append("the fake, because the op has none")
+                notes.append("the fake, because the op has none")
                 return None
             message = f"the fake raises, and the kernel does not: {brief(error)}"
-            fault = fakes.fake_fault(self.op, message)
+            fault = fakes.fake_fault(op, message)
         if fault:
-            fault.source = source.of_function(source.fake_of(self.op))
+            fault.source = source.of_function(source.fake_of(op)) or next(iter(entry), None)
         return fault
-
-    def _against_contiguous(self, want: _Run, got: _Run) -> Fault | None:
-        @functools.cache
-        def rerun(**how: Any) -> dict[tuple[str, str], Tensor]:
-            try:
-                return self._run(dense=True, **how).values
-            except Exception:  # not every op has a float64 kernel
-                return {}
-
-        def exact(key: tuple[str, str]) -> Tensor | None:
-            return rerun(widen=torch.float64).get(key)
-
-        inputs = tensors(self.call)
-        for key, expected in want.values.items():
-            kind, name = key
-            if key not in got.values:
-                return self.fault(kind, f"against the contiguous run, {name} is missing")
-            tol = closeness.tolerance([expected.dtype, *(t.dtype for t in inputs)])
-            reference, scale = functools.partial(exact, key), closeness.scale_of(inputs)
-            how = closeness.difference(got.values[key], expected, tol, reference, scale)
-            if how and closeness.difference(rerun(seed=1).get(key, expected), expected, tol):
-                self.notes.append(f"the values of {name}, which change from call to call")
-            elif how:
-                return self.fault(kind, f"against the contiguous run, {name} {how}")
-        for name, value in want.plain.items():
-            if (ours := got.plain.get(name)) != value:
-                return self.fault("values", f"{name} is {ours!r}, in the contiguous run {value!r}")
-        return None

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 from typing import Any
 
 from ..core import layouts
 from ..core.report import Fault, Report
+
+NAMES = ("ops", "functions", "kernels", "arguments")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Options:
     op_calls: int = 10  # distinct calls of each op
     compiled_calls: int = 3  # first calls of each graph
     timeout: float = 60.0
+    budget: float = math.inf  # seconds, for a test that interprets kernels and for each sweep
 
     def __post_init__(self) -> None:
         layouts.choose(self.layouts)
@@ -30,6 +34,9 @@ class Findings:
     faults: list[Fault] = dataclasses.field(default_factory=list)
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     ops: set[str] = dataclasses.field(default_factory=set)
+    functions: set[str] = dataclasses.field(default_factory=set)
+    kernels: set[str] = dataclasses.field(default_factory=set)
+    arguments: set[str] = dataclasses.field(default_factory=set)  # of swept calls: "op name"
     not_checked: list[str] = dataclasses.field(default_factory=list)
 
     def __bool__(self) -> bool:
@@ -41,7 +48,7 @@ class Findings:
             **vars(self),
             "faults": faults,
             "counts": dict(self.counts),
-            "ops": sorted(self.ops),
+            **{name: sorted(getattr(self, name)) for name in NAMES},
         }
 
     def keep(self, report: Report) -> None:

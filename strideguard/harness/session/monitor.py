@@ -12,7 +12,8 @@ from typing import Any
 from ...activation.importhook import Watcher
 from ...patches._infra.edit import Edit, Function
 from ..core.busy import is_checking
-from . import op_calls, spies
+from ..triton import launches
+from . import function_calls, kernel_calls, op_calls, spies
 from .findings import Findings
 from .session import SESSIONS, Session
 
@@ -38,6 +39,24 @@ def _hook_dynamo() -> None:
         edit.wrap(output_graph.OutputGraph, "call_user_compiler", _compile)
         _hooks.enter_context(edit)
         eval_frame.skip_code(spies.Spy.__call__.__code__)  # as it does the frame of the op
+        eval_frame.skip_code(function_calls.apply.__code__)
+
+
+def _hook_kernels(stack: ExitStack, interpret: bool) -> None:
+    def observe() -> None:
+        if watcher in sys.meta_path and watcher.imported("triton"):
+            watcher.watch(False)
+            launches.observe_real(edit := Edit())
+            stack.enter_context(edit)
+
+    stack.enter_context(function_calls.hooked())
+    stack.enter_context(launches.listening(function_calls.on_launch))
+    stack.enter_context(launches.listening(kernel_calls.on_launch))
+    watcher = Watcher(lambda name: name == "triton", observe)
+    if not interpret:
+        stack.callback(watcher.watch, False)
+        watcher.watch(True)
+        observe()
 
 
 def start(session: Session) -> Callable[[], None]:
@@ -60,6 +79,8 @@ def start(session: Session) -> Callable[[], None]:
         from ..core.isolate import can_fork
 
         can_fork()  # before the program's first compile can spoil it
+        if sum(each.sweeps for each in SESSIONS) == 1:
+            _hook_kernels(stack, session.interpret)
     if session.interpret:
         from ..triton.interpreter import interpreting
 

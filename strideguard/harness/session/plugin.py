@@ -5,20 +5,40 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Generator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from ..core import budget
+from ..core.errors import Unchecked
 from ..core.limits import cannot_interpret
-from ..core.report import Fault
-from . import monitor
+from ..core.report import Fault, count
+from . import defined, github, monitor
 from .findings import Options
 from .known import KnownFailures
 from .session import Session
 from .summary import Summary
 
-_NUMBERS = {"op_calls": int, "compiled_calls": int, "timeout": float}
+_NUMBERS = {"op_calls": int, "compiled_calls": int, "timeout": float, "budget": float}
+_BUDGET = 20.0
+_MOST_GAPS = 20
+
+
+def emulate_cuda(config: pytest.Config) -> None:
+    if problem := cannot_interpret():
+        raise pytest.UsageError(f"strideguard: {problem}")
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    with warnings.catch_warnings():  # of importing Inductor, which a suite may have made errors
+        warnings.simplefilter("ignore")
+        from ..triton.cuda import emulating
+    stack.enter_context(emulating())
+
+
+def _is_on(config: pytest.Config, name: str) -> bool:
+    return bool(config.getoption(f"strideguard_{name}") or config.getini(f"strideguard_{name}"))
 
 
 def _path(config: pytest.Config, name: str) -> Path | None:
@@ -30,7 +50,7 @@ def _path(config: pytest.Config, name: str) -> Path | None:
 
 
 def _options(config: pytest.Config) -> Options:
-    given: dict[str, Any] = {}
+    given: dict[str, Any] = {"budget": _BUDGET} if _is_on(config, "emulate_cuda") else {}
     for name, number in _NUMBERS.items():
         if text := config.getini(f"strideguard_{name}"):
             try:
@@ -43,21 +63,48 @@ def _options(config: pytest.Config) -> Options:
     return Options(layouts="all" if names in ([], ["all"]) else tuple(names), **given)
 
 
+def _limit_behind(error: BaseException | None) -> Unchecked | None:
+    seen: list[BaseException] = []
+    while error is not None and not isinstance(error, Unchecked) and error not in seen:
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return error if isinstance(error, Unchecked) else None
+
+
+def _is_whole(session: pytest.Session) -> bool:
+    """Whether all tests of the chosen files have run, so that a fault that is there was met."""
+    config = session.config
+    options = (getattr(config.option, name, None) for name in ("keyword", "lf", "collectonly"))
+    narrowed = any(options) or any("::" in arg for arg in config.args)
+    stopped = session.shouldstop or session.shouldfail or session.exitstatus not in (0, 1)
+    return not (narrowed or stopped)
+
+
 class Plugin:
     def __init__(self, config: pytest.Config) -> None:
-        interpret = config.getoption("strideguard_interpret") or config.getini(
-            "strideguard_interpret"
-        )
+        emulated = _is_on(config, "emulate_cuda")
+        interpret = emulated or _is_on(config, "interpret")
+        written = config.getoption("strideguard_write_known")
+        self.known_path = written and config.invocation_params.dir / written
         try:
             self.options = _options(config)
-            self.summary = Summary(KnownFailures(_path(config, "known")), interpret)
+            goes_on = self.known_path and self.known_path.exists()
+            self.known = KnownFailures(self.known_path if goes_on else _path(config, "known"))
             if interpret and (problem := cannot_interpret()):
                 raise ValueError(problem)
         except ValueError as error:
             raise pytest.UsageError(f"strideguard: {error}") from error
-        self.report_path = _path(config, "json")
-        self.session = Session(self.options, interpret, sweeps=True, tells=False)
+        self.summary = Summary(self.known, interpret, emulated)
+        self.report_path, self.is_strict = _path(config, "json"), _is_on(config, "strict")
+        self.defined: set[str] = set()  # the labels of the entries whose ops exist
+        self.endings: list[str] = []
+        self.session = Session(self.options, interpret, sweeps=True, tells=False, known=self.known)
         config.add_cleanup(monitor.start(self.session))
+
+    def pytest_collection_finish(self) -> None:
+        if entries := [*self.known.failures, *self.known.contiguous]:
+            names = defined.names()
+            self.defined = {entry.label for entry in entries if any(map(entry.is_of, names))}
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -77,21 +124,38 @@ class Plugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        with warnings.catch_warnings():  # the fault says it in full
-            if self.session.options.compiled:
+        with warnings.catch_warnings(), budget.of(self.session.options.budget):
+            if self.session.options.compiled:  # the fault says it in full
                 warnings.filterwarnings("ignore", "strideguard: .* but its fake promised")
             return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, Any]:
         report = yield
         if call.when == "setup" and report.passed:
             return report  # what a fixture meets counts for the test
+        if report.failed and call.excinfo and (limit := _limit_behind(call.excinfo.value)):
+            file, line = item.reportinfo()[:2]
+            report.outcome = "skipped"
+            report.longrepr = str(file), (line or 0) + 1, f"strideguard: {limit}"
+            self.session.count(skipped_tests=1)
         findings = self.session.take()
-        report.strideguard = findings.to_dict()  # xdist carries it to the controller
-        new: list[Fault] = [f for f in findings.faults if not self.summary.known.reason_for(f)]
+        # xdist carries it to the controller
+        report.strideguard = {**findings.to_dict(), "defined": sorted(self.defined)}
+        if self.known_path:
+            self.known.add(sorted(findings.faults, key=lambda fault: bool(fault.via)))
+        new: list[Fault] = []
+        for fault in findings.faults:
+            if reason := self.known.reason_for(fault):
+                text = f"{fault.op}: {fault.kind}: {fault.argument}, at {fault.source}: {reason}"
+                for holder in (item, report):  # for JUnit
+                    holder.user_properties.append(("strideguard known fault", text))
+            else:
+                new.append(fault)
         text = "\n\n".join(map(str, new))
-        if new and report.passed and not hasattr(report, "wasxfail"):
+        if new and not report.failed and not hasattr(report, "wasxfail"):
             report.outcome, report.longrepr = "failed", f"strideguard: {text}"
         elif new:
             report.sections.append(("strideguard", text))
@@ -100,12 +164,36 @@ class Plugin:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if findings := getattr(report, "strideguard", None):
             self.summary.add(report.nodeid, findings)
+            self.defined.update(findings["defined"])
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if self.report_path and not hasattr(session.config, "workerinput"):
-            self.summary.write(self.report_path)
+        if hasattr(session.config, "workerinput"):
+            return
+        summary = self.summary
+        stale = list(summary.stale(self.defined)) if _is_whole(session) else []
+        self.endings += [f"stale: {text}" for text in stale]
+        if self.known_path:
+            self.known.add(summary.distinct())
+            self.known.write(self.known_path)
+            entries = count(self.known.failures, "known fault")
+            self.endings.append(f"wrote {entries} to {self.known_path}")
+        if self.report_path:
+            summary.write(self.report_path, stale)
+        complaints = [
+            *["nothing was checked"] * (not summary.has_checked),
+            *[f"{count(summary.broken_checks, 'check')} broke"] * bool(summary.broken_checks),
+            *["the known-failures file is stale"] * bool(stale),
+        ]
+        if self.is_strict and complaints and not session.config.option.collectonly:
+            self.endings.append(f"--strideguard-strict fails this run: {'; '.join(complaints)}")
+            session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         terminalreporter.section("strideguard")
-        for line in self.summary.lines():
+        most = None if terminalreporter.verbosity > 0 else _MOST_GAPS
+        lines = [*self.summary.lines(most_gaps=most), *(" ".join(x.split()) for x in self.endings)]
+        if github.are_wanted():
+            faults = self.summary.distinct()
+            lines += [github.annotation(fault, self.known.reason_for(fault)) for fault in faults]
+        for line in lines:
             terminalreporter.line(line)

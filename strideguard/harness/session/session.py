@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..core.errors import Unchecked
+from ..core.errors import BROKEN, Unchecked
 from ..core.limits import is_out_of_memory
 from ..core.report import Fault, LayoutError, Report, brief
 from . import ranks
@@ -55,7 +55,7 @@ class Session:
             if isinstance(error, Unchecked):
                 why = str(error)
             else:
-                cause = "memory is short" if is_out_of_memory(error) else "the check itself failed"
+                cause = "memory is short" if is_out_of_memory(error) else BROKEN
                 why = f"{cause}: {brief(error)}"
             self.note(f"{subject}, because {why}")
 

@@ -1,109 +1,135 @@
-"""Watches where interpreted kernels read and write, to name the line that misses its tensor."""
+"""The launches of users' Triton kernels, interpreted or real. It does not import Triton."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterator
+import dataclasses
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from triton.runtime.interpreter import InterpreterBuilder
 
-from ...patches._infra import lines
 from ...patches._infra.edit import Edit, Function
 from ..core import source
-from ..core.report import Layout
+from ..core.layouts import contiguous
+from ..core.report import YOUR_KERNEL, Fault, Layout
+
+JIT = "triton.runtime.jit"
 
 
-@dataclass
+class Miss(NamedTuple):
+    """A load or store that is not of its tensor's elements."""
+
+    argument: str
+    line: str | None
+    message: str
+    is_beyond: bool  # the tensor's storage
+
+
+@dataclasses.dataclass
 class Launch:
-    """One launch of a user's kernel."""
-
     name: str
     definition: str | None  # file:line
     layouts: dict[str, Layout]
-    first_access: dict[str, str | None]  # of each argument, file:line
-    stray: tuple[str, str | None] | None = None  # the argument, and file:line
+    numbers: set[int]  # its other arguments
+    is_interpreted: bool
+    first_access: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    misses: dict[tuple[str, bool], Miss] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, kernel: Any, arguments: dict[str, Any], is_interpreted: bool) -> Launch | None:
+        """None for a kernel that is torch's own."""
+        if kernel.fn.__module__.partition(".")[0] == "torch":
+            return None
+        layouts = {n: Layout.of(t) for n, t in arguments.items() if isinstance(t, torch.Tensor)}
+        numbers = {value for value in arguments.values() if type(value) is int}
+        where = source.of_function(kernel.fn)
+        return cls(kernel.fn.__name__, where, layouts, numbers, is_interpreted)
+
+    def fault(self, miss: Miss) -> Fault:
+        kind, fix = "values", "index it by its strides, and mask what lies outside its sizes"
+        if miss.is_beyond:
+            kind, fix = "crash", "mask the access, or correct its index"
+        where, layout = miss.line or self.definition, self.layouts.get(miss.argument)
+        return Fault(
+            kind, miss.message, self.name, miss.argument, where, layout, owner=YOUR_KERNEL, fix=fix
+        )
+
+    def lacks_strides_of(self, argument: str) -> bool:
+        """Whether the kernel was not told how the tensor lies."""
+        layout = self.layouts[argument]
+        steps = zip(layout.size, layout.stride, contiguous(layout.size).stride, strict=True)
+        return any(n > 1 and step != usual and step not in self.numbers for n, step, usual in steps)
 
 
-class _Memory:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        storage = tensor.untyped_storage()
-        self.start, self.end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-        self.itemsize = tensor.itemsize
-        elements = torch.zeros(storage.nbytes() // tensor.itemsize, dtype=torch.bool)
-        elements.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).fill_(True)
-        self.elements = elements.numpy()
+class Suspect(NamedTuple):
+    launch: Launch
+    argument: str
+    line: str | None
 
 
 class Launches(list[Launch]):
-    _memory: dict[str, _Memory] | None = None
-    _current: Launch | None = None
+    def beyond(self) -> list[Fault]:
+        """The accesses that have left a tensor's storage, one for each line."""
+        found = [each.fault(m) for each in self for m in each.misses.values() if m.is_beyond]
+        return list({fault.source: fault for fault in reversed(found)}.values())[::-1]
 
-    @contextmanager
-    def of(self, fn: Any, arguments: dict[str, Any]) -> Iterator[None]:
-        tensors = {name: t for name, t in arguments.items() if isinstance(t, torch.Tensor)}
-        self._memory = {name: _Memory(t) for name, t in tensors.items()}
-        if where := source.of_function(inspect.unwrap(fn)):  # not one that Inductor has written
-            self._current = Launch(
-                fn.__name__, where, {n: Layout.of(t) for n, t in tensors.items()}, {}
-            )
-            del self[:-100]
-            self.append(self._current)
-        try:
-            yield
-        finally:
-            self._memory = self._current = None
+    def suspect(self) -> Suspect | None:
+        """What missed an unusual tensor, or else was handed one without its strides, or with."""
+        unusual = [
+            Suspect(launch, name, launch.first_access.get(name) or launch.definition)
+            for launch in self
+            for name in (launch.first_access if launch.is_interpreted else launch.layouts)
+            if name in launch.layouts and launch.layouts[name].in_words() != "contiguous"
+        ]
+        for launch, name, _ in unusual:
+            for miss in launch.misses.values():
+                if miss.argument == name:
+                    return Suspect(launch, name, miss.line)
+        blind = [each for each in unusual if each.launch.lacks_strides_of(each.argument)]
+        return next(iter(blind + unusual), None)
 
-    def _access(self, pointers: Any, mask: Any) -> None:
-        if self._memory is None:
-            return
-        live = np.broadcast_to(mask.data, pointers.data.shape).astype(bool)
-        addresses = pointers.data[live].astype(np.int64)
-        inside, on_element = np.zeros((2, len(addresses)), bool)
-        touched = None
-        for name, memory in self._memory.items():
-            here = (addresses >= memory.start) & (addresses < memory.end)
-            if here.any():
-                touched = touched or name
-                inside |= here
-                on_element[here] |= memory.elements[
-                    (addresses[here] - memory.start) // memory.itemsize
-                ]
-        launch = self._current
-        if launch and touched and touched not in launch.first_access:
-            launch.first_access[touched] = lines.here()
-        if launch and touched and not on_element.all():
-            launch.stray = launch.stray or (touched, lines.here())
-        if touched and not inside.all():
-            raise IndexError(f"a kernel reaches beyond the memory of {touched}, at {lines.here()}")
 
-    def watch_memory(self, edit: Edit) -> None:
-        def load(
-            original: Function, builder: Any, ptrs: Any, mask: Any, /, *a: Any, **k: Any
-        ) -> Any:
-            self._access(ptrs, mask)
-            return original(builder, ptrs, mask, *a, **k)
+_listeners: list[Callable[[Launch], None]] = []
 
-        def store(
-            original: Function, builder: Any, ptrs: Any, value: Any, mask: Any, /, *a: Any, **k: Any
-        ) -> Any:
-            self._access(ptrs, mask)
-            return original(builder, ptrs, value, mask, *a, **k)
 
-        edit.wrap(InterpreterBuilder, "create_masked_load", load)
-        edit.wrap(InterpreterBuilder, "create_masked_store", store)
+def tell(launch: Launch | None) -> None:
+    if launch:
+        for listener in list(_listeners):
+            listener(launch)
 
-    def suspect(self) -> tuple[Launch, str, str | None] | None:
-        """The launch, argument and line that missed a tensor, or else first met an unusual one."""
-        for launch in self:
-            if launch.stray:
-                return launch, *launch.stray
-        for launch in self:
-            for name, line in launch.first_access.items():
-                if launch.layouts[name].in_words() != "contiguous":
-                    return launch, name, line
-        return None
+
+@contextmanager
+def listening(listener: Callable[[Launch], None]) -> Iterator[None]:
+    _listeners.append(listener)
+    try:
+        yield
+    finally:
+        _listeners.remove(listener)
+
+
+@contextmanager
+def recorded() -> Iterator[Launches]:
+    launches = Launches()
+    with listening(lambda launch: launches.append(launch)):
+        yield launches
+
+
+def arguments_of(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Without the options of the launch, such as `num_warps`."""
+    given = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
+    return {name: value for name, value in given.items() if name in kernel.arg_names}
+
+
+def _real(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(kernel, *args, **kwargs)
+    if not kwargs.get("warmup"):
+        tell(Launch.of(kernel, arguments_of(kernel, args, kwargs), is_interpreted=False))
+    return result
+
+
+def observe_real(edit: Edit) -> None:
+    """Of a launch on a GPU, only the arguments can be seen."""
+    from triton.runtime.jit import JITFunction
+
+    edit.wrap(JITFunction, "run", _real)

@@ -1,0 +1,98 @@
+"""Whether a call in another layout departs from the contiguous one by more than chance."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core import closeness, isolate
+from ..core.copies import PLAIN, Variation
+from ..core.errors import Unchecked
+from ..core.runs import Key
+from ..core.trees import tensors
+from .inside import OtherNumbers
+from .runs import OpRun, Runner
+
+WIDER = "the run in float64"
+RERUN = "a further contiguous run"
+_WIDE = Variation(torch.float64)
+_SLOWEST = 30  # times the op's own time, for the run in float64; and as many tenths of a second
+
+
+class Difference(NamedTuple):
+    kind: str
+    message: str
+    argument: str | None = None
+    fix: str | None = None
+
+
+class Baseline:
+    """The contiguous run, and the further ones that tell what its values are worth."""
+
+    def __init__(self, runner: Runner, may_widen: bool) -> None:
+        self.runner, self.want = runner, runner.run(dense=True)
+        self._reruns: dict[tuple[int, Variation], dict[Key, Tensor]] = {}
+        if not may_widen:
+            self._reruns[0, _WIDE] = {}
+
+    def _again(self, key: Key, seed: int = 0, vary: Variation = PLAIN) -> Tensor | None:
+        if (seed, vary) not in self._reruns:
+            if vary.widen:
+                isolate.stage(WIDER, _SLOWEST * (self.want.seconds + 0.1))
+            else:
+                isolate.stage(RERUN)
+            try:
+                with OtherNumbers() if seed == 2 else nullcontext():
+                    self._reruns[seed, vary] = self.runner.run(True, seed, vary).values
+            except Exception as error:  # not every op has a float64 kernel
+                if isinstance(error, Unchecked) and not vary.widen:
+                    raise
+                self._reruns[seed, vary] = {}
+            isolate.stage(RERUN)
+        return self._reruns[seed, vary].get(key)
+
+    def _varies(self, key: Key, tol: float) -> bool:
+        want, reruns = self.want.values[key], (self._again(key, seed) for seed in (1, 2))
+        return any(x is not None and closeness.difference(x, want, tol) for x in reruns)
+
+    def _how(self, key: Key, got: Tensor, tol: float, scale: float) -> str | None:
+        want = self.want.values[key]
+        how = closeness.difference(
+            got, want, tol, functools.partial(self._again, key, 0, _WIDE), scale
+        )
+        if how and want.is_floating_point() and self._reruns.get((0, _WIDE)) == {}:
+            shaken = self._again(key, vary=Variation(shake=tol / 4))
+            if shaken is not None and closeness.is_within_spread(got, want, shaken):
+                return None
+        return how
+
+    def _is_allowed_write(self, name: str, got: OpRun) -> bool:
+        """Without a schema, an op may use a contiguous input as scratch space and spare others."""
+        return not self.runner.plan.has_schema and not got.wrote_to(name)
+
+    def difference(self, got: OpRun, notes: list[str]) -> Difference | None:
+        inputs = tensors(self.runner.call)
+        scale = closeness.scale_of(inputs)
+        for key, expected in self.want.values.items():
+            kind, name = key
+            if key not in got.values:
+                return Difference(kind, f"against the contiguous run, {name} is missing")
+            if kind == "mutation" and self._is_allowed_write(name, got):
+                continue
+            tol = closeness.tolerance([expected.dtype, *(t.dtype for t in inputs)])
+            if not (how := self._how(key, got.values[key], tol, scale)):
+                continue
+            if kind == "mutation" and not self.want.wrote_to(name):
+                message = f"it overwrites {name}, which the contiguous run leaves alone"
+                return Difference(kind, message, fix="write to a copy, whatever the layout")
+            if not self._varies(key, tol):
+                return Difference(kind, f"against the contiguous run, {name} {how}")
+            notes.append(f"the values of {name}, which change from call to call")
+        for name, value in self.want.plain.items():
+            if (ours := got.plain.get(name)) != value:
+                return Difference("values", f"{name} is {ours!r}, in the contiguous run {value!r}")
+        return None
