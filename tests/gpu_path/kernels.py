@@ -53,3 +53,46 @@ def scale_rows(x, kernel=scale_rows_kernel):
 @torch.library.triton_op("test_kernels::scale_rows", mutates_args=())
 def scale_rows_op(x: torch.Tensor) -> torch.Tensor:
     return scale_rows(x, torch.library.wrap_triton(scale_rows_kernel))
+
+
+class Sound(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return double_jit(x.contiguous())
+
+    @staticmethod
+    def backward(ctx, grad):
+        return double_jit(grad.contiguous())
+
+
+class BlindForward(Sound):
+    @staticmethod
+    def forward(ctx, x):
+        return double_jit(x)
+
+
+class BlindBackward(torch.autograd.Function):
+    """Only its backward launches a kernel."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        return double_jit(grad)
+
+
+class BlindLoss(torch.autograd.Function):
+    """Its gradient is made in forward, and scaled blindly unless the incoming one is 1."""
+
+    @staticmethod
+    def forward(ctx, x):
+        double_jit(x.contiguous())
+        ctx.save_for_backward(x.detach().clone())
+        return (x * x).sum() / 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        (saved,) = ctx.saved_tensors
+        return saved if grad == 1 else double_jit(saved) * grad / 2

@@ -96,11 +96,15 @@ def test_a_read_beyond_the_memory_is_stopped(kernels):
     ]
 
 
-def test_what_the_interpreter_cannot_run_is_not_checked(kernels):
-    report = check(
-        kernels.double_jit, (rand("cpu", 4, 6).bfloat16(),), interpret=True, raise_exception=False
-    )
-    assert not report.ok and not report.faults and "no bfloat16 arithmetic" in str(report)
+def test_what_the_interpreter_cannot_run_is_not_checked():
+    from tests.gpu_path.idioms import assembly
+
+    def fn(x):
+        assembly[(1,)](x, x, 0)
+        return x + 1
+
+    report = check(fn, (rand("cpu", 16),), interpret=True, raise_exception=False)
+    assert not report.ok and not report.faults and "inline_asm" in str(report)
 
 
 def test_the_plugin_interprets(kernels, tmp_path):

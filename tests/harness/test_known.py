@@ -13,7 +13,8 @@ from strideguard.harness.session.known import KnownFailures
     ("text", "complaint"),
     [
         ("[]", "must be an object"),
-        ('{"format": 2, "failures": []}', "its format is 2"),
+        ('{"format": 3, "failures": []}', "its format is 3"),
+        ('{"format": 2, "failures": [], "contiguous": [{"op": "a::b"}]}', 'has no "argument"'),
         ('{"format": 1, "failures": [{"torch": "2.13"}]}', 'entry 1 has no "op"'),
         ('{"format": 1, "failures": [{"op": "a::b", "torch": 2.1}]}', "write a version as"),
         (

@@ -138,13 +138,16 @@ class Trials:
             self._complete(fault, runner, got)
             for fault in self._faults(runner, baseline, got, notes)
         ]
-        # The sample's own are told at its step.
-        usual = baseline.want.launches.beyond() if baseline and step.layout != "contiguous" else []
-        beyond = [f for f in got.launches.beyond() if f.source not in [u.source for u in usual]]
-        if step.layout != "contiguous" and beyond:
-            message = f"in {beyond[0].op}, {beyond[0].message}"
-            fault = self._complete(kernel_fault(self.plan, step, "crash", message), runner, got)
-            beyond = [] if found else [dataclasses.replace(fault, source=beyond[0].source)]
+        beyond = got.launches.beyond()
+        if step.layout != "contiguous":  # the sample's own are told at its step
+            usual = {fault.source for fault in baseline.want.launches.beyond()} if baseline else ()
+            beyond = [fault for fault in beyond if fault.source not in usual][:1]
+            for first in beyond:  # which is why the values differ
+                fault = kernel_fault(self.plan, step, "crash", f"in {first.op}, {first.message}")
+                beyond[0] = dataclasses.replace(
+                    self._complete(fault, runner, got), source=first.source
+                )
+                found = [fault for fault in found if fault.kind == "fake"]
         faults = [*found, *beyond, *got.wrong_fakes]
         return Result(faults, notes + got.notes, entries=got.entries, spared=shield.spared)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import time
@@ -20,6 +19,7 @@ from ..core import budget
 from ..core.errors import Unchecked
 from ..core.report import brief
 from . import language, launches, memory
+from .replay import Replay
 from .rewrite import as_python
 
 _SAMPLE = 0.25  # seconds of a launch, from which the rest of it is estimated
@@ -55,10 +55,10 @@ def _programs(kernel: Any, sizes: list[int], values: dict[str, Any]) -> None:
     builder, function = interpreter.interpreter_builder, as_python(kernel.fn)
     builder.set_grid_dim(*sizes)
     start, count = time.monotonic(), math.prod(sizes)
-    for done, place in enumerate(itertools.product(*map(range, sizes))):
+    for done in range(count):
         if done > 1 and (spent := time.monotonic() - start) > _SAMPLE:
             budget.need_time(kernel.fn.__name__, spent / done * (count - done))
-        builder.set_grid_idx(*place)
+        builder.set_grid_idx(*map(int, np.unravel_index(done, sizes)))
         function(**values)
 
 
@@ -74,8 +74,14 @@ def _run(kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
                 key: value if key in constants else _converted(key, value, extents)
                 for key, value in arguments.items()
             }
-            with memory.guarding(name, launch, extents):
-                _programs(kernel, sizes, values)
+            replay = Replay(kernel.fn, sizes, arguments, extents) if launch else None
+            if replay and (earlier := replay.repeat()):
+                launch = earlier
+            else:
+                with memory.guarding(name, launch, extents) as guard:
+                    _programs(kernel, sizes, values)
+                if replay and launch and guard.is_plain:
+                    replay.keep(launch)
     except (Unchecked, AssertionError, MemoryError):  # an assertion fails on a GPU too
         raise
     except Exception as error:

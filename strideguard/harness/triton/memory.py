@@ -1,7 +1,7 @@
 """Checks each load and store of an interpreted kernel against the tensor that it was aimed at.
 
 A pointer's type goes with it through all arithmetic, so each argument's is tagged with its tensor.
-That tells an access far from the tensor from one through a table of addresses.
+A pointer that was an integer, or that is chosen from two arguments, has no tag and is not checked.
 """
 
 from __future__ import annotations
@@ -20,9 +20,11 @@ from ...patches._infra import lines
 from ...patches._infra.edit import Edit, Function
 from ...patches._strides.layouts import is_dense
 from ..core import budget
+from ..core.schema import memory_of
 from .launches import Launch, Miss
 
 _TAG = "_strideguard_extent"
+_LOADS, _STORES, _UPDATES = "loads from", "stores to", "updates"
 
 
 class Extent:
@@ -31,9 +33,24 @@ class Extent:
     def __init__(self, name: str, tensor: torch.Tensor) -> None:
         self.name, self._tensor, storage = name, tensor, tensor.untyped_storage()
         self.start, self.end = storage.data_ptr(), storage.data_ptr() + storage.nbytes()
-        self.first = tensor.data_ptr()
+        self.first, self.itemsize = tensor.data_ptr(), tensor.itemsize
         # Up to here from the first element, there is no gap.
-        self.solid = self.first + tensor.numel() * tensor.itemsize * is_dense(tensor)
+        self.is_dense = is_dense(tensor)
+        self.solid = self.first + tensor.numel() * tensor.itemsize * self.is_dense
+        self.was_read = False
+        self.written: Any = None  # of a dense tensor, a flag for each element
+
+    @functools.cached_property
+    def bytes(self) -> Any:
+        """Those of a dense tensor's elements, where they lie."""
+        return memory_of(self._tensor).numpy()[self.first - self.start : self.solid - self.start]
+
+    def note(self, verb: str, addresses: Any) -> None:
+        self.was_read |= verb != _STORES
+        if verb != _LOADS:
+            if self.written is None:
+                self.written = np.zeros(self._tensor.numel(), bool)
+            self.written[(addresses - self.first) // self.itemsize] = True
 
     def tag(self, pointer: Any) -> None:
         setattr(pointer.handle.dtype, _TAG, self)
@@ -52,20 +69,25 @@ class Extent:
 
     def holds(self, addresses: Any) -> Any:
         found = self.stores(addresses)
-        found[found] = self._elements[(addresses[found] - self.start) // self._tensor.itemsize]
+        found[found] = self._elements[(addresses[found] - self.start) // self.itemsize]
         return found
 
     def index_of(self, address: Any) -> int:
-        return (int(address) - self.first) // self._tensor.itemsize
+        return (int(address) - self.first) // self.itemsize
 
 
 def _extent_of(pointers: Any) -> Extent | None:
     return getattr(pointers.dtype.scalar, _TAG, None)
 
 
-class _Guard:
+def _width(pointers: Any) -> int:
+    return max(1, pointers.get_element_ty().primitive_bitwidth // 8)
+
+
+class Guard:
     def __init__(self, name: str, launch: Launch | None, extents: list[Extent]) -> None:
         self.name, self.launch, self.extents = name, launch, extents
+        self.is_plain = True  # each access was of whole elements of a dense argument
 
     def allowed(self, verb: str, pointers: Any, mask: Any) -> Any:
         """The mask, without the lanes that would leave the tensor's storage."""
@@ -74,16 +96,19 @@ class _Guard:
         addresses = pointers.data[live].view(np.int64)
         if not len(addresses):
             return mask
-        low = addresses.min()
-        own = _extent_of(pointers) or next((e for e in self.extents if e.stores(low)), None)
-        if own is None:
+        if (own := _extent_of(pointers)) is None:
+            self.is_plain = False
             return mask
         if self.launch and own.name not in self.launch.first_access:
             self.launch.first_access[own.name] = lines.here()
-        if (own.first <= low and addresses.max() < own.solid) or own.holds(addresses).all():
+        if own.first <= addresses.min() and addresses.max() < own.solid:
+            own.note(verb, addresses)
+            self.is_plain &= _width(pointers) == own.itemsize
             return mask
-        if any(other.holds(addresses).all() for other in self.extents):
-            return mask  # by the distance between two arguments
+        self.is_plain = False
+        # Another argument can be reached by its distance from this one.
+        if any(each.holds(addresses).all() for each in (own, *self.extents)):
+            return mask
         inside = own.stores(addresses)
         self._missed(verb, own, addresses, inside)
         kept = live.copy()
@@ -102,14 +127,14 @@ class _Guard:
             raise IndexError(f"in {self.name}, {message}")
 
 
-_guards: list[_Guard] = []
+_guards: list[Guard] = []
 
 
 @contextmanager
-def guarding(name: str, launch: Launch | None, extents: list[Extent]) -> Iterator[None]:
-    _guards.append(_Guard(name, launch, extents))
+def guarding(name: str, launch: Launch | None, extents: list[Extent]) -> Iterator[Guard]:
+    _guards.append(Guard(name, launch, extents))
     try:
-        yield
+        yield _guards[-1]
     finally:
         _guards.pop()
 
@@ -119,24 +144,24 @@ def _allowed(verb: str, pointers: Any, mask: Any) -> Any:
 
 
 def _load(original: Function, builder: Any, ptrs: Any, mask: Any, /, *a: Any, **k: Any) -> Any:
-    return original(builder, ptrs, _allowed("loads from", ptrs, mask), *a, **k)
+    return original(builder, ptrs, _allowed(_LOADS, ptrs, mask), *a, **k)
 
 
 def _store(
     original: Function, builder: Any, ptrs: Any, value: Any, mask: Any, /, *a: Any, **k: Any
 ) -> Any:
-    return original(builder, ptrs, value, _allowed("stores to", ptrs, mask), *a, **k)
+    return original(builder, ptrs, value, _allowed(_STORES, ptrs, mask), *a, **k)
 
 
 def _update(
     original: Function, builder: Any, op: Any, ptrs: Any, value: Any, mask: Any, /, *a: Any
 ) -> Any:
-    return original(builder, op, ptrs, value, _allowed("updates", ptrs, mask), *a)
+    return original(builder, op, ptrs, value, _allowed(_UPDATES, ptrs, mask), *a)
 
 
 def _swap(original: Function, builder: Any, ptrs: Any, expected: Any, /, *a: Any) -> Any:
     every = TensorHandle(np.ones(ptrs.data.shape, bool), tl.int1)
-    if _allowed("updates", ptrs, every).data.all():
+    if _allowed(_UPDATES, ptrs, every).data.all():
         return original(builder, ptrs, expected, *a)
     return expected
 
@@ -152,6 +177,12 @@ def _cast(original: Function, builder: Any, source: Any, /, *a: Any) -> Any:
     return _retagged(result, _extent_of(source)) if result.dtype.is_ptr() else result
 
 
+def _address(original: Function, builder: Any, /, *a: Any) -> Any:
+    for guard in _guards[-1:]:
+        guard.is_plain = False
+    return original(builder, *a)
+
+
 def _mix(original: Function, builder: Any, /, *handles: Any) -> Any:
     result = original(builder, *handles)
     if result.dtype.is_ptr() and _extent_of(handles[-1]) is not _extent_of(handles[-2]):
@@ -165,5 +196,6 @@ def install(edit: Edit) -> None:
     edit.wrap(InterpreterBuilder, "create_atomic_rmw", _update)
     edit.wrap(InterpreterBuilder, "create_atomic_cas", _swap)
     edit.wrap(InterpreterBuilder, "create_bitcast", _cast)
+    edit.wrap(InterpreterBuilder, "create_ptr_to_int", _address)
     edit.wrap(InterpreterBuilder, "create_select", _mix)
     edit.wrap(InterpreterBuilder, "create_join", _mix)

@@ -24,7 +24,6 @@ _HOST = "_strideguard_is_on_the_host"
 _LIKE = ["empty", "full", "ones", "rand", "randint", "randn", "zeros"]
 _MORE = ["normal", "from_file", *(f"{name}_like" for name in _LIKE)]
 _METHODS = ["new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"]
-_default_is_cuda: list[bool] = [False]
 
 
 def is_cuda(device: Any) -> bool:
@@ -51,6 +50,11 @@ def _placed(tensor: Any, device: Any) -> Any:
     return tensor
 
 
+def _default() -> Any:
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.asked_for for mode in modes if hasattr(mode, "asked_for")), "cpu")
+
+
 def _count(args: Any, kwargs: Any) -> int:
     size = kwargs.get("size") or next((a for a in args if isinstance(a, (tuple, list))), args)
     return torch.Size(size).numel() if all(type(n) is int for n in size) else 0
@@ -69,13 +73,12 @@ def _factory(original: Any, inherits: bool) -> Any:
         if torch.compiler.is_compiling() or not is_users():
             return original(*args, **kwargs)
         budget.need_time("the test")
+        if device is None and not any(isinstance(arg, Tensor) for arg in args):
+            device = _default()
         if is_sized and str(device) != "meta":  # before it is allocated
             budget.need_elements(_count(args[inherits:], kwargs))
         result = original(*args, **kwargs)
-        is_new = not any(result is arg for arg in args)
-        is_default = device is None and not inherits and not _default_is_cuda[-1]
-        is_host = is_default and not any(isinstance(arg, Tensor) for arg in args)
-        return _placed(result, "cpu" if is_host else device) if is_new else result
+        return result if any(result is arg for arg in args) else _placed(result, device)
 
     if name := _builtins._find_builtin(original):
         _builtins._register_builtin(make, name)
@@ -125,23 +128,13 @@ class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
 
 
 def _default_device(stack: ExitStack) -> None:
-    context = _device.DeviceContext
-    make, enter, leave = context.__init__, context.__enter__, context.__exit__
+    make = _device.DeviceContext.__init__
 
     def made(self: Any, device: Any) -> None:
         make(self, on_cpu(device))
-        self.is_cuda = is_cuda(device)
+        self.asked_for = str(device)
 
-    def entered(self: Any) -> Any:
-        _default_is_cuda.append(getattr(self, "is_cuda", False))
-        return enter(self)
-
-    def left(self: Any, *error: Any) -> Any:
-        del _default_is_cuda[max(1, len(_default_is_cuda) - 1) :]
-        return leave(self, *error)
-
-    for name, method in {"__init__": made, "__enter__": entered, "__exit__": left}.items():
-        put(stack, context, name, method)
+    put(stack, _device.DeviceContext, "__init__", made)
 
 
 def install(stack: ExitStack) -> None:
