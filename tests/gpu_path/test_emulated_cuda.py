@@ -96,6 +96,10 @@ def test_too_big():
 def test_too_slow():
     kernels.double_kernel[(10**7,)](torch.ones(1).cuda(), torch.ones(1).cuda(), 1, BLOCK=1)
 
+def test_asks_for_the_type():
+    if torch.ones(1).cuda().device.type != "cuda":
+        raise ValueError("x must be a CUDA tensor")
+
 def test_graphs():
     torch.cuda.CUDAGraph()
 """
@@ -108,12 +112,13 @@ def test_it_runs_unedited(tmp_path):
     output = python("-m", "pytest", *flags, cwd=tmp_path, check=False).stdout
     assert re.findall(r"FAILED \S+::(\w+)", output) == ["test_blind"], output
     for text in (
-        "1 failed, 6 passed, 4 skipped",
+        "1 failed, 6 passed, 5 skipped",
         "strideguard: the interpreter cannot run assembly",
         "elements is too big for the interpreter's budget of 20 s",
         "double_kernel would overrun the interpreter's budget of 5 s",
         "it needs more of CUDA than is emulated",
-        "not checked: 4 tests beyond the interpreter",
+        "it needs a real GPU: ValueError: x must be a CUDA tensor",
+        "not checked: 5 tests beyond the interpreter",
         "CUDA was emulated",
     ):
         assert text in output

@@ -57,9 +57,7 @@ def test_a_sound_one_is_checked_again_only_for_what_is_new(kernels, session, dev
     _train(kernels.Sound, device, torch.float16)
     findings = session.take()
     assert (findings.faults, findings.counts["function_calls"]) == ([], 3)
-    assert (
-        "Sound, in calls that differ from checked ones only in their sizes" in findings.not_checked
-    )
+    assert "Sound, in further calls with no new dtype, option or layout" in findings.not_checked
 
 
 def test_a_function_that_launches_nothing_itself_runs_once(kernels, session, device):

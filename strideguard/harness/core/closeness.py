@@ -134,6 +134,21 @@ def is_within_spread(got: Tensor, want: Tensor, shaken: Tensor) -> bool:
     return ours.rms <= _SLACK * sound.rms and ours.largest <= _SLACK * sound.largest
 
 
+def is_gross(got: Tensor, want: Tensor, shaken: Callable[[], Tensor | None]) -> bool:
+    """Whether `got` is off by much of its size, and far more than shaken inputs move `want`."""
+
+    def from_want(other: Tensor) -> float:
+        exact = not (want.is_floating_point() or want.is_complex())
+        return (_size(other.float(), want.float()) if exact else _size(other, want)).rms
+
+    ours = from_want(got)
+    is_near = ours <= _WIDEST_SPREAD * from_want(torch.zeros_like(want))
+    if is_near or (moved := shaken()) is None or moved.shape != want.shape:
+        return False
+    sound = from_want(moved)
+    return 0 < _SLACK**2 * sound < ours or (math.isfinite(sound) and not math.isfinite(ours))
+
+
 def overruns(tensor: Tensor) -> bool:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = tensor.storage_offset() + sum((n - 1) * stride for n, stride in steps)

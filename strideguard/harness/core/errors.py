@@ -1,6 +1,8 @@
 """Errors that are about the check or the command, not about the program."""
 
-BROKEN = "the check itself failed"  # in a note of what was not checked
+# In the notes of what was not checked.
+BROKEN = "the check itself failed"
+REFUSES = "refuses this layout"
 
 
 class Unchecked(Exception):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import re
 import sys
@@ -77,6 +78,7 @@ def backward_of(op: Any) -> Any:
     return definition and definition._backward_fn
 
 
+@functools.lru_cache(maxsize=1)  # each repro of a sweep asks
 def modules_of(op: Any) -> list[Any]:
     """The modules whose import defines the op."""
     names = [getattr(f, "__module__", None) for f in (kernel_of(op), fake_of(op))]

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...patches._infra.edit import Edit
 from ..core import budget, fakes, isolate, repro, schema, source
 from ..core.dynamo_state import really_eager
-from ..core.errors import BROKEN, Unchecked
+from ..core.errors import BROKEN, REFUSES, Unchecked
 from ..core.layouts import GIVEN, layout_for
 from ..core.limits import is_out_of_memory
 from ..core.report import YOUR_KERNEL, Fault, Layout, brief
@@ -186,7 +186,7 @@ class Trials:
             message = f"it is tagged flexible_layout, but raises {brief(error)}"
             fault = kernel_fault(plan, step, "crash", message)
         else:
-            what = "fails in eager" if dense else "refuses this layout"
+            what = "fails in eager" if dense else REFUSES
             return Result(notes=[f"{step}: the op {what}: {brief(error)}"], checked=False)
         return Result([self._complete(fault, Runner(plan, step, plan.arguments(step), False))])
 

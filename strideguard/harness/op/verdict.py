@@ -61,13 +61,16 @@ class Baseline:
 
     def _how(self, key: Key, got: Tensor, tol: float, scale: float) -> str | None:
         want = self.want.values[key]
-        how = closeness.difference(
-            got, want, tol, functools.partial(self._again, key, 0, _WIDE), scale
-        )
-        if how and want.is_floating_point() and self._reruns.get((0, _WIDE)) == {}:
-            shaken = self._again(key, vary=Variation(shake=tol / 4))
-            if shaken is not None and closeness.is_within_spread(got, want, shaken):
-                return None
+        shaken = functools.partial(self._again, key, 0, Variation(shake=tol / 4))
+
+        def exact() -> Tensor | None:  # an op's float64 path can be far slower than its own
+            is_gross = closeness.is_gross(got, want, shaken)
+            return None if is_gross else self._again(key, vary=_WIDE)
+
+        how = closeness.difference(got, want, tol, exact, scale)
+        lacks_wide = how and want.is_floating_point() and self._reruns.get((0, _WIDE)) == {}
+        if lacks_wide and (moved := shaken()) is not None:
+            return None if closeness.is_within_spread(got, want, moved) else how
         return how
 
     def _is_allowed_write(self, name: str, got: OpRun) -> bool:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import importlib
+import re
 import warnings
 from collections.abc import Generator
 from contextlib import ExitStack
@@ -14,7 +16,7 @@ import pytest
 from ..core import budget
 from ..core.errors import Unchecked
 from ..core.limits import cannot_interpret
-from ..core.report import Fault, count
+from ..core.report import Fault, brief, count
 from . import defined, github, monitor
 from .findings import Options
 from .known import KnownFailures
@@ -24,6 +26,13 @@ from .summary import Summary
 _NUMBERS = {"op_calls": int, "compiled_calls": int, "timeout": float, "budget": float}
 _BUDGET = 20.0
 _MOST_GAPS = 20
+_ABOUT_THE_DEVICE = re.compile(r"(?i)(?<![a-z])(cpu|cuda|gpu)s?(?![a-z])")
+
+
+def _import_the_interpreter() -> None:
+    with warnings.catch_warnings():  # Inductor's, which a suite may have made errors
+        warnings.simplefilter("ignore")
+        importlib.import_module("..triton.interpreter", __package__)
 
 
 def emulate_cuda(config: pytest.Config) -> None:
@@ -31,9 +40,9 @@ def emulate_cuda(config: pytest.Config) -> None:
         raise pytest.UsageError(f"strideguard: {problem}")
     stack = ExitStack()
     config.add_cleanup(stack.close)
-    with warnings.catch_warnings():  # of importing Inductor, which a suite may have made errors
-        warnings.simplefilter("ignore")
-        from ..triton.cuda import emulating
+    _import_the_interpreter()
+    from ..triton.cuda import emulating
+
     stack.enter_context(emulating())
 
 
@@ -63,12 +72,19 @@ def _options(config: pytest.Config) -> Options:
     return Options(layouts="all" if names in ([], ["all"]) else tuple(names), **given)
 
 
-def _limit_behind(error: BaseException | None) -> Unchecked | None:
+def _limit_behind(error: BaseException | None, emulated: bool) -> str | None:
+    """Why the test could not run here, if that is what its error says."""
     seen: list[BaseException] = []
-    while error is not None and not isinstance(error, Unchecked) and error not in seen:
+    while error is not None and error not in seen:
+        if isinstance(error, Unchecked):
+            return str(error)
         seen.append(error)
         error = error.__cause__ or error.__context__
-    return error if isinstance(error, Unchecked) else None
+    kinds = (RuntimeError, ValueError, AssertionError)
+    text = str(seen[0]).strip().partition("\n")[0] if isinstance(seen[0], kinds) else ""
+    if emulated and not text.startswith("assert ") and _ABOUT_THE_DEVICE.search(text):
+        return f"it needs a real GPU: {brief(seen[0])}"
+    return None
 
 
 def _is_whole(session: pytest.Session) -> bool:
@@ -94,6 +110,8 @@ class Plugin:
                 raise ValueError(problem)
         except ValueError as error:
             raise pytest.UsageError(f"strideguard: {error}") from error
+        if interpret:
+            _import_the_interpreter()
         self.summary = Summary(self.known, interpret, emulated)
         self.report_path, self.is_strict = _path(config, "json"), _is_on(config, "strict")
         self.defined: set[str] = set()  # the labels of the entries whose ops exist
@@ -136,7 +154,8 @@ class Plugin:
         report = yield
         if call.when == "setup" and report.passed:
             return report  # what a fixture meets counts for the test
-        if report.failed and call.excinfo and (limit := _limit_behind(call.excinfo.value)):
+        error = call.excinfo.value if call.excinfo and report.failed else None
+        if error and (limit := _limit_behind(error, self.summary.emulated)):
             file, line = item.reportinfo()[:2]
             report.outcome = "skipped"
             report.longrepr = str(file), (line or 0) + 1, f"strideguard: {limit}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..core.errors import BROKEN
+from ..core.errors import BROKEN, REFUSES
 from ..core.report import FORMAT, Fault, count
 from .findings import NAMES, Findings
 from .known import KnownFailures
@@ -47,6 +47,19 @@ def one_line(findings: Findings) -> str:
     faults = f"{count(findings.faults, 'fault')}; " * (any(checked) or bool(findings.faults))
     left = f"not checked: {' | '.join(gaps)}" if gaps else "none was skipped"
     return " ".join(f"{faults}{done}; {left}".split())
+
+
+def _condensed(gaps: list[str]) -> list[str]:
+    """One line for all the layouts that an op refuses with the same error."""
+    steps: dict[tuple[str, str], list[str]] = {}
+    for text in gaps:
+        head, refuses, error = text.partition(f": the op {REFUSES}")
+        op, _, step = head.rpartition(": ") if refuses else (text, "", "")
+        steps.setdefault((op, error), []).extend([step] * bool(refuses))
+    return [
+        f"{op}: it refuses {count(found, 'layout')}, such as {found[0]}{error}" if found else op
+        for (op, error), found in steps.items()
+    ]
 
 
 class Summary:
@@ -124,7 +137,7 @@ class Summary:
         layouts[_MOST_LAYOUTS:] = [f"{more} more"] * (more > 0)
         return [
             f"{fault.kind}: {fault.message}",
-            f"  {fault.argument}, at {fault.source}; fault of {fault.owner}",
+            f"  {f'{fault.argument}, ' * bool(fault.argument)}at {fault.source}; fault of {fault.owner}",
             *[f"  layout: {', '.join(layouts)}"] * bool(layouts),
             f"  met in {where}" + (f" and {others} more" if others else ""),
             *[f"  known: {reason}"] * bool(reason),
@@ -164,7 +177,7 @@ class Summary:
         return f"checked {', '.join(parts)}"
 
     def lines(self, in_full: bool = False, most_gaps: int | None = None) -> list[str]:
-        gaps = self._gaps
+        gaps = _condensed(self._gaps)
         lines = [*self._by_op(in_full), *(f"not checked: {text}" for text in gaps[:most_gaps])]
         if most_gaps and (more := len(gaps[most_gaps:])):
             lines.append(f"not checked: {more} more, which -v and the JSON report list")

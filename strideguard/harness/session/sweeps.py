@@ -47,7 +47,7 @@ class Record:
             session.note(f"{name}, beyond its first {len(self.reports)} distinct calls")
             return False
         if self._traits.issuperset(_traits(call)):
-            session.note(f"{name}, in calls that differ from checked ones only in their sizes")
+            session.note(f"{name}, in further calls with no new dtype, option or layout")
             return False
         return True
 

@@ -126,6 +126,12 @@ class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, torch._C.Generator)
 
+    def __eq__(cls, other: object) -> bool:  # as an annotation, which `custom_op` looks up
+        return other is cls or other is torch._C.Generator
+
+    def __hash__(cls) -> int:
+        return hash(torch._C.Generator)
+
 
 def _default_device(stack: ExitStack) -> None:
     make = _device.DeviceContext.__init__

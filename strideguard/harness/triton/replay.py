@@ -31,8 +31,13 @@ class _Effects(NamedTuple):
         return 1000 + sum(where.nbytes + data.nbytes for where, data in self.stored.values())
 
 
-_known: collections.OrderedDict[Any, list[_Effects]] = collections.OrderedDict()
-_bytes = collections.Counter[str]()
+class _Known(collections.OrderedDict[Any, list[_Effects]]):
+    """By all that is the same in such launches; the longest unused first."""
+
+    size = 0
+
+
+_known = _Known()
 
 
 def _describe(value: Any) -> Any:
@@ -84,6 +89,6 @@ class Replay:
             if e.written is not None
         }
         _known.setdefault(self._key, []).append(effects := _Effects(read, stored, launch))
-        _bytes["kept"] += effects.size
-        while _bytes["kept"] > _MOST_BYTES:
-            _bytes["kept"] -= sum(each.size for each in _known.popitem(last=False)[1])
+        _known.size += effects.size
+        while _known.size > _MOST_BYTES:
+            _known.size -= sum(each.size for each in _known.popitem(last=False)[1])
