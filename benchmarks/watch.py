@@ -27,7 +27,6 @@ from .timing import build_of, seconds, table
 
 STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
 _SERIES = 3  # of a graph's first checked calls
-_REPEATS = 4  # steps in a round, of which the quickest counts
 _SETTLING = 120  # calls after which a custom op is left alone
 
 
@@ -41,12 +40,14 @@ def _watching(calls: int = Options.compiled_calls) -> Iterator[Session]:
         end()
 
 
-def _steady(run: Callable[[], Any], budget: float) -> float:
+def _steady(run: Callable[[], Any], budget: float, settle: bool = False) -> float:
     """Watched over unwatched: the median over rounds, in which they take turns at going first."""
 
     def timed(watched: bool) -> float:
         with _watching() if watched else nullcontext():
-            return min(seconds(run) for _ in range(_REPEATS))
+            if settle:
+                run()
+            return seconds(run)
 
     rounds: list[float] = []
     end = time.monotonic() + budget
@@ -117,7 +118,7 @@ def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
         for _ in range(_SETTLING):
             torch.ops.aten.add.Tensor(sense(x), x)
 
-    steady = _steady(run, budget)
+    steady = _steady(run, budget, settle=True)
     return ["eager calls of a tiny custom op", f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
@@ -20,12 +22,14 @@ from .._infra.edit import Edit
 from .._infra.record import Action
 from .._strides.examples import example
 from .._strides.formats import FORMATS, has_format, leads_to_channels_last, looks_channels_last
-from .._strides.layouts import dense, is_dense, is_slice, order_of
+from .._strides.layouts import dense, is_dense, is_slice, is_strided, order_of
 from . import observers, views
+from .fakes import FAKE
 from .tracing import TRACED
 
 _KEY = "strideguard_restride"
 aten = torch.ops.aten
+_SIMPLE_VIEWS = frozenset([aten.view.default, aten.permute.default, aten.expand.default])
 
 
 class _Thread(threading.local):
@@ -97,7 +101,24 @@ def relaid(tensor: Tensor, like: Tensor, why: Why) -> Tensor:
     """The tensor with the strides of `like`, a tensor of the same trace that may have gaps."""
     if is_dense(like):
         return reordered(tensor, order_of(like), why)
-    return marked(why, aten.copy.default, like, tensor)
+    copy = marked(why, aten.copy.default, like, tensor)
+    if isinstance(copy, FakeTensor) and not copy._has_symbolic_sizes_strides:
+        setattr(copy.untyped_storage(), _KEY, True)
+    return copy
+
+
+def _view_of_relaid(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """By ATen's kernel, in a tenth of the time of the fake's rule, whose cache would miss them."""
+    if op not in _SIMPLE_VIEWS or kwargs or not isinstance(source := args[0], FakeTensor):
+        return NotImplemented
+    is_plain = is_strided(source) and not source._has_symbolic_sizes_strides
+    if not (is_plain and hasattr(source.untyped_storage(), _KEY)) or any(
+        type(n) is not int for n in args[1]
+    ):
+        return NotImplemented
+    with no_python_dispatcher(), in_kernel_invocation_manager(mode):
+        view = op(*args)
+    return mode.fake_tensor_converter.from_meta_and_device(mode, view, source.device)
 
 
 def _drop(node: Node, source: Node) -> bool:
@@ -165,3 +186,4 @@ def _settle(gm: GraphModule) -> bool:
 
 def install(edit: Edit) -> None:
     edit.hand(TRACED, _settle)
+    edit.hand(FAKE, _view_of_relaid)

@@ -142,17 +142,21 @@ class Rules(Generic[R]):
 
     def __init__(self, hook: Callable[[Edit], None]) -> None:
         self.hook = hook
-        self._entries: list[tuple[Edit, R]] = []  # replaced, never changed: threads walk it
+        self._set([])
+
+    def _set(self, entries: list[tuple[Edit, R]]) -> None:
+        self._entries = entries
+        self._named = tuple((edit.name, rule) for edit, rule in entries)  # threads walk it
 
     def __iter__(self) -> Iterator[tuple[str, R]]:
         """Each rule, after the name of its patch."""
-        return ((edit.name, rule) for edit, rule in self._entries)
+        return iter(self._named)
 
     def add(self, edit: Edit, rule: R) -> None:
-        self._entries = sorted([*self._entries, (edit, rule)], key=lambda entry: entry[0].rank)
+        self._set(sorted([*self._entries, (edit, rule)], key=lambda entry: entry[0].rank))
 
     def discard(self, edit: Edit) -> None:
-        self._entries = [entry for entry in self._entries if entry[0] is not edit]
+        self._set([entry for entry in self._entries if entry[0] is not edit])
 
 
 class Edit:

@@ -32,7 +32,9 @@ def test_each_layout_keeps_the_values_and_a_copy_keeps_the_layout(device):
             != y.untyped_storage().data_ptr()
         )
         words[name] = Layout.of(y).in_words()
+    assert derive(torch.ones(2, 3, 5, 4), "heads").stride() == (60, 4, 12, 1)
     assert words == {
+        "heads": "contiguous",  # it does not apply to a time of 1
         "contiguous": "contiguous",
         "permuted": "column-major",
         "channels_last": "channels-last",

@@ -48,7 +48,8 @@ def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int, any_integers
         return f"data={len(whole)}"
     if any_integers and is_long and tensor.numel():
         low, high = (int(bound) for bound in torch.aminmax(tensor.long()))
-        return f"data={len(whole)}, span={low, high}"
+        draws = f"{low}, {min(high + 1, 2**63 - 1)}, ({len(whole)},)"
+        return f"data=torch.randint({draws}, generator=torch.Generator().manual_seed(0))"
     if is_part:
         places = torch.cat([places_of(each).flatten() for each in used]).unique()
         whole, at = whole[places], f", at={places.tolist()}, length={len(whole)}"

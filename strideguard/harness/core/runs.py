@@ -24,7 +24,7 @@ Proven = dict[Key, tuple[float, float]]  # the distances that a wider run has sh
 _EXACT = (type(None), bool, int, str, bytes, enum.Enum, range)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 _FEW, _SHAKES = 64, 6
-_LEEWAY = 2  # times a proven distance
+_LEEWAY = 2, 4  # times a proven distance: on average, and at the worst element, which varies more
 
 
 @dataclass
@@ -117,8 +117,8 @@ class Judge:
     def _is_as_before(self, key: Key, got: Tensor, want: Tensor) -> bool:
         if not (self._proven and key in self._proven):
             return False
-        pairs = zip(closeness.distance(got, want), self._proven[key], strict=True)
-        return all(now <= min(_LEEWAY * before, self.coarsest) for now, before in pairs)
+        limits = zip(closeness.distance(got, want), self._proven[key], _LEEWAY, strict=True)
+        return all(now <= min(times * before, self.coarsest) for now, before, times in limits)
 
     def _remember(self, key: Key, got: Tensor, want: Tensor) -> None:
         if self._proven is None or not self._has_halves or not want.is_floating_point():

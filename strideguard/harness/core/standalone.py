@@ -33,15 +33,10 @@ def tensor(
     unbacked: Any = (),
     at: Any = None,
     length: int = 0,
-    span: Any = None,
 ) -> Any:
     """`data` is the storage, or its values `at` some places, or its length if any will do."""
     if isinstance(data, int):
-        draws = torch.Generator().manual_seed(data)
-        if span:  # the least and the greatest integer
-            data = torch.randint(span[0], min(span[1] + 1, 2**63 - 1), (data,), generator=draws)
-        else:
-            data = torch.randn(data, generator=draws)
+        data = torch.randn(data, generator=torch.Generator().manual_seed(data))
     memory = torch.as_tensor(data, dtype=dtype, device=device)
     if at is not None:
         values, memory = memory, memory.new_zeros(length)

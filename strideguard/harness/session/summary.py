@@ -134,10 +134,11 @@ class Summary:
         seen = (text.removeprefix(f"{fault.argument} ") for _, f in met for text in f.seen_with)
         layouts, others = list(dict.fromkeys(seen)), len({test for test, _ in met}) - 1
         more = len(layouts) - _MOST_LAYOUTS
+        named = f"{fault.argument}, " if fault.argument else ""
         layouts[_MOST_LAYOUTS:] = [f"{more} more"] * (more > 0)
         return [
             f"{fault.kind}: {fault.message}",
-            f"  {f'{fault.argument}, ' * bool(fault.argument)}at {fault.source}; fault of {fault.owner}",
+            f"  {named}at {fault.source}; fault of {fault.owner}",
             *[f"  layout: {', '.join(layouts)}"] * bool(layouts),
             f"  met in {where}" + (f" and {others} more" if others else ""),
             *[f"  known: {reason}"] * bool(reason),

@@ -145,14 +145,19 @@ def _default_device(stack: ExitStack) -> None:
 
 def install(stack: ExitStack) -> None:
     # Both are made at their first use, and are to hold torch's own functions.
-    constructors = _device._device_constructors()
+    constructors: Any = _device._device_constructors()
     trace_rules.get_torch_obj_rule_map()
     names = [f.__name__ for f in constructors if getattr(torch, f.__name__, None) is f]
     for name in {*names, *_MORE}:
         put(stack, torch, name, _factory(getattr(torch, name), name.endswith("_like")))
     for name in _METHODS:
         put(stack, Tensor, name, _factory(getattr(Tensor, name), inherits=True))
-    methods = {"to": _to, "cuda": _cuda, "cpu": _cpu, "is_cuda": property(_is_on_the_gpu)}
+    methods: dict[str, Any] = {
+        "to": _to,
+        "cuda": _cuda,
+        "cpu": _cpu,
+        "is_cuda": property(_is_on_the_gpu),
+    }
     methods |= {"pin_memory": lambda t, device=None: t, "record_stream": lambda t, stream: None}
     for name, method in methods.items():
         put(stack, Tensor, name, method)
