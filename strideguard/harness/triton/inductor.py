@@ -24,12 +24,16 @@ _BLOCK = 128
 _HEURISTICS = ("pointwise", "reduction", "persistent_reduction", "user_autotune", "foreach")
 
 
+def _body(kernel: Any) -> str:
+    return getattr(kernel, "src", "").partition("(")[2].strip()
+
+
 def _as_written(copy: Any) -> Any:
     """The user's kernel that Inductor has copied, so that a fault is at the user's line."""
     kernels = (
         k.fn if hasattr(k, "configs") else k for k in kernel_side_table.id_to_kernel.values()
     )
-    same = {k for k in kernels if getattr(k, "src", "").strip() == copy.src.strip()}
+    same = {k for k in kernels if _body(k) == _body(copy) and copy.__name__.startswith(k.__name__)}
     return same.pop() if len(same) == 1 else copy
 
 

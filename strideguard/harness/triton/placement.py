@@ -147,7 +147,7 @@ def install(stack: ExitStack) -> None:
     # Both are made at their first use, and are to hold torch's own functions.
     constructors: Any = _device._device_constructors()
     trace_rules.get_torch_obj_rule_map()
-    names = [f.__name__ for f in constructors if getattr(torch, f.__name__, None) is f]
+    names = [name for name, value in vars(torch).items() if any(value is f for f in constructors)]
     for name in {*names, *_MORE}:
         put(stack, torch, name, _factory(getattr(torch, name), name.endswith("_like")))
     for name in _METHODS:
@@ -158,7 +158,7 @@ def install(stack: ExitStack) -> None:
         "cpu": _cpu,
         "is_cuda": property(_is_on_the_gpu),
     }
-    methods |= {"pin_memory": lambda t, device=None: t, "record_stream": lambda t, stream: None}
+    methods |= {"pin_memory": lambda t, *_: t, "record_stream": lambda *_: None}
     for name, method in methods.items():
         put(stack, Tensor, name, method)
     put(stack, TensorVariable, "method_attr_is_cuda", lambda *_: ConstantVariable.create(True))
