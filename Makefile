@@ -3,6 +3,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.7.*
 SHARDS ?= 8
 BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
@@ -11,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 $(VENV)/.ready: setup.cfg setup.py
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[test,lint]"
+	$(BIN)/pip install --quiet "$(TORCH)" "$(TRITON)" --editable ".[test,lint]"
 	touch $@
 
 $(VENV)/.models: $(VENV)/.ready

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 
 import torch
 
@@ -83,3 +84,15 @@ def define(schema, kernel, fake, tags=()):
     LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"test_ops::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.test_ops, name).default
+
+
+@contextmanager
+def matmul_precision(name):
+    before, torch.backends.cuda.matmul.fp32_precision = (
+        torch.backends.cuda.matmul.fp32_precision,
+        name,
+    )
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before

@@ -1,4 +1,4 @@
-"""Whether two strided windows on one storage have an element in common."""
+"""Whether two strided windows on one storage have an element in common, or one holds the other."""
 
 from __future__ import annotations
 
@@ -40,3 +40,30 @@ def meet(a: Window, b: Window) -> bool:
                 return True
             waiting += [(depth + 1, left - n * stride) for n in taken]
     return False
+
+
+def _axes(window: Window) -> list[tuple[int, int]]:
+    """Each stride with its size, largest first. Dimensions that follow on without a gap are one."""
+    axes: list[tuple[int, int]] = []
+    for stride, size in sorted(zip(window.strides, window.sizes, strict=True)):
+        if axes and stride == axes[-1][0] * axes[-1][1]:
+            axes[-1] = axes[-1][0], axes[-1][1] * size
+        elif stride and size > 1:
+            axes.append((stride, size))
+    return axes[::-1]
+
+
+def lies_within(part: Window, whole: Window) -> bool:
+    """True only if each element of `part` is one of `whole`."""
+    if 0 in part.sizes or 0 in whole.sizes:
+        return 0 in part.sizes
+    axes = _axes(whole)
+    furthest = [0] * len(axes)  # the index that `part` reaches along each
+    steps = zip(part.strides, (size - 1 for size in part.sizes), strict=True)
+    for distance, times in [(part.offset - whole.offset, 1), *steps]:
+        for n, (stride, _) in enumerate(axes if distance > 0 else ()):
+            furthest[n] += times * (distance // stride)
+            distance %= stride
+        if distance and times:
+            return False
+    return all(index < size for index, (_, size) in zip(furthest, axes, strict=True))

@@ -17,8 +17,9 @@ from .._infra.edit import Function
 from .._strides.examples import example, is_unbacked
 from .._strides.formats import passes_on_channels_last
 from .._strides.layouts import is_strided, lies_in, order_of
-from ._fakes import RULES, by_rule, has_order, why
-from ._layouts import tensors_in
+from ._fakes import by_rule, has_order, why
+from ._layouts import device_of, tensors_in
+from ._table import NAMES, rule_for
 
 _UNREPEATABLE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
@@ -47,10 +48,10 @@ def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any)
     results = original(proxy_mode, op, args, kwargs)
     if results is NotImplemented or not isinstance(op, torch._ops.OpOverload):
         return results
-    if op._name in RULES:
+    tensors = tensors_in((args, kwargs, results))
+    if op._name in NAMES and rule_for(op._name, device_of(tensors)):
         with proxy_mode:
             return by_rule(op, args, kwargs, results, partial(_reordered, op))
-    tensors = tensors_in((args, kwargs, results))
     if (
         proxy_mode.decomp_layers
         or any(argument.alias_info for argument in op._schema.arguments)

@@ -18,11 +18,10 @@ from .._strides.examples import example
 from .._strides.formats import has_format, in_words, passes_on_channels_last
 from .._strides.layouts import dense, is_strided, same_layout
 from ._layouts import Call
-from ._table import ANY_DEVICE, CPU_ONLY
+from ._table import NAMES, rule_for
 from ._units import with_eagers_unit_strides
 
 Relay = Callable[[Tensor, Sequence[int]], Tensor]
-RULES = {f"aten::{name}": rule for name, rule in {**ANY_DEVICE, **CPU_ONLY}.items()}
 
 
 def why(op: Any, order: Sequence[int]) -> Why:
@@ -35,12 +34,12 @@ def has_order(value: Any) -> bool:
 
 def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
     call = Call(op, args, kwargs)
-    on_cpu = all(tensor.device.type == "cpu" for tensor in call.tensors)
-    if not all(map(is_strided, call.tensors)) or not (on_cpu or op._name[6:] in ANY_DEVICE):
+    rule = rule_for(op._name, call.device)
+    if rule is None or not all(map(is_strided, call.tensors)):
         return results
 
     def mend(result: Any) -> Any:
-        order = RULES[op._name](call, result) if has_order(result) else None
+        order = rule(call, result) if has_order(result) else None
         return result if order is None or has_format(result, order) else relay(result, order)
 
     return tree_map(mend, results)
@@ -81,6 +80,6 @@ def dispatch(original: Function, self: Any, func: Any, types: Any, args: Any, kw
     if mended is not results and _can_be_told_apart(mended, results):
         corrected(mended, "aten.rules", func, "passes on the layout that it does in eager")
     results = mended
-    if getattr(func, "_name", None) in RULES:
+    if getattr(func, "_name", None) in NAMES:
         return by_rule(func, args, kwargs, results, relay)
     return results

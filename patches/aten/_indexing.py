@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._strides.examples import example
-from .._strides.layouts import as_reshaped
+from .._strides.layouts import as_reshaped, dense
 from ._iterator import broadcast, iteration_order
 from ._layouts import Call
 
@@ -38,4 +38,6 @@ def indexed(call: Call, result: Tensor) -> Sequence[int] | None:
         steps = broadcast(own, picks)
         padded = [0] * start + steps + [0] * after
         operands.append((shape, as_reshaped(shape, padded, steps[-1] if steps else 1)))
+    if call.device == "cuda" and len({tuple(strides) for _, strides in operands[1:]}) > 1:
+        operands[1:] = [(shape, dense(shape, range(len(shape))))]  # it wants them all alike
     return iteration_order(sizes, operands)

@@ -6,11 +6,14 @@ memory, outermost first, or None where it has nothing to say.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dispatch.python import no_python_dispatcher
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from .._infra.operators import named_arguments
@@ -24,12 +27,18 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def device_of(tensors: Sequence[Tensor]) -> str:
+    """The type of device whose kernel runs: an index or a scalar may be on the CPU."""
+    return next((t.device.type for t in tensors if t.device.type != "cpu"), "cpu")
+
+
 class Call:
     """An op's arguments by name, and those that are tensors, which a rule's `position` counts."""
 
     def __init__(self, op: Any, args: Any, kwargs: Any) -> None:
         self.named = named_arguments(op, args, kwargs)
         self.tensors = tensors_in((args, kwargs))
+        self.device = device_of(self.tensors)
         self.with_scalar = "other" in self.named and not isinstance(self.named["other"], Tensor)
 
 
@@ -72,6 +81,26 @@ def dense_or_suggested(position: int) -> Rule:
         return suggested(position)(call, result)
 
     return rule
+
+
+def last_in_training(call: Call, result: Tensor) -> Sequence[int] | None:
+    """CUDA's gradient of batch norm keeps channels-last only in training, for a dense input."""
+    model, is_training = call.tensors[1], call.named.get("train", call.named.get("update"))
+    is_last = model.dim() in (4, 5) and lies_in(model, channels_last_order(model.dim()))
+    return (suggested(1) if is_training and is_last else contiguous)(call, result)
+
+
+@functools.cache
+def _shuffle_keeps_format() -> bool:
+    """CUDA runs a kernel that is made of other ops, so it can be asked on a CPU."""
+    kernel = torch.ops.aten.native_channel_shuffle.default._op_dk
+    with _disable_current_modes(), no_python_dispatcher():
+        images = torch.empty(2, 4, 2, 2, device="cpu", memory_format=torch.channels_last)
+        return not kernel(torch.DispatchKey.CompositeImplicitAutograd, images, 2).is_contiguous()
+
+
+def shuffled(call: Call, result: Tensor) -> Sequence[int] | None:
+    return (suggested(0) if _shuffle_keeps_format() else contiguous)(call, result)
 
 
 def rolled(call: Call, result: Tensor) -> Sequence[int]:
@@ -142,14 +171,17 @@ def halved(call: Call, result: Tensor) -> Sequence[int]:
     return iteration_order(sizes, [(sizes, example(call.tensors[0].stride()))])
 
 
-def like(call: Call, result: Tensor) -> Sequence[int] | None:
+def like(call: Call, result: Tensor, position: int = 0) -> Sequence[int] | None:
     """As `empty_like` of the first argument: its own strides, or without its gaps if it has any."""
-    model = call.tensors[0]
+    model = call.tensors[position]
     asked = call.named.get("memory_format") not in (None, torch.preserve_format)
     if asked or example(model.shape) != example(result.shape):
         return None
     order = order_of(model)
-    return order if lies_in(model, order) else follows(0)(call, result)
+    return order if lies_in(model, order) else follows(position)(call, result)
+
+
+like_second = functools.partial(like, position=1)
 
 
 def like_if_broadcast(call: Call, result: Tensor) -> Sequence[int] | None:

@@ -28,20 +28,26 @@ def _is_elementwise(op: Any) -> bool:
     )
 
 
-def _is_upcast(args: Any) -> bool:
-    """The fake casts half types to float32 first, which makes a broadcast dense. Eager does not."""
+def _is_upcast(op: Any, args: Any) -> bool:
+    """The fake casts its operands first, which makes a broadcast dense.
+
+    Eager does not for half types, nor on CUDA for mixed ones, except in `where`.
+    """
     tensors = [arg for arg in args if is_strided(arg) and arg.dim()]
-    floats = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
-    return floats in ({torch.float16}, {torch.bfloat16}) and any(map(may_overlap, tensors))
+    dtypes = {tensor.dtype for tensor in tensors}
+    floats = {dtype for dtype in dtypes if dtype.is_floating_point}
+    is_mixed = len(dtypes) > 1 and tensors[0].is_cuda and op is not aten.where.self
+    is_half = floats in ({torch.float16}, {torch.bfloat16})
+    return (is_half or is_mixed) and any(map(may_overlap, tensors))
 
 
-def _elementwise(call: Call, result: Tensor) -> Tensor:
+def _elementwise(op: Any, call: Call, result: Tensor) -> Tensor:
     sizes, inputs = example(result.shape), call.tensors
     if not inputs or not all(is_strided(t) and t.dim() <= len(sizes) for t in inputs):
         return result
     strides = elementwise_strides(inputs, result, call.with_scalar)
     ours, theirs = example(strides), example(result.stride())
-    if ours == theirs or not (agree(sizes, ours, theirs) or _is_upcast(call.tensors)):
+    if ours == theirs or not (agree(sizes, ours, theirs) or _is_upcast(op, call.tensors)):
         return result
     return result.new_empty_strided(result.shape, strides)
 
@@ -70,8 +76,10 @@ def with_eagers_unit_strides(mode: Any, op: Any, args: Any, kwargs: Any, result:
     if not (reshapes or _is_elementwise(op)) or not is_strided(result) or result.dim() < 2:
         return result
     sizes = example(result.shape)
-    if 0 in sizes or not ((1 in sizes and len(sizes) > 2) or (not reshapes and _is_upcast(args))):
+    if 0 in sizes or not (
+        (1 in sizes and len(sizes) > 2) or (not reshapes and _is_upcast(op, args))
+    ):
         return result
     call = Call(op, args, kwargs)
     with mode:
-        return _reshaped(op, call, result) if reshapes else _elementwise(call, result)
+        return _reshaped(op, call, result) if reshapes else _elementwise(op, call, result)

@@ -22,7 +22,7 @@ from .._infra.demo import Demo, ops, rand
 from .._infra.edit import Edit
 from . import _decompositions as decompositions
 from . import _fakes as fakes
-from ._table import ANY_DEVICE, CPU_ONLY
+from ._table import ANY_DEVICE, BY_DEVICE
 
 
 def install(edit: Edit) -> None:
@@ -31,7 +31,7 @@ def install(edit: Edit) -> None:
     edit.wrap(FakeTensorMode, "_dispatch_impl", fakes.dispatch)
     edit.wrap(proxy_tensor, "maybe_handle_decomp", decompositions.traced)
     wrap_composite(edit, torch.ops.aten.dropout.default, decompositions.idle_dropout)
-    for name in (*ANY_DEVICE, *CPU_ONLY):
+    for name in (*ANY_DEVICE, *BY_DEVICE):
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")
         wrap_composite(edit, op, partial(decompositions.early, op))

@@ -20,6 +20,8 @@ from .._strides.formats import FORMATS
 from .._strides.layouts import is_strided
 
 _WHAT = "takes the memory format of a tensor with a data-dependent size from a typical size"
+# Of the batch in training and in eval, and of the number of elements.
+_CUDNN_LIMITS = (("<=", 880801), ("<=", 65535), ("<", 2**31 - 1))
 
 
 class _Thread(threading.local):
@@ -58,7 +60,16 @@ def _takes_a_short_cut() -> bool:
     return step is not None and step.name() == "CumsumBackward0"
 
 
+def _asks_for_cudnn(node: SymNode, file: str) -> bool:
+    """Batch norm asks in C++ whether the input is small enough. Either backend is right."""
+    question = getattr(node.expr, "rel_op", None), *node.expr.args[1:]
+    return question in _CUDNN_LIMITS and file.endswith((".h", ".cpp"))
+
+
 def guard_bool(original: Function, self: SymNode, file: str, line: int) -> bool:
+    if self.hint is None and _asks_for_cudnn(self, file):
+        record.note_traced("conv.followers", "batch_norm", "takes its batch to suit cuDNN")
+        return self.guard_or_true(file, line)
     if _thread.guessing or (self.hint is None and _takes_a_short_cut()):
         return bool(evaluate(self.expr, self.shape_env))
     return original(self, file, line)

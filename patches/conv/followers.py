@@ -2,7 +2,8 @@
 
 They ask which memory format their input suggests. The C++ rule guards on the size being 0,
 and the Python rule answers "contiguous" because it might be. The answer only picks a layout,
-so here it is given for a typical size.
+so here it is given for a typical size. So is batch norm's question, on CUDA, whether the batch is
+small enough for cuDNN.
 
 https://github.com/pytorch/pytorch/issues/82846
 """

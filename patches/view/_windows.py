@@ -10,7 +10,11 @@ from torch import Tensor
 from torch.fx import Node, map_arg
 
 from .._hooks import traced
-from .._hooks.force import end_of
+from .._hooks.force import end_of, expr
+from .._hooks.observers import argument
+from .._strides.examples import example
+from .._strides.layouts import is_slice
+from .._strides.overlap import Window, lies_within
 
 aten = torch.ops.aten
 READ, COPY = aten.as_strided.default, aten.as_strided_copy.default
@@ -37,9 +41,38 @@ def reach(base: Node, whole: Tensor) -> Any:
     for window in windows_on(base):
         seen = traced.value(window)
         if window.target is SCATTER:
-            sizes, strides, *rest = map_arg(window.args[2:], lambda node: node.meta["val"])
-            offset = rest[0] if rest and rest[0] is not None else seen.storage_offset()
-            ends += [end_of(sizes, strides, offset), reach(window, seen)]
+            ends += [end_of(*_geometry(window)), reach(window, seen)]
         elif window.target is READ:
             ends.append(end_of(seen.shape, seen.stride(), seen.storage_offset()))
     return sympy.Max(*ends)
+
+
+def _geometry(window: Node) -> tuple[Any, Any, Any]:
+    """Its sizes, strides and offset."""
+    given = window.args[2 if window.target is SCATTER else 1 :]
+    given = (*given, window.kwargs.get("storage_offset"))[:3]
+    sizes, strides, offset = map_arg(given, lambda node: node.meta["val"])
+    cut_from = seen_by(window, argument(window, 0))
+    return sizes, strides, cut_from.storage_offset() if offset is None else offset
+
+
+def _stays_in(window: Node, whole: Tensor) -> bool:
+    sizes, strides, offset = _geometry(window)
+    inset = expr(offset) - expr(whole.storage_offset())
+    if expr(whole.storage_offset()).free_symbols & inset.free_symbols:
+        return False  # it depends on the slice that the caller passes
+    part = Window(example([offset])[0], tuple(example(sizes)), tuple(example(strides)))
+    own = tuple(example(whole.shape)), tuple(example(whole.stride()))
+    return lies_within(part, Window(example([whole.storage_offset()])[0], *own))
+
+
+def sees_around(base: Node) -> bool:
+    """Whether a window on it, or on a later value of it, may show more than its elements."""
+    for window in windows_on(base):
+        if window.target in (READ, COPY, SCATTER) and not _stays_in(window, seen_by(window, base)):
+            return True
+        if window.target is SCATTER and is_slice(traced.value(window)):
+            is_returned = any(user.op == "output" for _, user in traced.readers(window))
+            if is_returned or sees_around(window):
+                return True
+    return False

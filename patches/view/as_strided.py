@@ -2,7 +2,8 @@
 
 Its strides and offset count in the memory of the base of the view chain. Inductor holds only the
 direct input to eager's strides, and may compute just that slice into a buffer of its own. Here
-the base gets eager's strides, and the window is cut from the base.
+the base gets eager's strides, and the window is cut from the base. On a GPU, an input is not
+replaced by a copy if a window reaches beyond its elements.
 
 https://github.com/pytorch/pytorch/issues/197431
 """
@@ -25,8 +26,9 @@ from .._infra import record
 from .._infra.demo import Demo, rand
 from .._infra.edit import Edit, Function
 from .._strides.layouts import is_slice
+from ._own_memory import keep_in_place
 from ._window_passes import restrain_passes
-from ._windows import COPY, READ, SCATTER, WINDOWS, reach, seen_by
+from ._windows import COPY, READ, SCATTER, WINDOWS, reach, seen_by, sees_around, windows_on
 
 
 def _require(graph: GraphLowering) -> Iterator[Requirement]:
@@ -35,6 +37,8 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
         direct = base is window.args[0]  # torch holds that to its strides
         reason = "an as_strided view counts in them"
         yield Requirement(base, seen_by(window, base), reason, window, routine=direct)
+        if base.op == "placeholder" and window in windows_on(base)[:1] and sees_around(base):
+            keep_in_place(graph, base, window)
 
 
 def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any) -> Any:
@@ -55,7 +59,9 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
     if node.target is not SCATTER:
         window = view_of(memory, size, stride, offset - start, x.get_dtype())
         return lowering.clone(window) if node.target is COPY else window
-    if is_slice(whole):  # later windows may read what lies around its elements
+    if is_slice(whole) and not sees_around(base):
+        memory = placed(memory, whole.stride(), start)
+    elif is_slice(whole):
         around = view_of(memory, [reach(base, whole)], [1], -start)
         memory = view_of(placed(around, [1]), whole.shape, whole.stride(), start)
     else:

@@ -53,7 +53,8 @@ def _try(device: str, interpret: bool, task: tuple[str, bool]) -> str:
 
 def examine(names: list[str], device: str, interpret: bool, workers: int) -> list[Row]:
     from ..harness.compiled.demos import warm_up
-    from ..harness.core.isolate import Died, can_fork, isolated
+    from ..harness.core.forking import can_fork
+    from ..harness.core.isolate import Died, isolated
 
     with registry.only(frozenset(PATCHES)):
         states = {row.name: row for row in registry.status()}

@@ -12,7 +12,8 @@ import torch
 
 from ..harness.core import fakes
 from ..harness.core.errors import UsageError
-from ..harness.core.isolate import Died, can_fork, isolated
+from ..harness.core.forking import can_fork
+from ..harness.core.isolate import Died, isolated
 from ..harness.core.progress import with_progress
 from ..harness.core.report import Fault, Report, count
 from ..search.ops import check_entry

@@ -1,11 +1,14 @@
 """Compiles for an H100 that is not there: as far as the generated source, on fake tensors."""
 
+import re
+import runpy
 import types
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from unittest import mock
 
 import torch
 from torch._dynamo.device_interface import CudaInterface
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor import compile_fx, config, scheduler
 from torch._inductor.fx_passes import pad_mm
 from torch._inductor.graph import GraphLowering
@@ -86,26 +89,62 @@ class _Generated(BaseException):
     pass
 
 
-def source_of(fn, inputs, **settings):
-    """The code that Inductor generates for `fn`, after all of its passes."""
+def sources_of(fn, inputs, **settings):
+    """The code that Inductor generates for `fn`, after all of its passes, with its graph.
+
+    If an input requires a gradient, backward follows.
+    """
+    graphs = []
 
     def stop_after_codegen(graph):
-        raise _Generated(graph.codegen()[0].value)
+        graphs.append((graph.codegen()[0].value, graph))
+        raise _Generated
+
+    def inner(*args, **kwargs):
+        with suppress(_Generated):
+            compile_fx.compile_fx_inner(*args, **kwargs)
+        return make_boxed_func(lambda *_: None)
 
     mode = inputs[-1].fake_mode
     settings = {"fx_graph_cache": False, "compile_threads": 1, **settings}
+    eagerly = {"enable_autograd_cache": False, "force_non_lazy_backward_lowering": True}
     with (
         an_h100(),
         config.patch(settings),
-        torch._functorch.config.patch(enable_autograd_cache=False),
+        torch._functorch.config.patch(eagerly),
         mock.patch.object(GraphLowering, "compile_to_module", stop_after_codegen),
         torch._guards.tracing(torch._guards.TracingContext(mode)),
-        torch.no_grad(),
+        torch.set_grad_enabled(any(getattr(each, "requires_grad", False) for each in inputs)),
+        torch.autograd.set_multithreading_enabled(False),
     ):
         with mode:
-            graph = make_fx(lambda *args: (fn(*args),))(*inputs)
-        try:
-            compile_fx.compile_fx(graph, inputs)
-        except _Generated as done:
-            return done.args[0]
-    raise AssertionError("Inductor generated no code")
+            graph = make_fx(lambda *args: (fn(*args),), pre_dispatch=torch.is_grad_enabled())(
+                *inputs
+            )
+        compile_fx.compile_fx(graph, inputs, inner_compile=inner)
+    return graphs
+
+
+def source_of(fn, inputs, **settings):
+    ((source, _),) = sources_of(fn, inputs, **settings)
+    return source
+
+
+def built_for_sm_90(source, folder):
+    """Each Triton kernel of the generated code, compiled."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    pattern = (
+        r"'signature': (\{.*?\}).*?'constants': (\{.*?\}).*?(@triton.jit\ndef (\w+).*?)\n(?=\S)"
+    )
+    head = """import triton, triton.language as tl
+from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.triton_helpers import libdevice, math as tl_math
+"""
+    for signature, constants, code, name in re.findall(pattern, source, re.DOTALL):
+        (folder / f"{name}.py").write_text(f"{head}{code}\n")
+        kernel = runpy.run_path(str(folder / f"{name}.py"))[name]
+        blocks = {arg: 32 for arg in kernel.arg_names if arg.endswith("BLOCK")}
+        tree = triton.compiler.ASTSource(kernel, eval(signature), eval(constants) | blocks)
+        yield triton.compile(tree, GPUTarget("cuda", 90, 32))

@@ -5,12 +5,14 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dispatch.python import enable_python_dispatcher
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import strideguard
 from strideguard.patches._strides.formats import channels_last_order
 from strideguard.patches._strides.layouts import lies_in
-from tests.gpu_path.fake_cuda import Tensors, an_h100, source_of
-from tests.support import allocations, assert_expected_inline
+from tests.gpu_path.fake_cuda import Tensors, an_h100, built_for_sm_90, source_of, sources_of
+from tests.support import allocations, assert_expected_inline, python
 
 pytestmark = [pytest.mark.cuda_build, pytest.mark.triton, pytest.mark.short]
 
@@ -126,28 +128,69 @@ def test_stock_torch_promises_contiguous_for_the_same_convolution():
 
 @pytest.mark.parametrize("program", ["convolution", "padding"])
 def test_the_generated_kernels_compile_for_sm_90(program, tmp_path):
-    import runpy
-
-    import triton
-    from triton.backends.compiler import GPUTarget
-
     source = (
         source_of(*masked_convolution())
         if program == "convolution"
         else padded_batch(pad_outputs=True)
     )
-    kernels = re.findall(
-        r"'signature': (\{.*?\}).*?(@triton.jit\ndef (\w+).*?)\n(?=\S)", source, re.DOTALL
+    kernels = list(built_for_sm_90(source, tmp_path))
+    assert kernels and all(each.asm["cubin"] and "sm_90" in each.asm["ptx"] for each in kernels)
+
+
+NORMS = {
+    "batch_training": lambda y, b: F.batch_norm(y, b, b, b, b, training=True),
+    "batch_eval": lambda y, b: F.batch_norm(y, b, b, b, b),
+    "instance": lambda y, b: F.instance_norm(y, weight=b, bias=b),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_traces_on_a_batch_with_no_upper_bound(name):
+    def trace():
+        make = Tensors()
+        torch._check((kept := make.unbacked()) >= 2)
+        y, b = make(kept, 8, 6, 6), make(8)
+        with an_h100(), make.mode, enable_python_dispatcher(), torch.no_grad():
+            return NORMS[name](y, b).shape[1:]
+
+    assert trace() == (8, 6, 6)
+    with strideguard.disabled(), pytest.raises(GuardOnDataDependentSymNode):
+        trace()
+
+
+def test_the_programs_own_question_about_such_a_limit_is_not_guessed():
+    with pytest.raises(GuardOnDataDependentSymNode):
+        bool(Tensors().unbacked() <= 65535)
+
+
+@pytest.mark.parametrize(
+    ("fn", "needs_its_memory"),
+    [
+        (lambda x: x.as_strided((3, 4), (16, 1), 0) + 1, True),
+        (lambda x: x.as_strided((3, 12), (16, 1)) + 1, True),
+        (lambda x: x.as_strided_scatter(x[:1, :2], (1, 2), (16, 1)), True),
+        (lambda x: x.as_strided((2, 4), (16, 2)) + 1, False),
+        (lambda x: x.unfold(1, 4, 2) + 1, False),
+        (lambda x: x.as_strided_scatter(x[:1, :2], (1, 2), (16, 1)) + 1, False),
+    ],
+    ids=["before", "gaps", "returned_scatter", "inside", "unfold", "scatter_inside"],
+)
+def test_an_input_is_not_copied_if_a_window_sees_more_than_its_elements(fn, needs_its_memory):
+    whole = Tensors()(6, 16)
+    with an_h100(), whole.fake_mode:
+        x = whole.as_strided((4, 8), (16, 1), 16)
+    ((source, graph),) = sources_of(fn, [x])
+    assert bool(graph.disable_cudagraphs_reason) == needs_its_memory
+    assert list(graph.inputs_to_check) == ([] if needs_its_memory else [0])
+    assert bool(graph.unaligned_buffers) == needs_its_memory
+    assert not (needs_its_memory and "copy_if_misaligned(" in source)
+
+
+@pytest.mark.parametrize("model", ["one_block", "resnet_50"])
+def test_a_masked_batch_is_lowered_forward_and_backward_and_builds(model):
+    if model == "resnet_50":
+        pytest.importorskip("transformers")
+    said = python("-m", "tests.gpu_path.masked_training", model).stdout
+    assert re.fullmatch(
+        r"forward: [1-9]\d* kernels built\nbackward: [1-9]\d* kernels built\n", said
     )
-    assert kernels
-    for types, code, name in kernels:
-        signature = eval(types)
-        (tmp_path / f"{name}.py").write_text(
-            f"import triton\nimport triton.language as tl\n{code}\n"
-        )
-        kernel = runpy.run_path(str(tmp_path / f"{name}.py"))[name]
-        blocks = {arg: 32 for arg in kernel.arg_names if arg.endswith("BLOCK")}
-        built = triton.compile(
-            triton.compiler.ASTSource(kernel, signature, blocks), GPUTarget("cuda", 90, 32)
-        )
-        assert built.asm["cubin"] and "sm_90" in built.asm["ptx"]

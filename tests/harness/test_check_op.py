@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from strideguard import LayoutError, check_op
-from strideguard.harness.core import isolate
 from tests.harness import planted
 from tests.support import assert_expected_inline, line_of, python
 
@@ -127,18 +126,6 @@ def test_a_segfault_and_a_hang_are_faults_and_the_rest_still_runs():
             (kind, message, ["x offset"])
         ]
         assert "x odd_ones" in report.checked
-
-
-def test_isolation_without_fork_as_on_a_gpu(monkeypatch, device):
-    monkeypatch.setattr(isolate, "can_fork", lambda: False)
-    report = check_op(
-        planted.segfaults,
-        (sample(device),),
-        raise_exception=False,
-        isolate=True,
-        layouts=["permuted", "offset"],
-    )
-    assert [fault.kind for fault in report.faults] == ["crash"] and not report.not_checked
 
 
 def test_compiling_is_an_option(device):

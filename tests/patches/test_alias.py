@@ -10,7 +10,7 @@ from torch._inductor.utils import fresh_cache
 
 import strideguard
 from strideguard.patches._infra.demo import ops, rand
-from strideguard.patches._strides.overlap import Window, meet
+from strideguard.patches._strides.overlap import Window, lies_within, meet
 from tests.support import code_of, same
 
 
@@ -274,6 +274,9 @@ def test_windows_meet_exactly_when_they_share_an_element():
 
     for a, b in ((window(), window()) for _ in range(500)):
         assert meet(a, b) == bool(places(a) & places(b)), (a, b)
+    pairs = [(window(), window()) for _ in range(5000)]
+    inside = [(a, b) for a, b in pairs if min(b.strides) >= 0 and lies_within(a, b)]
+    assert len(inside) > 20 and all(places(a) <= places(b) for a, b in inside)
 
 
 def cache_step(cache, new):

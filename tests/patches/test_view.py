@@ -32,6 +32,17 @@ def test_a_view_with_an_unbacked_size_is_no_copy(device):
     assert "3, 2), (12, 2, 1), 0)" in source
 
 
+@pytest.mark.parametrize("start", [16, 17], ids=["aligned", "misaligned"])
+def test_a_window_beyond_an_input_sees_the_callers_memory_in_every_replay(start, device):
+    def fn(x):
+        return x.as_strided((3, 12), (16, 1)) + 1
+
+    compiled = torch.compile(fn, mode="reduce-overhead", fullgraph=True)
+    for whole in torch.randn(4, 96, device=device):
+        x = whole.clone().as_strided((4, 8), (16, 1), start)
+        torch.testing.assert_close(compiled(x), fn(x))
+
+
 def _write_through_window(x):
     y = x.t().contiguous()
     y[1:].as_strided((2, 2), (5, 2)).mul_(3)

@@ -19,7 +19,7 @@ from ..core.report import Fault, Layout, Report, add, brief, conclude, note
 from ..core.trees import map_tensors, tensors
 from .blame import blame
 from .cures import cure_of_fakes
-from .runners import uncompiled
+from .runners import options_of, uncompiled
 from .setting import SIZES, Setting
 from .trial import trial
 
@@ -69,7 +69,8 @@ def check(
         patches: all patches on, or off. By default they stay as they are.
         interpret: generate Triton kernels, and run them in Triton's interpreter on the CPU.
         strides: whether outputs must have eager's strides.
-        config: settings of `torch._inductor.config` to compile with.
+        config: settings of `torch._inductor.config` to compile with. If `fn` is compiled
+            already, they go on top of those of its `mode` and `options`.
 
     Raises:
         LayoutError: there is a fault, or nothing could be checked; unless `raise_exception=False`.
@@ -77,12 +78,12 @@ def check(
     __tracebackhide__ = True
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, not {type(fn).__name__}")
-    fn = uncompiled(fn)
+    fn, config = uncompiled(fn), {**options_of(fn), **(config or {})}
     calls = [as_call(each, kwargs) for each in (args, *more_args)]
     names = _quick_layouts(calls[0], interpret) if layouts is None else derived.choose(layouts)
     chosen = {None: registry.wanted(), True: selection.DEFAULT, False: frozenset()}
     settings = [
-        Setting(chosen[on], size, pad, ahead, interpret, dict(config or {}))
+        Setting(chosen[on], size, pad, ahead, interpret, config)
         for on, size, pad, ahead in itertools.product(
             _choices("patches", patches, (True, False, None)),
             _choices("sizes", sizes, tuple(SIZES)),

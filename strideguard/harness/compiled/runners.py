@@ -104,6 +104,14 @@ class Exported:
         return map_tensors(lambda _: next(results), self._result)
 
 
+def options_of(fn: Any) -> dict[str, Any]:
+    """The settings of Inductor that `mode=` and `options=` have given a compiled function."""
+    given = (fn.get_compiler_config() if uncompiled(fn) is not fn else None) or {}
+    usual = torch._inductor.config.get_config_copy()
+    plain = {key: value for key, value in given.items() if isinstance(value, (int, float, str))}
+    return {key: value for key, value in plain.items() if value != usual.get(key, value)}
+
+
 def uncompiled(fn: Any) -> Any:
     if isinstance(fn, torch._dynamo.OptimizedModule):
         return fn._orig_mod

@@ -14,7 +14,7 @@ import torch._inductor.compile_fx
 
 from ...activation import registry, selection
 from ...patches._infra.demo import PADDING
-from ..core import fakes
+from ..core import fakes, gpu
 from ..core.dynamo_state import dynamo_kept
 
 SIZES = {"auto": None, "static": False, "dynamic": True, "unbacked": None}
@@ -39,10 +39,16 @@ class Setting:
         parts = [
             self.sizes != "auto" and f"{self.sizes} sizes",
             self.padding and "GPU padding",
+            self.has_cuda_graphs and "CUDA graphs",
             self.export and "AOTInductor",
             patches.get(self.patches, "some patches on"),
         ]
         return ", ".join(part for part in parts if part)
+
+    @property
+    def has_cuda_graphs(self) -> bool:
+        is_on = self.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
+        return is_on and not self.export
 
     def inductor_config(self) -> dict[str, Any]:
         return {**(PADDING if self.padding or self.interpret else {}), **self.config}
@@ -64,6 +70,8 @@ class Setting:
             stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
             inductor = {"fx_graph_cache": False, **self.inductor_config()}
             stack.enter_context(torch._inductor.config.patch(inductor))
+            if self.has_cuda_graphs:
+                stack.enter_context(gpu.own_cuda_graphs())
             if self.interpret:
                 from ..triton.interpreter import interpreting
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
@@ -20,6 +21,7 @@ from .runners import Backend, Compiled, Exported
 from .setting import Setting
 
 OF_RESULTS = ("strides", "aliasing")
+_CUDA_GRAPH_CALLS = 3  # the first warms up, the second records, and only then comes a replay
 
 
 @dataclass
@@ -69,7 +71,10 @@ def _trial(
             Exported(fn, setting, calls) if setting.export else Compiled(fn, setting, backend)
         )
         skip: set[Any] = {*ignore, *(["strides"] if torch._inductor.config.pad_outputs else [])}
-        for call in calls:
+        turns = _CUDA_GRAPH_CALLS if setting.has_cuda_graphs else 1
+        for turn, call in itertools.product(range(turns), calls):
+            if setting.has_cuda_graphs:
+                torch.compiler.cudagraph_mark_step_begin()
             program = Program(fn, call)
             try:
                 want = program.eager()
@@ -78,7 +83,7 @@ def _trial(
                 raise Unchecked(f"it fails in eager: {brief(error)}") from error
             outcome.wrong_fakes += program.watch.wrong_fakes
             outcome.notes += program.watch.not_compared + want.not_compared
-            outcome.calls_made += 1
+            outcome.calls_made += not turn
             if setting.export:  # the package has its own copy of the module's state
                 skip |= {k for k in want.values if k[0] == "mutation" and "args[" not in k[1]}
                 skip.add("aliasing")

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch._dynamo import convert_frame, eval_frame, pgo
+from torch._dynamo.mutation_guard import GenerationTracker
 
 from ...patches._infra.edit import Edit, Function
 
@@ -33,13 +34,14 @@ def dynamo_kept() -> Iterator[None]:
     """Forget what Dynamo compiles in the block, and which sizes it has seen change.
 
     A function's compiled forms go only together, so one that had some before compiles again.
+    Its count of calls is kept too: to CUDA graphs a new call ends the step, and frees its results.
     """
-    before, sizes_seen = _entries(), pgo._CODE_STATE
+    before, sizes_seen, calls = _entries(), pgo._CODE_STATE, GenerationTracker.generation
     pgo._CODE_STATE = collections.defaultdict(pgo.CodeState)
     try:
         yield
     finally:
-        pgo._CODE_STATE = sizes_seen
+        pgo._CODE_STATE, GenerationTracker.generation = sizes_seen, calls
         for key, (code, count) in _entries().items():
             if count > before.get(key, (code, 0))[1]:
                 eval_frame.reset_code(code)

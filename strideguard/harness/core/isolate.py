@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import faulthandler
-import functools
-import io
+import gc
 import math
 import multiprocessing
 import os
-import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
 import torch
+
+from . import gpu
+from .forking import can_fork, fork
+from .parcel import CannotIsolate, Needs, Parcel
+from .report import brief
 
 Work = Callable[[Any], Any]
 _START_UP_SECONDS = 180  # for a new interpreter to import torch and the op's library
@@ -42,42 +44,12 @@ class _Stage(NamedTuple):
     seconds: float | None
 
 
-class CannotIsolate(Exception):
-    """The work cannot be carried over to a new interpreter."""
+class _Rest:
+    """Has a worker let go of its work."""
 
 
 class _Raised(str):
     """The traceback of an exception in a worker."""
-
-
-def _fork() -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
-        return os.fork()
-
-
-def _a_backward() -> None:
-    with torch.inference_mode(False), torch.enable_grad():
-        torch.ones((), requires_grad=True, device="cpu").neg().backward()
-
-
-@functools.cache
-def can_fork() -> bool:
-    """Neither CUDA nor autograd's device threads survive a fork.
-
-    The first backward starts those threads if it sees a device, and to a CUDA build of torch a
-    fake tensor mode looks like one. So ask early: the answer holds for the life of the process.
-    """
-    if sys.platform != "linux" or torch.accelerator.is_available():
-        return False
-    _a_backward()
-    if pid := _fork():
-        return os.waitpid(pid, 0)[1] == 0
-    try:
-        _a_backward()
-        os._exit(0)
-    finally:
-        os._exit(1)
 
 
 def stage(name: str, seconds: float | None = None) -> None:
@@ -86,49 +58,47 @@ def stage(name: str, seconds: float | None = None) -> None:
         pipe.send(_Stage(name, seconds))
 
 
-def _serve(work: Work, pipe: Connection) -> None:
+def _serve(work: Any, pipe: Connection) -> None:
+    """A fork has its work. A new interpreter gets it in a parcel, and may get more."""
     _to_parent[:] = [pipe]
     faulthandler.disable()  # the parent reports the signal
     with contextlib.suppress(ValueError):  # forked from a thread
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # and it ends its workers
     torch.set_num_threads(1)  # after a fork, OpenMP's pool is gone
-    pipe.send(None)
+    settings = contextlib.ExitStack()
+    if work:
+        pipe.send(None)
     while True:
-        task = pipe.recv()
+        task, result = pipe.recv(), None
+        if isinstance(task, _Rest):
+            work = None
+            settings.close()
+            if torch.cuda.is_initialized():
+                gc.collect()
+                torch.cuda.empty_cache()
+            continue
         try:
-            result = work(task)
-        except Exception:
-            result = _Raised(traceback.format_exc())
-        if torch.cuda.is_initialized():
-            torch.cuda.synchronize()  # after a bad access this raises, and so ends the worker
+            if isinstance(task, Parcel):
+                work = task.open(settings)
+            else:
+                result = work(task)
+            gpu.synchronise()
+        except Exception as error:
+            is_lost = gpu.is_crash(error)
+            result = Died("crash", brief(error)) if is_lost else _Raised(traceback.format_exc())
         pipe.send(result)
 
 
-def _spawn(work: Work, pipe: Connection, prelude: str) -> subprocess.Popen[bytes]:
-    payload = io.BytesIO()
-    try:
-        torch.save(work, payload)  # unlike pickle, it keeps shared storage
-    except (pickle.PicklingError, AttributeError, TypeError) as error:
-        raise CannotIsolate(str(error)) from error
-    with tempfile.TemporaryFile() as parcel:
-        pickle.dump((sys.path, prelude, payload.getvalue(), pipe.fileno()), parcel)
-        parcel.seek(0)
-        command = [sys.executable, "-c", f"import {__name__} as worker; worker.main()"]
-        unwatched = {**os.environ, "STRIDEGUARD_WATCH": ""}
-        return subprocess.Popen(command, stdin=parcel, pass_fds=[pipe.fileno()], env=unwatched)
-
-
 class _Worker:
-    def __init__(self, work: Work, task: Any, prelude: Callable[[], str]) -> None:
-        self.task, self.started, self.done = task, False, 0
-        self.enter(_Stage("", _START_UP_SECONDS))
+    def __init__(self, work: Work | None) -> None:
+        """A fork for this work, or else a new interpreter."""
         self.pipe, theirs = multiprocessing.Pipe()
+        self.process: subprocess.Popen[bytes] | None = None
         with theirs:
-            self._process = None if can_fork() else _spawn(work, theirs, prelude())
-            self._pid = self._process.pid if self._process else self._fork(work, theirs)
+            self._pid = self._fork(work, theirs) if work else self._spawn(theirs.fileno())
 
     def _fork(self, work: Work, pipe: Connection) -> int:
-        pid = _fork()
+        pid = fork()
         if not pid:
             try:
                 self.pipe.close()
@@ -136,6 +106,22 @@ class _Worker:
             finally:
                 os._exit(0)
         return pid
+
+    def _spawn(self, pipe: int) -> int:
+        command = [sys.executable, "-c", f"import {__name__} as worker; worker.main({pipe})"]
+        unwatched = {**os.environ, "STRIDEGUARD_WATCH": ""}
+        self.process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, pass_fds=[pipe], env=unwatched
+        )
+        return self.process.pid
+
+    def start(self, task: Any, parcel: Parcel | None) -> _Worker:
+        self.task, self.started, self.done = task, False, 0
+        self.enter(_Stage("", _START_UP_SECONDS))
+        if parcel:
+            with contextlib.suppress(ConnectionError):  # the next read tells that it has ended
+                self.pipe.send(parcel)
+        return self
 
     def give(self, task: Any, seconds: float) -> None:
         self.task, self.started = task, True
@@ -148,11 +134,36 @@ class _Worker:
     def end(self) -> str:
         os.kill(self._pid, signal.SIGKILL)
         self.pipe.close()
-        if self._process:
-            status = self._process.wait()
+        if self.process:
+            status = self.process.wait()
         else:
             status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
         return signal.Signals(-status).name if status < 0 else f"exit status {status}"
+
+
+_resting: list[_Worker] = []  # a new interpreter takes seconds to start, so one is kept
+atexit.register(lambda: [worker.end() for worker in _resting])
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_resting.clear)
+
+
+def _hired(work: Work, task: Any, needs: Needs | None) -> _Worker:
+    if can_fork():
+        return _Worker(work).start(task, None)
+    parcel = Parcel(work, needs or Needs())
+    while needs and _resting:
+        if not (worker := _resting.pop()).pipe.poll():  # or else it has ended meanwhile
+            return worker.start(task, parcel)
+        worker.end()
+    return _Worker(None).start(task, parcel)
+
+
+def _dismiss(worker: _Worker, keep: bool) -> None:
+    if keep and worker.process and not _resting:
+        worker.pipe.send(_Rest())
+        _resting.append(worker)
+    else:
+        worker.end()
 
 
 def isolated(
@@ -161,21 +172,21 @@ def isolated(
     seconds: float,
     workers: int = 1,
     tasks_each: int | None = None,
-    prelude: Callable[[], str] = str,
+    needs: Needs | None = None,
     deadline: float = math.inf,
 ) -> Iterator[tuple[Any, Any]]:
     """Each task with `work(task)`, or with `Died`, as they finish.
 
     A worker is replaced when it dies, or after `tasks_each` tasks. Where forking is not safe, it
-    is a new interpreter, which runs `prelude()` and then unpickles `work`. Past the
-    `deadline`, a time of `time.monotonic`, a task counts as a hang.
+    is a new interpreter that unpickles `work`; given what the work `needs`, it is kept for the
+    next such work. Past the `deadline`, a time of `time.monotonic`, a task counts as a hang.
     """
     queue = iter(tasks)
     pool: list[_Worker] = []
     try:
         while True:
             while len(pool) < workers and (task := next(queue, _NONE)) is not _NONE:
-                pool.append(_Worker(work, task, prelude))
+                pool.append(_hired(work, task, needs))
             if not pool:
                 return
             worker = min(pool, key=lambda w: w.deadline)
@@ -192,6 +203,8 @@ def isolated(
                 continue
             task = worker.task
             if isinstance(result, _Raised):
+                if not worker.started:
+                    raise CannotIsolate(f"a new interpreter met {result.splitlines()[-1]}")
                 raise RuntimeError(f"in a worker process:\n{result}")
             if isinstance(result, Died):
                 pool.remove(worker)
@@ -206,7 +219,7 @@ def isolated(
                 worker.done += 1
                 if worker.done == tasks_each or (following := next(queue, _NONE)) is _NONE:
                     pool.remove(worker)
-                    worker.end()
+                    _dismiss(worker, keep=bool(needs))
                 else:
                     worker.give(following, seconds)
             yield task, result
@@ -215,12 +228,6 @@ def isolated(
             worker.end()
 
 
-def main() -> None:
-    sys.path[:], prelude, payload, descriptor = pickle.load(sys.stdin.buffer)
-    with tempfile.TemporaryDirectory() as folder:  # Triton reads a kernel's source from its file
-        with open(os.path.join(folder, "strideguard_prelude.py"), "w", encoding="utf-8") as file:
-            file.write(prelude)
-        sys.path.append(folder)
-        __import__("strideguard_prelude")
-        work = torch.load(io.BytesIO(payload), weights_only=False)
-    _serve(work, Connection(descriptor))
+def main(pipe: int) -> None:
+    with contextlib.suppress(EOFError):  # the parent has ended
+        _serve(None, Connection(pipe))

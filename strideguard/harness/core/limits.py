@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import os
+import re
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 from .trees import named_tensors, tensors
 
 _LARGE = 2**24  # bytes
+# The CPU's allocator; the CUDA driver, also through Triton; cuBLAS, cuDNN and their kin.
+_NO_MEMORY = re.compile("allocate memory|out of memory|_ALLOC(ATION)?_FAILED")
 
 
 def unusual(name: str, tensor: torch.Tensor) -> str | None:
@@ -73,7 +76,7 @@ def need_room(size: int, device: torch.device, what: str) -> None:
 
 def is_out_of_memory(error: BaseException) -> bool:
     kinds = (MemoryError, torch.OutOfMemoryError)
-    return isinstance(error, kinds) or "allocate memory" in str(error)
+    return isinstance(error, kinds) or bool(_NO_MEMORY.search(str(error)))
 
 
 def release(calls: Any) -> None:

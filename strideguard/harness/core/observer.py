@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -17,24 +16,13 @@ from ...patches._infra import lines
 from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ...patches._strides.layouts import is_strided
 from . import fakes, repro
+from .gpu import may_use_tf32
 from .report import Fault, Layout, brief
 from .state import Places, default_generators
 
 
 def _strided(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if is_strided(leaf)]
-
-
-def may_use_tf32(devices: Iterable[torch.device], names: Collection[str]) -> bool:
-    """For calls of the ops or functions with these names."""
-    if not any(device.type == "cuda" for device in devices):
-        return False
-    uses = {
-        "conv": torch.backends.cudnn.conv,
-        "mm$|matmul|linear|einsum|attention": torch.backends.cuda.matmul,
-    }
-    on = [pattern for pattern, backend in uses.items() if backend.fp32_precision == "tf32"]
-    return any(re.search(pattern, name) for pattern in on for name in names)
 
 
 def _is_default(generator: Any) -> bool:
@@ -88,8 +76,9 @@ class Watch:
             if tensor.untyped_storage()._cdata not in self._outside:
                 self._own.add(tensor.untyped_storage()._cdata)
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
+        names = [op._schema.name, *["matmul"] * is_custom(op)]  # what its kernel calls is hidden
         self.uses_tf32 |= may_use_tf32(
-            (t.device for t in inputs if t.dtype == torch.float32), [op._schema.name]
+            (t.device for t in inputs if t.dtype == torch.float32), names
         )
         if is_custom(op) or (self._builtins_too and not op._schema.is_mutable):
             scalars = [leaf for leaf in tree_leaves((args, kwargs)) if not is_strided(leaf)]

@@ -82,23 +82,7 @@ def _tensor(
 
 
 def _definitions_in_main(module: Any) -> str:
-    """What a script defines, without what it runs."""
-    text = inspect.getsource(module)
-    registers = re.compile(r"library|register_|\.(define|impl)\(|triton\.")
-    kept = []
-    for node in ast.parse(text).body:
-        code = ast.unparse(node)
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            keep = "strideguard" not in code and "__future__" not in code
-        elif isinstance(node, (ast.Assign, ast.Expr)):
-            calls = any(isinstance(part, ast.Call) for part in ast.walk(node))
-            keep = bool(registers.search(code)) or (
-                not calls and isinstance(node.value, ast.Constant)
-            )
-        else:
-            keep = isinstance(node, (ast.FunctionDef, ast.ClassDef))
-        kept += [code] * keep
-    return "\n\n".join(kept)
+    return "\n\n".join(map(ast.unparse, source.definitions_in(inspect.getsource(module))))
 
 
 def definitions(ops: Iterable[Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import functools
 import inspect
 import re
@@ -16,6 +17,7 @@ from ...patches._infra.lines import first_of_user
 
 _PASSES_ALL_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CPP = (".cpp", ".cc", ".cu")
+_REGISTERS = re.compile(r"library|register_|\.(define|impl)\(|triton\.")
 
 
 def of_function(function: Any) -> str | None:
@@ -89,3 +91,17 @@ def modules_of(op: Any) -> list[Any]:
     ]
     found = [sys.modules[n] for n in dict.fromkeys([*names, op.namespace]) if n in sys.modules]
     return [module for module in found if module.__name__.partition(".")[0] != "torch"]
+
+
+def definitions_in(script: str) -> list[ast.stmt]:
+    """What a script defines, without what it runs."""
+
+    def defines(node: ast.stmt) -> bool:
+        if isinstance(node, (ast.Import, ast.ImportFrom)):
+            return not re.search("strideguard|__future__", ast.unparse(node))
+        if isinstance(node, (ast.Assign, ast.Expr)):
+            is_constant = isinstance(node.value, ast.Constant)
+            return is_constant or bool(_REGISTERS.search(ast.unparse(node)))
+        return isinstance(node, (ast.FunctionDef, ast.ClassDef))
+
+    return list(filter(defines, ast.parse(script).body))

@@ -10,7 +10,7 @@ import torch
 from ..core import layouts as derived
 from ..core.busy import checking
 from ..core.calls import as_call, overload_of
-from ..core.isolate import can_fork
+from ..core.forking import can_fork
 from ..core.limits import obstacle
 from ..core.report import Report, conclude, note
 from .steps import CONTIGUOUS, GRADIENT, Plan, arguments_of, name_of
@@ -42,7 +42,8 @@ def check_op(
         compile: also compare the compiled op with eager, as `check` does.
         interpret: run the op's Triton kernels in Triton's interpreter, on CPU tensors.
         isolate: make the calls in another process, so that a segfault or a hang is a fault.
-            By default that is done where it is cheap: on Linux without a GPU.
+            By default that is done for CUDA tensors, whose context a bad access would end,
+            and where it is cheap: on Linux without a GPU.
         timeout: the seconds after which one layout counts as a hang, if isolated.
         contiguous: the arguments that callers must pass contiguous, which get no other layout.
 
@@ -65,9 +66,8 @@ def check_op(
         return conclude(report, raise_exception)
     plan = Plan(op, call, names, contiguous)
     with checking():
-        Sweep(
-            report, Trials(plan, interpret, timeout), can_fork() if isolate is None else isolate
-        ).run()
+        apart = plan.is_on_gpu or can_fork() if isolate is None else isolate
+        Sweep(report, Trials(plan, interpret, timeout), apart).run()
     if compile and report.ok:
         from ..compiled.check import check
 

@@ -38,6 +38,18 @@ class OtherNumbers(_Inside):
         return super().call(op, args, kwargs)
 
 
+class Listed(_Inside):
+    """Only keeps the names of torch's own ops that it calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        self.names.update(() if is_custom(op) else [op._schema.name])
+        return super().call(op, args, kwargs)
+
+
 class Shielded(_Inside):
     """The other custom ops that it calls are given contiguous copies."""
 

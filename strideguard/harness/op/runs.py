@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import schema, source, state
+from ..core import gpu, schema, source, state
 from ..core.calls import Call
 from ..core.copies import PLAIN, Copier, NoLeaf, Variation
 from ..core.layouts import derive
@@ -76,6 +76,7 @@ class Runner:
         with state.generators_kept(own), state.seeded(seed), recorded() as run.launches:
             with source.entered() as entry:
                 run.results = plan.op(*call[0], **call[1])
+            gpu.synchronise()
             run.entries.update(zip([False], entry, strict=False))
             shown = Run.of({}, run.results, "result").detached()
             run.values, run.plain, run.notes = shown.values, shown.plain, shown.not_compared
@@ -105,7 +106,10 @@ class Runner:
             ):
                 given = list(map(Copier(), run.seeds))
                 grads = torch.autograd.grad(ends, [*leaves.values()], given, materialize_grads=True)
+            gpu.synchronise()
         except Exception as error:
+            if gpu.is_crash(error):
+                raise
             raise BackwardFailed from error
         run.entries.update(zip([True], at, strict=False))
         run.wrong_fakes = watch.wrong_fakes

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patches._infra.operators import named_arguments, written_arguments
+from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ..core import source
 from ..core.calls import Call
 from ..core.layouts import GIVEN, derive, layout_for
+from ..core.parcel import Needs
 from ..core.report import Layout
 from ..core.trees import map_tensors, named_tensors, tensors
 
@@ -85,6 +86,21 @@ class Plan:
         vars(self).update(fields)
         if self.has_schema:
             self.op = functools.reduce(getattr, fields["op"].split("."), torch.ops)
+
+    @property
+    def is_on_gpu(self) -> bool:
+        return any(tensor.device.type == "cuda" for tensor in tensors(self.call))
+
+    def needs(self) -> Needs:
+        """For another interpreter to make the calls."""
+        if self.has_schema:
+            finders = (source.kernel_of, source.fake_of, source.backward_of)
+            modules = source.modules_of(self.op) if is_custom(self.op) else []
+            return Needs(modules, [find(self.op) for find in finders])
+        function = function_of(self.op)
+        module = inspect.getmodule(function or self.op)
+        in_script = [module] if module and module.__name__ == "__main__" else []
+        return Needs(in_script, [function.forward, function.backward] if function else [self.op])
 
     def inputs(self, call: Call) -> dict[str, Tensor]:
         return dict(zip(self.names, tensors(call), strict=True))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -10,9 +11,11 @@ import torch
 
 from ...patches._infra import lines
 from ..core import fakes, repro
-from ..core.isolate import CannotIsolate, Died, isolated
+from ..core.forking import can_fork
+from ..core.isolate import Died, isolated
 from ..core.layouts import GIVEN
-from ..core.report import Fault, Report, add, note
+from ..core.parcel import CannotIsolate
+from ..core.report import YOUR_KERNEL, Fault, Report, add, brief, note
 from .steps import EVERY, GRADIENT, Step
 from .trials import SAMPLE, Result, Trials, kernel_fault
 from .verdict import WIDER
@@ -27,31 +30,45 @@ def _warm_up() -> None:
 class Sweep:
     def __init__(self, report: Report, trials: Trials, apart: bool) -> None:
         self.report, self.trials, self.plan, self.apart = report, trials, trials.plan, apart
-
-    def _prelude(self) -> str:
-        ops = [self.plan.op] * self.plan.has_schema
-        return repro.script("Defines the op", repro.definitions(ops))
+        self._is_careful = False
 
     def _results(self, steps: list[Step]) -> Iterator[Result]:
         waiting = steps.copy()
         while waiting and self.apart:
-            _warm_up()
-            timeout = self.trials.timeout
             try:
-                for step, result in isolated(
-                    self.trials, waiting.copy(), timeout, prelude=self._prelude
-                ):
-                    if isinstance(result, Died) and result.during == WIDER:
-                        self.trials.may_widen = False  # and the step is made again
-                        break
-                    waiting.remove(step)
-                    yield self._of_death(step, result) if isinstance(result, Died) else result
+                yield from self._in_a_worker(waiting)
             except CannotIsolate as error:
-                note(
-                    self.report, f"segfaults and hangs, because the op ran in this process: {error}"
-                )
-                self.apart = False
-        yield from map(self.trials, waiting)
+                why = f"segfaults and hangs, because the op ran in this process: {error}"
+                note(self.report, why)
+                self.apart, self._is_careful = False, self.plan.is_on_gpu
+        yield from map(self._here, waiting)
+
+    def _in_a_worker(self, waiting: list[Step]) -> Iterator[Result]:
+        """Each step leaves `waiting` when its result comes."""
+        if can_fork():
+            _warm_up()
+        needs = None if can_fork() else self.plan.needs()
+        for step, result in isolated(self.trials, waiting.copy(), self.trials.timeout, needs=needs):
+            if isinstance(result, Died) and result.during == WIDER:
+                self.trials.may_widen = False  # and the step is made again
+                return
+            if isinstance(result, Died):
+                result = self._of_death(step, result)
+            elif needs and result.has_raised and not self._here(step, fresh=True).has_raised:
+                raise CannotIsolate("it fails in a new interpreter, which lacks some of its state")
+            waiting.remove(step)
+            yield result
+
+    def _here(self, step: Step, fresh: bool = False) -> Result:
+        if self._is_careful and step.layout == "offset":
+            why = "a misaligned access would end this process's CUDA context"
+            return Result(notes=[f"{step}: {why}"], checked=False)
+        try:  # what a worker is sent has made no step
+            return (copy.copy(self.trials) if fresh else self.trials)(step)
+        except Exception as error:  # only a crash of the device gets here
+            message = f"the op crashes on the device: {brief(error)}"
+            fault = Fault("crash", message, self.plan.name, step.argument, owner=YOUR_KERNEL)
+            return Result([fault], [f"the layouts after {step}, which crashed"], is_last=True)
 
     def _of_death(self, step: Step, death: Died) -> Result:
         what = "hangs" if death.kind == "hang" else "kills the process"
@@ -81,6 +98,7 @@ class Sweep:
                 if (
                     report.faults[-1] is fault
                     and fault.kind != "fake"
+                    and not result.is_last
                     and step.layout != "contiguous"
                 ):
                     firsts.setdefault(dataclasses.replace(step, is_shielded=True), []).append(fault)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...patches._infra.edit import Edit
-from ..core import budget, fakes, isolate, repro, schema, source
+from ..core import budget, fakes, gpu, isolate, repro, schema, source
 from ..core.dynamo_state import really_eager
 from ..core.errors import BROKEN, REFUSES, Unchecked
 from ..core.layouts import GIVEN, layout_for
@@ -25,6 +25,7 @@ from .steps import GRADIENT, Plan, Step
 from .verdict import RERUN, Baseline
 
 _FIX = "read it by its strides, or call .contiguous() on it first, or raise an error for it"
+_FAILS, _FAKE_RAISES = "fails in eager", "the fake raises"
 SAMPLE = "the contiguous run"
 _SLOWEST = 10  # times the contiguous run, which a layout may take even beyond the timeout
 
@@ -36,7 +37,14 @@ class Result:
     checked: bool = True
     entries: dict[bool, str] = field(default_factory=dict)  # as of a run
     spared: list[str] = field(default_factory=list)  # the ops that a shielded step has spared
-    is_last: bool = False  # the budget is spent
+    is_last: bool = False  # the budget is spent, or the device is lost
+
+    @property
+    def has_raised(self) -> bool:
+        """Whether the op, its backward, its fake or the check has."""
+        texts = [*self.notes, *(fault.message for fault in self.faults)]
+        signs = (BROKEN, REFUSES, _FAILS, _FAKE_RAISES)
+        return any(sign in text for sign in signs for text in texts)
 
 
 def kernel_fault(
@@ -91,6 +99,8 @@ class Trials:
         except budget.OverBudget as error:
             return Result(notes=[f"{step} and later layouts: {error}"], checked=False, is_last=True)
         except Exception as error:
+            if gpu.is_crash(error):
+                raise
             cause = "" if _is_a_limit(error) else f"{BROKEN}: "
             return Result(notes=[f"{step}: {cause}{brief(error)}"], checked=False)
 
@@ -104,9 +114,9 @@ class Trials:
             baseline = Baseline(runner, self.may_widen)
         except BackwardFailed as failure:
             error = failure.__cause__ or failure
-            if not is_sample or isinstance(error, budget.OverBudget) or "CUDA error" in str(error):
+            if not is_sample or isinstance(error, budget.OverBudget):
                 raise
-            notes.append(f"its gradients, because backward fails in eager: {brief(error)}")
+            notes.append(f"its gradients, because backward {_FAILS}: {brief(error)}")
             self._with_backward = False
             baseline = Baseline(dataclasses.replace(runner, with_backward=False), self.may_widen)
         if is_sample:
@@ -119,7 +129,7 @@ class Trials:
         try:
             baseline = self._baseline(step, notes)
         except Exception as error:
-            if step.layout != GIVEN:  # or else it may take only that layout
+            if step.layout != GIVEN or gpu.is_crash(error):  # or else it may take only that layout
                 return self._raised(step, error, dense=True)
         runner = Runner(self.plan, step, self.plan.arguments(step), self._with_backward)
         if step.argument == GRADIENT and baseline:
@@ -176,17 +186,15 @@ class Trials:
     def _raised(self, step: Step, error: BaseException, dense: bool) -> Result:
         plan = self.plan
         error = (isinstance(error, BackwardFailed) and error.__cause__) or error
-        if _is_a_limit(error):
+        if _is_a_limit(error) or gpu.is_crash(error):
             raise error
         if breach := schema.breach_in(error):
             fault = kernel_fault(plan, step, *breach)
-        elif "CUDA error" in str(error):
-            fault = kernel_fault(plan, step, "crash", str(error))
         elif not dense and plan.has_schema and torch.Tag.flexible_layout in plan.op.tags:
             message = f"it is tagged flexible_layout, but raises {brief(error)}"
             fault = kernel_fault(plan, step, "crash", message)
         else:
-            what = "fails in eager" if dense else REFUSES
+            what = _FAILS if dense else REFUSES
             return Result(notes=[f"{step}: the op {what}: {brief(error)}"], checked=False)
         return Result([self._complete(fault, Runner(plan, step, plan.arguments(step), False))])
 
@@ -199,7 +207,7 @@ class Trials:
             if fakes.has_no_fake(error):
                 notes.append("the fake, because the op has none")
                 return None
-            message = f"the fake raises, and the kernel does not: {brief(error)}"
+            message = f"{_FAKE_RAISES}, and the kernel does not: {brief(error)}"
             fault = fakes.fake_fault(op, message)
         if fault:
             fault.source = source.of_function(source.fake_of(op)) or next(iter(entry), None)

@@ -9,17 +9,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..core import closeness, isolate
+from ..core import closeness, gpu, isolate
 from ..core.copies import PLAIN, Variation
 from ..core.errors import Unchecked
 from ..core.runs import Key
 from ..core.trees import tensors
-from .inside import OtherNumbers
+from .inside import Listed, OtherNumbers
 from .runs import OpRun, Runner
 
 WIDER = "the run in float64"
 RERUN = "a further contiguous run"
 _WIDE = Variation(torch.float64)
+_TF32 = closeness.tolerance([torch.float16])
 _SLOWEST = 30  # times the op's own time, for the run in float64; and as many tenths of a second
 
 
@@ -49,7 +50,7 @@ class Baseline:
                 with OtherNumbers() if seed == 2 else nullcontext():
                     self._reruns[seed, vary] = self.runner.run(True, seed, vary).values
             except Exception as error:  # not every op has a float64 kernel
-                if isinstance(error, Unchecked) and not vary.widen:
+                if gpu.is_crash(error) or (isinstance(error, Unchecked) and not vary.widen):
                     raise
                 self._reruns[seed, vary] = {}
             isolate.stage(RERUN)
@@ -73,6 +74,17 @@ class Baseline:
             return None if closeness.is_within_spread(got, want, moved) else how
         return how
 
+    @functools.cached_property
+    def _uses_tf32(self) -> bool:
+        """Then the layout can decide whether a product is rounded to 10 bits."""
+        devices = [t.device for t in tensors(self.runner.call) if t.dtype == torch.float32]
+        if not gpu.has_tf32(devices):
+            return False
+        with Listed() as ops:
+            launches = self.runner.run(dense=True).launches
+        dots = [gpu.TRITON_DOT for launch in launches if launch.has_dot]
+        return gpu.may_use_tf32(devices, [*ops.names, *dots, "matmul"])  # C++ may call cuBLAS
+
     def _is_allowed_write(self, name: str, got: OpRun) -> bool:
         """Without a schema, an op may use a contiguous input as scratch space and spare others."""
         return not self.runner.plan.has_schema and not got.wrote_to(name)
@@ -87,7 +99,10 @@ class Baseline:
             if kind == "mutation" and self._is_allowed_write(name, got):
                 continue
             tol = closeness.tolerance([expected.dtype, *(t.dtype for t in inputs)])
-            if not (how := self._how(key, got.values[key], tol, scale)):
+            how = self._how(key, got.values[key], tol, scale)
+            if how and tol < _TF32 and self._uses_tf32:
+                how = self._how(key, got.values[key], tol := _TF32, scale)
+            if not how:
                 continue
             if kind == "mutation" and not self.want.wrote_to(name):
                 message = f"it overwrites {name}, which the contiguous run leaves alone"

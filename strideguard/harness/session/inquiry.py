@@ -18,7 +18,8 @@ from ..compiled.setting import Setting
 from ..compiled.trial import trial
 from ..core.dropout import graph_without_dropout
 from ..core.errors import OutOfTime, Unchecked
-from ..core.isolate import Died, can_fork, isolated
+from ..core.forking import can_fork
+from ..core.isolate import Died, isolated
 from ..core.report import Fault
 from .reference import Reference
 from .survey import Survey

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...activation.importhook import Watcher
 from ...patches._infra.edit import Edit, Function
+from ..core import forking
 from ..core.busy import is_checking
 from ..triton import launches
 from . import function_calls, kernel_calls, op_calls, spies
@@ -76,9 +77,7 @@ def start(session: Session) -> Callable[[], None]:
     stack = ExitStack()
     stack.callback(_end, session)
     if session.sweeps:
-        from ..core.isolate import can_fork
-
-        can_fork()  # before the program's first compile can spoil it
+        forking.stay_able()
         if sum(each.sweeps for each in SESSIONS) == 1:
             _hook_kernels(stack, session.interpret)
     if session.interpret:

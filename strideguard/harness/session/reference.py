@@ -15,8 +15,9 @@ from ..core import closeness, limits, state
 from ..core.busy import checking
 from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
+from ..core.gpu import may_use_tf32
 from ..core.modes import Widened
-from ..core.observer import Observer, may_use_tf32
+from ..core.observer import Observer
 from ..core.report import brief
 from ..core.runs import Judge, Proven, Run
 from ..core.schema import memory_of

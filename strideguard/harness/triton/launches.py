@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -15,6 +16,14 @@ from ..core.layouts import contiguous
 from ..core.report import YOUR_KERNEL, Fault, Layout
 
 JIT = "triton.runtime.jit"
+
+
+def _has_dot(function: Any) -> bool:
+    """In the kernel, or in one that it calls."""
+    names = function.__code__.co_names
+    callees = (getattr(function.__globals__.get(name), "fn", None) for name in names)
+    inner = (callee.__code__.co_names for callee in callees if inspect.isfunction(callee))
+    return any("dot" in each for each in (names, *inner))
 
 
 class Miss(NamedTuple):
@@ -33,6 +42,7 @@ class Launch:
     layouts: dict[str, Layout]
     numbers: set[int]  # its other arguments
     is_interpreted: bool
+    has_dot: bool = False
     first_access: dict[str, str | None] = dataclasses.field(default_factory=dict)
     misses: dict[tuple[str, bool], Miss] = dataclasses.field(default_factory=dict)
 
@@ -44,7 +54,7 @@ class Launch:
         layouts = {n: Layout.of(t) for n, t in arguments.items() if isinstance(t, torch.Tensor)}
         numbers = {value for value in arguments.values() if type(value) is int}
         where = source.of_function(kernel.fn)
-        return cls(kernel.fn.__name__, where, layouts, numbers, is_interpreted)
+        return cls(kernel.fn.__name__, where, layouts, numbers, is_interpreted, _has_dot(kernel.fn))
 
     def fault(self, miss: Miss) -> Fault:
         kind, fix = "values", "index it by its strides, and mask what lies outside its sizes"

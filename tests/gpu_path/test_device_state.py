@@ -1,0 +1,134 @@
+"""CUDA graphs, device memory, TF32 and the driver. On a CPU, each has a stand-in."""
+
+import pytest
+import torch
+from torch import Tensor
+from torch._dynamo.mutation_guard import GenerationTracker
+
+import strideguard
+from strideguard import check, check_op
+from strideguard.harness.core import gpu, limits
+from strideguard.harness.core.observer import Observer, Watch
+from tests.harness import miscompiled, planted
+from tests.support import matmul_precision, python
+
+
+def test_check_keeps_the_mode_and_replays(monkeypatch):
+    from strideguard.harness.compiled.runners import Compiled
+
+    modes, call = [], Compiled.__call__
+
+    def stale_from_the_third_call(self, *args, **kwargs):
+        modes.append(torch._inductor.config.triton.cudagraphs)
+        return call(self, *args, **kwargs) + (len(modes) >= 3)
+
+    monkeypatch.setattr(Compiled, "__call__", stale_from_the_third_call)
+    options = {"layouts": "given", "raise_exception": False}
+    assert check(torch.compile(torch.sin), (torch.randn(3, 4),), **options).ok
+    assert modes == [False]
+    modes.clear()
+    report = check(torch.compile(torch.sin, mode="reduce-overhead"), (torch.ones(3, 4),), **options)
+    assert modes[:3] == [True] * 3 and [fault.kind for fault in report.faults] == ["values"]
+
+
+def test_a_check_does_not_end_the_step_of_the_programs_cuda_graphs(device):
+    x = torch.randn(3, 4, device=device)
+    mine = torch.compile(lambda x: x.sin() * 2, mode="reduce-overhead")
+    results = [mine(x) for _ in range(3)]
+    step = GenerationTracker.generation
+    faulty = torch.compile(lambda x: miscompiled.gain(x) + 1, mode="reduce-overhead")
+    assert check(faulty, (x,), layouts="given", raise_exception=False).faults
+    assert GenerationTracker.generation == step
+    torch.testing.assert_close(results[-1], x.sin() * 2)  # a result that was freed would raise
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_watched_training_ends_with_the_same_weights(mode, device):
+    def train():
+        torch.manual_seed(0)
+        torch._dynamo.reset()
+        layers = torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.GELU()
+        model = torch.nn.Sequential(*layers).to(device)
+        step, optimizer = torch.compile(model, mode=mode), torch.optim.SGD(model.parameters(), 0.1)
+        for x in torch.randn(5, 4, 8, device=device):
+            optimizer.zero_grad()
+            step(x.clone()).square().mean().backward()
+            optimizer.step()
+        return model.state_dict()
+
+    counters = torch._dynamo.utils.counters["inductor"]
+    want, before = train(), counters["cudagraph_skips"]
+    with strideguard.watch(on_fault="raise"):
+        got = train()
+    torch.testing.assert_close(got, want, rtol=0, atol=0)
+    assert device == "cpu" or counters["cudagraph_skips"] == before
+
+
+def test_free_device_memory_is_what_the_driver_and_the_cache_have(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**36))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * 2**30)
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 2 * 2**30)
+    limits.need_room(2**30, torch.device("cuda"), "a copy")
+    with pytest.raises(MemoryError, match=r"a copy needs 1\.5 GiB"):
+        limits.need_room(3 * 2**29, torch.device("cuda"), "a copy")
+
+
+def test_a_sample_that_does_not_fit_is_not_checked(device):
+    x = torch.ones(1, device=device).expand(10**6, 10**6)
+    report = check_op(planted.sound, (x, x), raise_exception=False, isolate=False)
+    assert not report.faults and "MemoryError" in report.not_checked[0]
+
+
+@pytest.fixture
+def tf32(monkeypatch, device):
+    if device == "cpu":
+        monkeypatch.setattr(gpu, "has_tf32", lambda devices: bool(list(devices)))
+    with matmul_precision("tf32"):
+        yield
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_tf32_is_noticed_whether_or_not_an_op_is_split(tf32, mode, device):
+    x = torch.randn(4, 4, device=device)
+    for fn, is_rounded in [(torch.nn.functional.linear, True), (torch.add, False)]:
+        with mode(), Observer(watch := Watch([x])):
+            fn(x, x)
+        assert watch.uses_tf32 == is_rounded
+
+
+@planted.op
+def squares(x: Tensor) -> Tensor:
+    """On a CPU it stands in for cuBLAS, where the layout decides whether TF32 is used."""
+    x = x if x.is_contiguous() or x.is_cuda else x.half().to(x.dtype)
+    return x @ x
+
+
+def test_the_rounding_of_tf32_is_not_blamed_on_a_kernel(tf32, device):
+    sample = (torch.randn(64, 64, device=device),)
+    options = {"isolate": False, "raise_exception": False, "layouts": ["permuted", "offset"]}
+    assert check_op(squares, sample, **options).ok
+    assert check_op(planted.wrongly_flexible, sample, **options).faults
+    with matmul_precision("ieee"):
+        assert check_op(squares, sample, **options).ok == (device == "cuda")
+
+
+def test_gradients_are_checked_under_a_default_device(device):
+    x, y = (torch.randn(3, 4, device=device, requires_grad=True) for _ in range(2))
+    with torch.device("meta" if device == "cpu" else device):
+        of_op = check_op(planted.sound, (x, y), layouts=["permuted"])
+        of_program = check(lambda x: x.sin() * 2, (x,), layouts="given")
+    assert not of_op.not_checked and not of_program.not_checked
+    assert "the incoming gradient permuted" in of_op.checked
+
+
+def test_run_asks_the_driver_nothing_before_the_program_does(tmp_path):
+    (tmp_path / "job.py").write_text("import torch\nprint('asked', torch.asked)\n")
+    program = """
+        import runpy, sys, torch
+        torch.asked = []
+        torch._C._cuda_getDeviceCount = lambda: torch.asked.append("count") or 0
+        torch.accelerator.is_available = lambda: torch.asked.append("any") or False
+        sys.argv = ["strideguard", "run", "job.py"]
+        runpy.run_module("strideguard", run_name="__main__")
+    """
+    assert "asked []" in python(program, cwd=tmp_path, check=False).stdout
