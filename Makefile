@@ -5,10 +5,12 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 TRITON ?= triton==3.7.*
 SHARDS ?= 8
+DEVICE ?= cuda
+REPORT ?= gpu-report
 BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: doctor example test lint test-gpu bench bench-gpu matrix ops fuzz compare real-world
+.PHONY: doctor example test test-docs lint test-gpu gpu-report bench bench-gpu matrix ops fuzz compare real-world
 
 $(VENV)/.ready: setup.cfg setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -28,6 +30,9 @@ example: $(VENV)/.models
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q
 
+test-docs: $(VENV)/.models
+	$(BIN)/python -m pytest -q -m docs
+
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,6 +42,9 @@ test-gpu:
 	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'test-gpu: torch sees no CUDA device')"
 	seq 0 $$(($(SHARDS) - 1)) | OMP_NUM_THREADS=2 xargs -P $(SHARDS) -I{} \
 		$(PYTHON) -m pytest -q -p no:cacheprovider --device cuda --shard {}/$(SHARDS)
+
+gpu-report:
+	$(PYTHON) tools/gpu_report.py --device $(DEVICE) --out "$(REPORT)" $(PARTS)
 
 bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks.cost; status=$$?; $(BIN)/python -m benchmarks.watch && exit $$status

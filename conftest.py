@@ -22,6 +22,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", default="cpu", choices=["cpu", "cuda"], help="cuda: only the device tests"
     )
+    parser.addoption("--takes-device", action="store_true", help="only the device tests")
     parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, from I")
 
 
@@ -43,7 +44,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("device") == "cuda":
+    if config.getoption("device") == "cuda" or config.getoption("takes_device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
     first, step = map(int, config.getoption("shard").split("/"))
     items[:] = items[first::step]

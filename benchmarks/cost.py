@@ -38,9 +38,8 @@ def _run_all(builds: list[Build]) -> None:
 
 def healthy_programs(options: argparse.Namespace) -> Iterator[bool]:
     rows = [("program", "allocations, stock → patched", "kernels", "compile time", "run time")]
-    compile_times = compile_ratios(options)
+    measured = {}
     for work in workloads(options.device, options.offline, options.k):
-        name = work.name
         builds: dict[frozenset[str], list[Build]] = {STOCK: [], DEFAULT: []}
         for patches in [*builds] * options.builds:
             builds[patches].append(build_of(work, patches))
@@ -48,11 +47,15 @@ def healthy_programs(options: argparse.Namespace) -> Iterator[bool]:
         sides = {str(bool(p)): functools.partial(_run_all, each) for p, each in builds.items()}
         _, run_time = ratios(sides, options.seconds).values()
         pairs = list(zip(_counts(builds[STOCK][0]), _counts(builds[DEFAULT][0]), strict=True))
-        rounds = compile_times[name]
+        measured[work.name] = pairs, run_time
+        print(f"{work.name}: counts {pairs}, run time {run_time:.3f}", file=sys.stderr, flush=True)
+    if not measured:
+        return
+    for name, rounds in compile_ratios(options).items():
+        pairs, run_time = measured[name]
         compile_time = statistics.median(rounds)
         spread = f"{compile_time:.3f} ({min(rounds):.3f} to {max(rounds):.3f})"
         rows.append((name, *(f"{a} → {b}" for a, b in pairs), spread, f"{run_time:.3f}"))
-        print(f"measured {name}", file=sys.stderr, flush=True)
         yield (
             all(a == b for a, b in pairs)
             and compile_time <= COMPILE_LIMIT
@@ -69,13 +72,16 @@ def masked_stack(options: argparse.Namespace) -> Iterator[bool]:
     x = x.contiguous(memory_format=torch.channels_last)
     keep = torch.arange(len(x), device=options.device) % 2 == 0
 
+    def static(x: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+        return stack(x[rows])
+
     def masked(x: torch.Tensor, keep: torch.Tensor) -> torch.Tensor:
         rows = x[keep]
         torch._check(rows.size(0) >= 1)
         return stack(rows)
 
     runs = {
-        "static shapes, on rows picked beforehand": build(stack, [x[keep]], STOCK).run,
+        "static shapes, gathered by index": build(static, [x, keep.nonzero()[:, 0]], STOCK).run,
         "masked, patched": build(masked, [x, keep], DEFAULT).run,
         "masked, eager": lambda: masked(x, keep),
     }
@@ -117,6 +123,7 @@ def main() -> int:
     parser.add_argument("--compiles", type=int, default=4, help="rounds for each compile time")
     parser.add_argument("--builds", type=int, default=2, help="timed on each side for a run time")
     parser.add_argument("-k", default="", metavar="TEXT", help="only programs named with this")
+    parser.add_argument("--healthy", action="store_true", help="not the masked and padded batches")
     parser.add_argument("--seconds", type=float, default=40, help="of timing for each ratio")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
@@ -129,10 +136,13 @@ def main() -> int:
     print(f"torch {torch.__version__}, {card}\n")
     with torch.no_grad():
         within = list(healthy_programs(options))
-        if not options.k:
+        if options.k in "masked" and not options.healthy:
             within += masked_stack(options)
+        if options.k in "padded" and not options.healthy:
             padded_batches(options)
-    if not importlib.util.find_spec("transformers"):
+            if not within:
+                return 0  # it has no limit
+    if not options.k and not importlib.util.find_spec("transformers"):
         print("The real architectures were not measured: transformers is not installed.")
     if not within:
         parser.error(f"-k {options.k!r} matches no program")

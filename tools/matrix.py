@@ -17,6 +17,16 @@ from strideguard.patches import NEWEST, OLDEST, PATCHES
 ROOT = Path(__file__).parent.parent
 VERSIONS = [f"{OLDEST[0]}.{minor}" for minor in range(OLDEST[1], NEWEST[1] + 1)]
 PAGE = ROOT / "docs/versions.md"
+COMMIT = "measured on commit"
+
+
+def commit() -> str:
+    def git(*args: str) -> str:
+        return subprocess.check_output(["git", *args], cwd=ROOT, text=True).strip()
+
+    if git("status", "--porcelain", "--", ".", ":!docs"):
+        sys.exit("The table names the commit that it was measured on: commit your changes first.")
+    return git("rev-parse", "--short", "HEAD")
 
 
 def build(home: Path, version: str) -> None:
@@ -58,7 +68,7 @@ def examine(home: Path, version: str, workers: int) -> tuple[dict[str, str], boo
         str(workers),
         "--dist=worksteal",
         "-m",
-        "not install",
+        "not install and not docs",
     ]
     statuses = [subprocess.run(command, cwd=ROOT).returncode for command in (doctor, tests)]
     rows = json.loads(report.read_text())["patches"] if report.exists() else []
@@ -84,6 +94,7 @@ def write_table(columns: dict[str, dict[str, str]]) -> None:
         [f"`{name}`", *(table.get(v, {}).get(name, "not run") for v in VERSIONS)]
         for name in PATCHES
     ]
+    lines.append([COMMIT, *(table.get(v, {}).get(COMMIT, "not recorded") for v in VERSIONS)])
     PAGE.write_text(page.replace(old[0], "\n".join(f"| {' | '.join(line)} |" for line in lines)))
 
 
@@ -97,7 +108,7 @@ def main() -> int:
     options = parser.parse_args()
     if unknown := set(options.versions) - set(VERSIONS):
         parser.error(f"unknown version {min(unknown)}; valid are {', '.join(VERSIONS)}")
-    verdicts = {}
+    verdicts, measured = {}, {COMMIT: commit()}
     for version in options.versions:
         home = options.keep.absolute() / version if options.keep else Path(tempfile.mkdtemp())
         try:
@@ -107,7 +118,8 @@ def main() -> int:
         finally:
             if not options.keep:
                 shutil.rmtree(home)
-        write_table({version: column})
+        if verdicts[version]:
+            write_table({version: column | measured})
     print(", ".join(f"{version}: {'green' if ok else 'RED'}" for version, ok in verdicts.items()))
     return int(not all(verdicts.values()))
 

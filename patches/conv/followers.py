@@ -5,7 +5,7 @@ and the Python rule answers "contiguous" because it might be. The answer only pi
 so here it is given for a typical size. So is batch norm's question, on CUDA, whether the batch is
 small enough for cuDNN.
 
-https://github.com/pytorch/pytorch/issues/82846
+https://github.com/pytorch/pytorch/pull/163827
 """
 
 from __future__ import annotations

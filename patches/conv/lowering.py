@@ -5,7 +5,7 @@ have. And ATen picks its kernel at run time, by batch size and thread count amon
 the format of the result cannot be known for sure: it is checked after the call, and copied if
 it is not the promised one.
 
-https://github.com/pytorch/pytorch/issues/155162
+Related: https://github.com/pytorch/pytorch/issues/155162
 """
 
 from __future__ import annotations

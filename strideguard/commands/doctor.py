@@ -51,6 +51,11 @@ def _try(device: str, interpret: bool, task: tuple[str, bool]) -> str:
         return f"{UNCHECKED}: {error}"
 
 
+def _news(item: tuple[tuple[str, bool], str]) -> str:
+    (name, patched), result = item
+    return f"{name}, {'patched' if patched else 'stock'}: {result}"
+
+
 def examine(names: list[str], device: str, interpret: bool, workers: int) -> list[Row]:
     from ..harness.compiled.demos import warm_up
     from ..harness.core.forking import can_fork
@@ -63,10 +68,8 @@ def examine(names: list[str], device: str, interpret: bool, workers: int) -> lis
     tasks = [(name, patched) for name in names for patched in (False, True)]
     work = functools.partial(_try, device, interpret)
     results = isolated(work, tasks, _SECONDS, workers, tasks_each=1)
-    seen = {
-        task: result.kind if isinstance(result, Died) else result
-        for task, result in with_progress(results, len(tasks), "demos")
-    }
+    ended = ((task, r.kind if isinstance(r, Died) else r) for task, r in results)
+    seen = dict(with_progress(ended, len(tasks), "demos", _news))
     return [Row(*states[name], seen[name, False], seen[name, True]) for name in names]
 
 
@@ -90,7 +93,7 @@ def _show(rows: list[Row], where: str) -> None:
         applied = sum(row.state == registry.ACTIVE for row in rows)
         console.print(
             "This torch is newer than {}.{}: ".format(*NEWEST)
-            + f"the seams of {applied} patches still match, and they are applied."
+            + f"the targets of {applied} patches still match, and they are applied."
         )
     verdicts = [row.verdict for row in rows]
     console.print(

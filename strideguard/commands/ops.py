@@ -41,6 +41,16 @@ def _names(options: argparse.Namespace) -> list[str]:
     return names
 
 
+def _faults_of(report: Report) -> str:
+    lines = [report.subject] * bool(report.faults)
+    for fault in report.faults:
+        step = fault.seen_with[0] if fault.seen_with else fault.kind
+        lines.append(f"  {fault.op}, {step}: {fault.message}")
+        if fault.traced and fault.eager:
+            lines[-1] += f": {fault.traced.stride}, not {fault.eager.stride}"
+    return "\n".join(lines)
+
+
 def main(options: argparse.Namespace) -> int:
     options.device = device_for(options.device)
     if not isinstance(dtype := getattr(torch, options.dtype, None), torch.dtype):
@@ -50,24 +60,16 @@ def main(options: argparse.Namespace) -> int:
     can_fork()  # before the first fake tensor can spoil it
     fakes.decomposed_call(torch.neg, (torch.ones(1),), {})  # its imports, once for all workers
     results = isolated(functools.partial(check_entry, options), names, _SECONDS, options.workers)
-    reports = [
+    ended = (
         Report(name, [Fault(r.kind, f"the worker ended: {r.how}", name)])
         if isinstance(r, Died)
         else r
-        for name, r in with_progress(results, len(names), "ops")
-    ]
-    reports.sort(key=lambda report: report.subject)
+        for name, r in results
+    )
+    reports = sorted(with_progress(ended, len(names), "ops", _faults_of), key=lambda r: r.subject)
     faulty = [report for report in reports if report.faults]
     for report in faulty:
-        print(report.subject)
-        for fault in report.faults:
-            strides = (
-                f": {fault.traced.stride}, not {fault.eager.stride}"
-                if fault.traced and fault.eager
-                else ""
-            )
-            step = fault.seen_with[0] if fault.seen_with else fault.kind
-            print(f"  {fault.op}, {step}: {fault.message}{strides}")
+        print(_faults_of(report))
     checked = sum(bool(report.checked or report.faults) for report in reports)
     print(
         f"torch {torch.__version__}, {'stock' if options.stock else 'patched'}: {len(faulty)} of "
