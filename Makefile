@@ -10,7 +10,7 @@ REPORT ?= gpu-report
 BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: doctor example test test-docs lint test-gpu gpu-report bench bench-gpu matrix ops fuzz compare real-world
+.PHONY: doctor example test test-slow lint test-gpu gpu-report bench bench-gpu matrix ops fuzz compare real-world
 
 $(VENV)/.ready: setup.cfg setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -30,8 +30,8 @@ example: $(VENV)/.models
 test: $(VENV)/.ready
 	$(BIN)/python -m pytest -n 2 --dist worksteal -q
 
-test-docs: $(VENV)/.models
-	$(BIN)/python -m pytest -q -m docs
+test-slow: $(VENV)/.models
+	$(BIN)/python -m pytest -n 2 --dist worksteal -q -m slow
 
 lint: $(VENV)/.ready
 	$(BIN)/ruff check .
@@ -41,7 +41,7 @@ lint: $(VENV)/.ready
 test-gpu:
 	@$(PYTHON) -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'test-gpu: torch sees no CUDA device')"
 	seq 0 $$(($(SHARDS) - 1)) | OMP_NUM_THREADS=2 xargs -P $(SHARDS) -I{} \
-		$(PYTHON) -m pytest -q -p no:cacheprovider --device cuda --shard {}/$(SHARDS)
+		$(PYTHON) -m pytest -q -p no:cacheprovider -m "" --device cuda --shard {}/$(SHARDS)
 
 gpu-report:
 	$(PYTHON) tools/gpu_report.py --device $(DEVICE) --out "$(REPORT)" $(PARTS)

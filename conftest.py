@@ -1,5 +1,6 @@
 """Options of the test suite: the device, and shards for machines without pytest-xdist."""
 
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -12,6 +13,8 @@ os.environ.pop("STRIDEGUARD", None)
 os.environ.pop("STRIDEGUARD_WATCH", None)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each process takes seconds to try them
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # the workers share their cores
 
 
 # The command line needs rich, which a bare GPU machine may lack.
@@ -48,6 +51,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if "device" in item.fixturenames]
     first, step = map(int, config.getoption("shard").split("/"))
     items[:] = items[first::step]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # scanning torch's modules again and again is a tenth of a small compile
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -56,7 +56,7 @@ def python(*args, cwd=None, check=True, **variables):
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env={**os.environ, **variables},
+        env={**os.environ, "ATEN_CPU_CAPABILITY": "default", **variables},  # no vector code
         capture_output=True,
         text=True,
         timeout=600,

@@ -51,7 +51,7 @@ def test_a_line_that_is_changed_or_out_of_order_is_not_printed():
     assert not is_printed("b\na", "a\nb\n") and not is_printed("1 fault", "1 faults")
 
 
-@pytest.mark.docs
+@pytest.mark.slow
 @pytest.mark.skipif(torch_version() != (2, 13), reason="the docs print what torch 2.13 says")
 @pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
 def test_the_examples_run_as_printed(page, tmp_path):

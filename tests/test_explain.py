@@ -15,8 +15,6 @@ from strideguard.activation import log
 from strideguard.patches._infra.demo import masks, ops, rand
 from tests.support import line_of, python
 
-pytestmark = pytest.mark.short
-
 
 def window(x):
     y = x + 1
@@ -59,7 +57,7 @@ def test_with_the_patches_off_it_does_not_say_that_none_is_needed():
 
 
 @pytest.mark.filterwarnings("ignore:strideguard. .* but its fake promised")
-@pytest.mark.parametrize("export", [False, True])
+@pytest.mark.parametrize("export", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_check_in_generated_code_counts_only_if_it_copies(export):
     op = ops().wrong_fake
 

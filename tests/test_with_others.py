@@ -34,6 +34,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_two_process_ddp_under_torchrun_with_the_variable(tmp_path):
     (tmp_path / "train.py").write_text(TRAINING)
     launch = [
@@ -55,6 +56,7 @@ def test_two_process_ddp_under_torchrun_with_the_variable(tmp_path):
     assert done.stdout.count("agrees") == 2
 
 
+@pytest.mark.slow
 def test_inductors_compile_workers_start_with_the_variable():
     python(
         """

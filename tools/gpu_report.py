@@ -46,6 +46,8 @@ def parts_for(device: str, folder: Path, workers: int) -> dict[str, Part]:
         "--tb=short",
         on,
         "--takes-device",
+        "-m",
+        "",
         "-k",
     ]
     training = "test_a_watched_training_ends_with_the_same_weights"

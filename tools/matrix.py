@@ -68,7 +68,7 @@ def examine(home: Path, version: str, workers: int) -> tuple[dict[str, str], boo
         str(workers),
         "--dist=worksteal",
         "-m",
-        "not install and not docs",
+        "not install",
     ]
     statuses = [subprocess.run(command, cwd=ROOT).returncode for command in (doctor, tests)]
     rows = json.loads(report.read_text())["patches"] if report.exists() else []

@@ -116,6 +116,9 @@ def install(edit: Edit) -> None:
     edit.hand(REDISPATCH, _redispatch)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(row: Tensor) -> Tensor:
         row.expand(4, -1).fill_(7.0)

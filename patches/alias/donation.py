@@ -56,6 +56,9 @@ def install(edit: Edit) -> None:
     edit.wrap(graph_compile, "collect_bw_donated_buffer_idxs", _donated)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
         y = (x @ weight).clone()

@@ -116,6 +116,9 @@ def install(edit: Edit) -> None:
     edit.hand(KEYS, _key)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(a: Tensor, b: Tensor) -> Tensor:
         return a.add_(5) * b

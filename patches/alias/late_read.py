@@ -34,6 +34,9 @@ def install(edit: Edit) -> None:
     edit.wrap(SchedulerNode, "recompute_size_and_body", _recompute)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, gain: Tensor) -> tuple[Tensor, Tensor]:
         x.index_add_(0, (torch.arange(4, device=x.device) + 1) % 4, x + 1)

@@ -32,6 +32,9 @@ def install(edit: Edit) -> None:
     edit.wrap(CppWrapperCpu, "_get_while_loop_carried_output_names", _names)
 
 
+SYMPTOM = "crash: while_loop has unused non-mutated outputs"
+
+
 def demo(device: str) -> Demo:
     updates = torch_version() >= (2, 13)  # before, a loop's operands may not change or overlap
 

@@ -106,6 +106,9 @@ def install(edit: Edit) -> None:
     edit.hand(REINPLACE, _around_reinplacing)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(total: Tensor, patch: Tensor) -> Tensor:
         merged = torch.slice_scatter(total, patch, 1, 2, 4)

@@ -38,6 +38,9 @@ def install(edit: Edit) -> None:
     edit.hand(REINPLACE, _copy_first)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(row: Tensor, places: Tensor, extra: Tensor) -> Tensor:
         return row.sin().expand(3, 5).index_add(0, places, extra)

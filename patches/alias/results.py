@@ -117,6 +117,9 @@ def install(edit: Edit) -> None:
     edit.hand(POST_GRAD, lambda graph: _keep_apart(graph, joint=False))
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(state: Tensor, head: Tensor) -> Tensor:
         new = torch.slice_scatter(state, head, 0, 0, 2)

@@ -51,6 +51,9 @@ def install(edit: Edit) -> None:
     edit.wrap(runtime_wrappers, "create_synthetic_base_metadata", _metadata)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(whole: Tensor, part: Tensor) -> Tensor:
         whole.mul_(2)

@@ -99,6 +99,9 @@ def install(edit: Edit) -> None:
         edit.wrap(lowering.lowerings, op, _foreach)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(line: Tensor, a: Tensor, b: Tensor) -> Tensor:
         line[2:] = line[:-2].clone()

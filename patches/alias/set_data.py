@@ -70,6 +70,9 @@ def install(edit: Edit) -> None:
     edit.wrap(ir.SetSourceTensorKernel, "__init__", _assign)
 
 
+SYMPTOM = "crash: expected size ..., stride ..."
+
+
 def demo(device: str) -> Demo:
     def fn(held: Tensor, new: Tensor) -> Tensor:
         before = held.sin()

@@ -76,6 +76,9 @@ def install(edit: Edit) -> None:
     edit.hand(KEEP, _has_its_own_offset)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense = ops().sense
 

@@ -48,6 +48,9 @@ def install(edit: Edit) -> None:
     edit.wrap(PythonWrapperCodegen, "get_output_refs", _output_refs)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> tuple[Tensor, Tensor]:
         total = x * 2

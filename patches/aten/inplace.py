@@ -64,6 +64,9 @@ def install(edit: Edit) -> None:
     edit.hand(AFTER, _keep_strides)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense = ops().sense
     return Demo(lambda x: sense(x.mul_(2)), [(rand(device, 6, 12)[:, ::2],)])

@@ -22,6 +22,9 @@ def install(edit: Edit) -> None:
     edit.hand(CONFORM, Conform(lambda op: not is_custom(op) and op.name() not in convolutions))
 
 
+SYMPTOM = "crash: expected size ..., stride ..."
+
+
 def demo(device: str) -> Demo:
     def fn(grad: Tensor, x: Tensor) -> Tensor:
         return torch.ops.aten.replication_pad2d_backward(grad, x, [1, 1, 1, 1]).sum((0, 2, 3))

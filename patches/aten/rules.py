@@ -37,6 +37,9 @@ def install(edit: Edit) -> None:
         wrap_composite(edit, op, partial(decompositions.early, op))
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense = ops().sense
 

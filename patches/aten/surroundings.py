@@ -83,6 +83,9 @@ def install(edit: Edit) -> None:
     edit.hand(AFTER, _after)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         return x.mul_(2).as_strided((2, 3), (7, 1), 8) + 1

@@ -114,6 +114,9 @@ def install(edit: Edit) -> None:
     edit.hand(REDISPATCH, _redispatch)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         y = x + 1

@@ -49,6 +49,9 @@ def install(edit: Edit) -> None:
     edit.hand(REDISPATCH, _redispatch)
 
 
+SYMPTOM = "crash: Cannot view a tensor with shape"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         return torch.view_copy(x, (15,))

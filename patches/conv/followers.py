@@ -36,6 +36,9 @@ def install(edit: Edit) -> None:
     edit.wrap(FunctionalTensor, "__new__", _suggest.answer_in_advance)
 
 
+SYMPTOM = "crash: Could not guard on data-dependent expression"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
         kept = x.movedim(1, -1)[keep].movedim(-1, 1)

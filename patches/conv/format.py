@@ -114,6 +114,9 @@ def install(edit: Edit) -> None:
             edit.replace(rules, op, _as_convolution)
 
 
+SYMPTOM = "wrong strides"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, weight: Tensor, keep: Tensor) -> Tensor:
         return torch.conv2d(x[keep], weight).relu()

@@ -56,6 +56,9 @@ def install(edit: Edit) -> None:
     edit.hand(CONFORM, Conform(lambda op: op in (*_FORWARD, _BACKWARD)))
 
 
+SYMPTOM = "crash: Could not extract specialized integer from data-dependent expression"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, weight: Tensor, length: Tensor) -> Tensor:
         steps = torch.arange(length.item(), device=x.device)

@@ -46,6 +46,9 @@ def install(edit: Edit) -> None:
     edit.wrap(lowering.lowerings, torch.ops.aten.bmm.default, _lower)
 
 
+SYMPTOM = "crash: Could not guard on data-dependent expression"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor) -> Tensor:
         frames = x[..., keep].sin()

@@ -36,6 +36,9 @@ def install(edit: Edit) -> None:
     edit.wrap(utils, "run_node", _run_node)
 
 
+SYMPTOM = "crash: Could not guard on data-dependent expression"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor, mean: Tensor, variance: Tensor) -> Tensor:
         return torch.nn.functional.batch_norm(x[..., keep], mean, variance)

@@ -36,6 +36,9 @@ def install(edit: Edit) -> None:
     edit.wrap(functional, "_verify_spatial_size", partial(_more_than_one, 0))
 
 
+SYMPTOM = "crash: Could not guard on data-dependent expression"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor) -> Tensor:
         return functional.instance_norm(x[..., keep])

@@ -38,6 +38,9 @@ def install(edit: Edit) -> None:
     edit.refresh(backward._dispatch_cache.clear)
 
 
+SYMPTOM = "crash: Could not extract specialized integer from data-dependent expression"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor) -> Tensor:
         frames = x[..., keep]

@@ -60,6 +60,9 @@ def install(edit: Edit) -> None:
     edit.wrap(flex_cpu, "contiguous_last_dim", _features_innermost)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     from torch.nn.attention.flex_attention import flex_attention
 

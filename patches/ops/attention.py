@@ -67,6 +67,9 @@ def install(edit: Edit) -> None:
     edit.wrap(ReplacementPatternEntry, "apply", _apply)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q, k, v = q.permute(0, 2, 1, 3), k.permute(0, 2, 3, 1), v.permute(0, 2, 1, 3)

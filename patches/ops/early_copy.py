@@ -49,6 +49,9 @@ def install(edit: Edit) -> None:
     edit.wrap(ir.FallbackKernel, "__init__", _init)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense_ = ops().sense_
 

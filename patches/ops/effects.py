@@ -66,6 +66,9 @@ def install(edit: Edit) -> None:
     edit.hand(REQUIRE, _restore_eager_arguments)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense = ops().sense_in_order
     return Demo(lambda x: sense((x.t() + 1).contiguous()), [(rand(device, 6, 10),)])

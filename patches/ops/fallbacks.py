@@ -80,6 +80,9 @@ def install(edit: Edit) -> None:
     edit.wrap(graph, "maybe_layout_constraints", _constraints)
 
 
+SYMPTOM = "wasteful layout"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, grid: Tensor) -> Tensor:
         return torch.nn.functional.grid_sample(x, grid, align_corners=False)

@@ -30,6 +30,9 @@ def install(edit: Edit) -> None:
     edit.replace(lowering.lowerings, torch.ops.aten.sym_storage_offset.default, _storage_offset)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense_ = ops().sense_
 

@@ -50,6 +50,9 @@ def install(edit: Edit) -> None:
     edit.wrap(lowering, "constrain_to_fake_tensor", _constrain)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense = ops().sense
     return Demo(lambda x: sense((x * 2)[1:, 2:]), [(rand(device, 4, 6),)])

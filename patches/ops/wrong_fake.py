@@ -18,6 +18,9 @@ def install(edit: Edit) -> None:
     edit.hand(CONFORM, Conform(is_custom, warn=True))
 
 
+SYMPTOM = "crash: expected size ..., stride ..."
+
+
 def demo(device: str) -> Demo:
     op = ops().wrong_fake
     return Demo(lambda x: op(x.t()).sum(0), [(rand(device, 6, 10),)])

@@ -33,6 +33,9 @@ def install(edit: Edit) -> None:
     edit.hand(REQUIRE, _require)
 
 
+SYMPTOM = "crash: expected size ..., stride ..."
+
+
 def demo(device: str) -> Demo:
     def fn(a: Tensor, b: Tensor) -> Tensor:
         return (a @ b).sin().sum(-1)

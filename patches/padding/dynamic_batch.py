@@ -39,6 +39,9 @@ def install(edit: Edit) -> None:
     edit.hand(SIZES, _under_pad_outputs)
 
 
+SYMPTOM = "wrong strides"
+
+
 def demo(device: str) -> Demo:
     calls = [(any_batch(rand(device, n, 50, 1025)),) for n in (3, 5)]
     settings = {**PADDING, "pad_outputs": True}

@@ -20,6 +20,9 @@ def install(edit: Edit) -> None:
     edit.hand(SIZES, with_static_batch)
 
 
+SYMPTOM = "wasteful layout"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, weight: Tensor) -> Tensor:
         return x.sin() @ weight

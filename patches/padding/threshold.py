@@ -29,6 +29,9 @@ def install(edit: Edit) -> None:
     edit.hand(SIZES, _as_plain_ints)
 
 
+SYMPTOM = "wrong strides"
+
+
 def demo(device: str) -> Demo:
     calls = [(any_batch(rand(device, n, 5, 7)),) for n in (3, 5)]
     settings = {**PADDING, "pad_outputs": True, "pad_dynamic_shapes": True}

@@ -80,6 +80,9 @@ def install(edit: Edit) -> None:
         edit.wrap(lowering.lowerings, op, _lower)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         return (x + 1)[:, 2:].as_strided((2, 2), (6, 1)) * 2

@@ -141,6 +141,9 @@ def install(edit: Edit) -> None:
     edit.hand(TRACED, _conform_branches)
 
 
+SYMPTOM = "crash: make the two branches have the same contiguousness"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, flag: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():  # torch.cond would trace, and refuse, in eager too

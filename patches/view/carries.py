@@ -94,6 +94,9 @@ def install(edit: Edit) -> None:
             edit.wrap(*fake_rule_of(op), _rule_for(loop))
 
 
+SYMPTOM = "crash: Expected body_fn_output and carried_inputs to have same metadata"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():  # the loop would trace, and refuse, in eager too

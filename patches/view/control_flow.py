@@ -53,6 +53,9 @@ def install(edit: Edit) -> None:
     edit.hand(CONFORM, stacks)
 
 
+SYMPTOM = "crash: expected size ..., stride ..."
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, flag: Tensor) -> Tensor:
         return torch.cond(flag, lambda y: y.sin(), lambda y: y.cos(), (x.t().contiguous(),))

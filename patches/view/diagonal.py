@@ -39,6 +39,9 @@ def install(edit: Edit) -> None:
     edit.wrap(SizeVarAllocator, "evaluate_max", partial(_either, Max))
 
 
+SYMPTOM = "crash: evaluate_min(...) with unbacked symints"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor) -> Tensor:
         return x[keep].diagonal().sin()

@@ -58,6 +58,9 @@ def install(edit: Edit) -> None:
     edit.hand(REQUIRE, _require)
 
 
+SYMPTOM = "crash: self.stride(-1) must be 1 to view"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         return x.t().contiguous().view(torch.complex64).abs()

@@ -87,6 +87,9 @@ def install(edit: Edit) -> None:
     edit.wrap(CppWrapperCpu, "codegen_inputs", _codegen_inputs)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         return x.contiguous().view(-1) * 2

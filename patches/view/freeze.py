@@ -35,6 +35,9 @@ def install(edit: Edit) -> None:
     edit.wrap(ir.View, "create", _create)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> tuple[Tensor, Tensor]:
         y = x.sigmoid()

@@ -76,6 +76,9 @@ def install(edit: Edit) -> None:
     edit.wrap(joint_graph, "remove_no_ops", _remove_no_ops)
 
 
+SYMPTOM = "wrong strides"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> tuple[Tensor, Tensor]:
         window = (x @ x.t())[:, ::2]

@@ -76,6 +76,9 @@ def install(edit: Edit) -> None:
     edit.wrap(ir.ComputedBuffer, "_apply_loop_reordering", _reorder)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
         return (x.t() * 3).argmax()

@@ -74,6 +74,9 @@ def install(edit: Edit) -> None:
     edit.hand(KEYS, _offsets)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     calls = [(rand(device, 35 + offset)[offset:],) for offset in (5, 7)]
     return Demo(lambda x: x.as_strided((3, 2), (4, 1), 8) * 2, calls)

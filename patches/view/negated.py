@@ -46,6 +46,9 @@ def install(edit: Edit) -> None:
         edit.wrap(lowering.lowerings, op, partial(_lower, op))
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     x = torch.randn(5, dtype=torch.complex64, device=device).conj().imag
     return Demo(lambda x: x + 1, [(x,)])

@@ -88,6 +88,9 @@ def install(edit: Edit) -> None:
     edit.hand(REQUIRE, _require)
 
 
+SYMPTOM = "wrong strides"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor) -> Tensor:
         return x[keep].t().contiguous()

@@ -37,6 +37,9 @@ def install(edit: Edit) -> None:
     edit.wrap(SchedulerNode, "can_inplace", _can_inplace)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     sense = ops().sense
     return Demo(lambda x: sense((x @ x.t()).cos().unfold(0, 2, 1)), [(rand(device, 4, 6),)])

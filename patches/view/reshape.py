@@ -84,6 +84,9 @@ def install(edit: Edit) -> None:
     edit.wrap(ir.View, "dynamic_reshape_indexer", _indexer)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, bias: Tensor, keep: Tensor) -> Tensor:
         return (x[keep] + bias).view(-1, 4).softmax(-1)

@@ -31,5 +31,8 @@ def install(edit: Edit) -> None:
     edit.wrap(MemoryFormatMeta, "from_tensor", _from_tensor)
 
 
+SYMPTOM = "wrong numbers"
+
+
 def demo(device: str) -> Demo:
     return Demo(lambda x: x.sin().unfold(1, 2, 1), [(rand(device, 3, 4, grad=True),)])

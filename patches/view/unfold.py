@@ -42,6 +42,9 @@ def install(edit: Edit) -> None:
     edit.wrap(lowering.lowerings, torch.ops.aten.unfold.default, _unfold)
 
 
+SYMPTOM = "crash: Could not extract specialized integer from data-dependent expression"
+
+
 def demo(device: str) -> Demo:
     def fn(x: Tensor, keep: Tensor) -> Tensor:
         signal = x[keep]

@@ -46,7 +46,7 @@ def _try(device: str, interpret: bool, task: tuple[str, bool]) -> str:
     name, patched = task
     patches = selection.DEFAULT | {name} if patched else frozenset()
     try:
-        return symptom(name, device, patches, interpret) or "ok"
+        return (symptom(name, device, patches, interpret) or "ok").partition(":")[0]
     except (Unchecked, ImportError, AttributeError) as error:
         return f"{UNCHECKED}: {error}"
 

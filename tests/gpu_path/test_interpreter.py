@@ -11,7 +11,7 @@ from strideguard.patches import PATCHES
 from strideguard.patches._infra.demo import WIDE, rand
 from tests.support import line_of, python, same
 
-pytestmark = [pytest.mark.triton, pytest.mark.short]
+pytestmark = pytest.mark.triton
 
 
 @pytest.fixture
@@ -23,13 +23,18 @@ def kernels():
 
 # The interpreter runs neither a C++ wrapper nor a template.
 IN_CPP = {"view.exported_inputs", "alias.loop_results", "ops.assumed"}
+SLOW = {"conv.matmul", "conv.norms", "view.indices"}
 
 
-@pytest.mark.parametrize("name", [name for name in PATCHES if name not in IN_CPP])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[pytest.mark.slow] * (n in SLOW)) for n in PATCHES if n not in IN_CPP],
+)
 def test_the_demos_pass_interpreted(name):
     assert symptom(name, "cpu", DEFAULT | {name}, interpret=True) is None
 
 
+@pytest.mark.short
 def test_inductors_kernels_run_with_gpu_padding_and_all_is_undone():
     import triton
 

@@ -71,7 +71,9 @@ def pytest_in(folder, *args):
     return python("-m", "pytest", "-p", "no:cacheprovider", "-rA", *args, cwd=folder, check=False)
 
 
-@pytest.mark.parametrize("workers", [[], ["-n", "2"]], ids=["serial", "xdist"])
+@pytest.mark.parametrize(
+    "workers", [pytest.param([], marks=pytest.mark.slow), ["-n", "2"]], ids=["serial", "xdist"]
+)
 def test_faults_fail_the_tests_that_met_them(workers, tmp_path):
     (tmp_path / "test_it.py").write_text(REPOSITORY)
     known = {"op": "planted::ignores_offset", "torch": torch.__version__[:4], "reason": "a [b] <c>"}

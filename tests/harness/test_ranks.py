@@ -108,7 +108,7 @@ def test_a_fault_names_its_rank_and_is_told_in_full_once(tmp_path):
     assert "nothing was checked" not in said
 
 
-@pytest.mark.parametrize("method", ["spawn", "fork"])
+@pytest.mark.parametrize("method", [pytest.param("spawn", marks=pytest.mark.slow), "fork"])
 def test_run_hears_of_the_faults_of_workers_once(method, tmp_path):
     source = f"""
         import multiprocessing, strideguard, torch

@@ -117,7 +117,12 @@ class Stack(nn.Module):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"config": {"freezing": True}}, {"config": {"max_autotune": True}}, {"export": True}],
+    [
+        {},
+        {"config": {"freezing": True}},
+        {"config": {"max_autotune": True}},
+        pytest.param({"export": True}, marks=pytest.mark.slow),
+    ],
     ids=["plain", "freezing", "max_autotune", "export"],
 )
 def test_pools_norms_and_upsampling_follow_a_convolution(options, device):

@@ -1,5 +1,9 @@
 """Each patch's own program: it goes wrong without that patch, and right with it."""
 
+import re
+from importlib import import_module
+from pathlib import Path
+
 import pytest
 
 from strideguard.activation import selection
@@ -19,7 +23,21 @@ def test_the_demo_passes_with_the_patch_alone_which_says_that_it_acted(name, dev
         assert name in {action.patch for action in told}
 
 
+def stated(name):
+    return import_module(f"strideguard.patches.{name}").SYMPTOM.partition(": ")[::2]
+
+
 @pytest.mark.parametrize("name", PATCHES)
-def test_the_demo_fails_without_it_on_the_recorded_versions(name):
+def test_the_demo_has_its_symptom_without_it_on_the_recorded_versions(name):
     others = frozenset(n for n in selection.DEFAULT if name not in selection.with_needs([n]))
-    assert (symptom(name, "cpu", others) is not None) == PATCHES[name].needed_on(torch_version())
+    kind, _, error = (symptom(name, "cpu", others) or "none").partition(": ")
+    want, text = stated(name) if PATCHES[name].needed_on(torch_version()) else ("none", "")
+    assert kind == want and bool(text) == (kind == "crash"), error
+    assert re.search(".*".join(map(re.escape, text.split("..."))), error), error
+
+
+def test_the_index_leads_from_each_error_to_its_patch():
+    rows = (Path(__file__).parents[2] / "docs/errors.md").read_text().splitlines()
+    for name in PATCHES:
+        if text := stated(name)[1]:
+            assert any(f"`{text}`" in row and f"`{name}`" in row for row in rows), name

@@ -46,7 +46,10 @@ def _with_its_caller(demo: Demo) -> Callable[..., Any]:
 
 
 def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = False) -> str | None:
-    """What goes wrong in the patch's demo with these patches on, or None if nothing does."""
+    """What goes wrong in the patch's demo with these patches on, or None if nothing does.
+
+    A crash has its error after a colon.
+    """
     torch.manual_seed(0)
     demo: Demo = import_module(f"strideguard.patches.{name}").demo(device)
     sizes = "dynamic" if demo.dynamic else "auto"
@@ -62,10 +65,10 @@ def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = F
     with generated_code() as sources, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         outcome = trial(_with_its_caller(demo), [(args, {}) for args in demo.calls], setting)
+    if outcome.error:
+        return f"crash: {outcome.error}"
     if outcome.differences:
-        return {"crash": "crash", "strides": "wrong strides"}.get(
-            outcome.differences[0].kind, "wrong numbers"
-        )
+        return "wrong strides" if outcome.differences[0].kind == "strides" else "wrong numbers"
     if demo.code and not demo.code("\n".join(sources)):
         return "wasteful layout"
     if demo.strides:
