@@ -53,7 +53,7 @@ def test_a_line_that_is_changed_or_out_of_order_is_not_printed():
 
 @pytest.mark.slow
 @pytest.mark.skipif(torch_version() != (2, 13), reason="the docs print what torch 2.13 says")
-@pytest.mark.parametrize("page", filter(blocks, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.stem)
 def test_the_examples_run_as_printed(page, tmp_path):
     for name, text in THEIRS.items():
         (tmp_path / name).write_text(text)
@@ -74,7 +74,8 @@ def test_the_examples_run_as_printed(page, tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_between_pages_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"(?s)```.*?```", "", page.read_text())
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
         assert not anchor or anchor in anchors, f"{file}#{anchor}"

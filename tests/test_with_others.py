@@ -1,5 +1,6 @@
 """The patches beside the rest of the stack."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint

@@ -32,7 +32,7 @@ def commit() -> str:
 def build(home: Path, version: str) -> None:
     uv = [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
     subprocess.run([*uv, "venv", "--seed", "--python", sys.executable, home], check=True)
-    packages = [f"torch=={version}.*", "--editable", f"{ROOT}[test,triton]"]
+    packages = [f"torch=={version}.*", "--editable", f"{ROOT}[test,triton,models]"]
     subprocess.run([*uv, "pip", "install", "--python", home, *packages], check=True)
 
 

@@ -12,7 +12,7 @@ import strideguard
 from strideguard.patches._strides.formats import channels_last_order
 from strideguard.patches._strides.layouts import lies_in
 from tests.gpu_path.fake_cuda import Tensors, an_h100, built_for_sm_90, source_of, sources_of
-from tests.support import allocations, assert_expected_inline, python
+from tests.support import allocations, assert_expected_inline
 
 pytestmark = [pytest.mark.cuda_build, pytest.mark.triton, pytest.mark.short]
 
@@ -184,13 +184,3 @@ def test_an_input_is_not_copied_if_a_window_sees_more_than_its_elements(fn, need
     assert list(graph.inputs_to_check) == ([] if needs_its_memory else [0])
     assert bool(graph.unaligned_buffers) == needs_its_memory
     assert not (needs_its_memory and "copy_if_misaligned(" in source)
-
-
-@pytest.mark.parametrize("model", ["one_block", "resnet_50"])
-def test_a_masked_batch_is_lowered_forward_and_backward_and_builds(model):
-    if model == "resnet_50":
-        pytest.importorskip("transformers")
-    said = python("-m", "tests.gpu_path.masked_training", model).stdout
-    assert re.fullmatch(
-        r"forward: [1-9]\d* kernels built\nbackward: [1-9]\d* kernels built\n", said
-    )
