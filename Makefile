@@ -7,6 +7,7 @@ TRITON ?= triton==3.7.*
 SHARDS ?= 8
 DEVICE ?= cuda
 REPORT ?= gpu-report
+CUT_OFF ?= 460
 BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -44,7 +45,7 @@ test-gpu:
 		$(PYTHON) -m pytest -q -p no:cacheprovider -m "" --device cuda --shard {}/$(SHARDS)
 
 gpu-report:
-	$(PYTHON) tools/gpu_report.py --device $(DEVICE) --out "$(REPORT)" $(PARTS)
+	$(PYTHON) tools/gpu_report.py --device $(DEVICE) --out "$(REPORT)" --seconds $(CUT_OFF) $(PARTS)
 
 bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks.cost; status=$$?; $(BIN)/python -m benchmarks.watch && exit $$status
