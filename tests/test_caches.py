@@ -10,8 +10,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 import strideguard
 from tests.support import python
 
-pytestmark = pytest.mark.short
-
 PRECOMPILED = """
 import sys, torch
 from torch._dynamo.precompile_context import PrecompileContext

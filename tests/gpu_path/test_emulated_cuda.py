@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import python
 
-pytestmark = [pytest.mark.triton, pytest.mark.short]
+pytestmark = pytest.mark.triton
 
 CONFTEST = """
 import torch, triton

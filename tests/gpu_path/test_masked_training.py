@@ -67,4 +67,4 @@ def test_it_is_lowered_forward_and_backward_and_builds(build, tmp_path):
     assert backward.count("= torch.ops.aten.convolution_backward.default(") == convolutions
     for source in (forward, backward):
         built = [each for each in built_for_sm_90(source, tmp_path) if each.asm["cubin"]]
-        assert len(built) == source.count("async_compile.triton(") > 0
+        assert len(built) == source.count("@triton.jit\ndef triton_") > 0
