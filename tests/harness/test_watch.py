@@ -14,6 +14,7 @@ import strideguard
 from strideguard import LayoutError
 from strideguard.harness.core import limits
 from strideguard.harness.core.copies import PLAIN
+from strideguard.harness.core.errors import OutOfTime
 from strideguard.harness.session import draws, inquiry, novelty, reference
 from strideguard.patches._infra.demo import ops, rand
 from tests.harness import miscompiled
@@ -196,6 +197,25 @@ def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(device, capsys
         torch.compile(lambda x: x + torch.randn_like(x))(rand(device, 4, 6))
     line = said(capsys).splitlines()[-1]
     assert "nothing was checked" in line and "a twin agrees" in line
+
+
+def test_a_fault_under_dropout_is_named_though_the_whole_twin_is_too_slow(device, monkeypatch):
+    def model(x):
+        x = miscompiled.gain(F.dropout(x, 0.5))
+        for _ in range(40):
+            x = x + 1
+        return x
+
+    def only_of_short_graphs(gm, *args, **kwargs):
+        if len(gm.graph.nodes) > 40:
+            raise OutOfTime
+        return trial(gm, *args, **kwargs)
+
+    trial = inquiry.trial
+    monkeypatch.setattr(inquiry, "trial", only_of_short_graphs)
+    with strideguard.watch("raise"), pytest.raises(LayoutError) as raised:
+        torch.compile(model)(rand(device, 4, 6))
+    assert [fault.op for fault in raised.value.report.faults] == ["miscompiled.gain.default"]
 
 
 @pytest.mark.triton

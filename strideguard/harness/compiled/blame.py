@@ -28,8 +28,6 @@ from .graphs import Captured, capture, name_of, source_of
 from .setting import Setting
 from .trial import OF_RESULTS, Outcome, trial
 
-_FIRST_PART = 24  # steps
-
 
 def _fails(fn: Any, calls: list[Call], setting: Setting, kind: str) -> Outcome | None:
     """The outcome, if it goes wrong in the way of `kind`."""
@@ -41,17 +39,13 @@ def _fails(fn: Any, calls: list[Call], setting: Setting, kind: str) -> Outcome |
 
 
 def _shortest(graph: Captured, setting: Setting, kind: str) -> tuple[Node, Outcome] | None:
-    """Short parts come first: they compile quickly, and a model repeats its first layer."""
-    steps = graph.steps
-    passes, fails, last = -1, _FIRST_PART, len(steps) - 1
-    while True:
-        fails = min(fails, last)
-        part = graph.gm if fails == last else graph.up_to(steps[fails])
+    steps, passes = graph.steps, -1
+    for fails, part in [*graph.parts(), (len(steps) - 1, graph.gm)]:
         if outcome := _fails(part, graph.calls, setting, kind):
             break
-        if fails == last:
-            return None
-        passes, fails = fails, 4 * fails
+        passes = fails
+    else:
+        return None
     while fails - passes > 1:
         middle = (passes + fails) // 2
         if shorter := _fails(graph.up_to(steps[middle]), graph.calls, setting, kind):

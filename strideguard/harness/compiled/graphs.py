@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +20,7 @@ from .setting import Setting
 
 # A graph that is cut short still has to leave the modes that it has entered.
 _MODE_SWITCHES = ("_autocast", "_set_grad_enabled", "_inference_mode")
+_FIRST_PART = 24  # steps
 
 
 def value_of(node: Node) -> Any:
@@ -96,6 +97,16 @@ class Captured:
             return reads and not node.users  # called for what it writes
 
         return [n for n in self.gm.graph.nodes if n.op.startswith("call") and on_tensors(n)]
+
+    def parts(self) -> Iterator[tuple[int, GraphModule]]:
+        """Ever longer beginnings, short of the whole, each with the position of its last step.
+
+        They compile quickly, and a model repeats its first layer.
+        """
+        steps, last = self.steps, _FIRST_PART
+        while last < len(steps) - 1:
+            yield last, self.up_to(steps[last])
+            last *= 4
 
     def up_to(self, last: Node, read: bool = True) -> GraphModule:
         """The graph as far as `last`. It returns what the rest would use, and `last` at the end.

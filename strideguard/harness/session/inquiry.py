@@ -12,10 +12,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch.fx import GraphModule
+
 from ..compiled.blame import blame_graph
 from ..compiled.graphs import Captured
 from ..compiled.setting import Setting
-from ..compiled.trial import trial
+from ..compiled.trial import OF_RESULTS, trial
 from ..core.dropout import graph_without_dropout
 from ..core.errors import OutOfTime, Unchecked
 from ..core.forking import can_fork
@@ -82,11 +84,28 @@ def blamed(fault: Fault, survey: Survey, reference: Reference, interpret: bool) 
     return _carried_out(steps, survey, reference, interpret)
 
 
+def _wrong_numbers(part: GraphModule, graph: Captured, setting: Setting) -> list[Fault]:
+    """Any other failure may come from the cut, and is left to the whole graph."""
+    try:
+        outcome = trial(part, graph.calls, setting, ignore=OF_RESULTS)
+    except Unchecked:
+        return []
+    return [] if outcome.error else outcome.differences
+
+
 def differences_of_a_twin(survey: Survey, reference: Reference, interpret: bool) -> list[Fault]:
-    """Those of the graph when it is compiled again, with eager's random numbers or no dropout."""
+    """Those of the graph when it is compiled again, with eager's random numbers or no dropout.
+
+    Wrong numbers in a beginning of the graph settle it, where a whole model would take too long.
+    """
 
     def steps(graph: Captured, setting: Setting) -> Iterator[list[Fault]]:
-        for gm in dict.fromkeys([graph.gm, graph_without_dropout(graph.gm)]):
+        calm = dataclasses.replace(graph, gm=graph_without_dropout(graph.gm))
+        for _, part in calm.parts():
+            if wrong := _wrong_numbers(part, graph, setting):
+                yield wrong
+                return
+        for gm in dict.fromkeys([graph.gm, calm.gm]):
             outcome = trial(gm, graph.calls, setting)
             if outcome.differences or not outcome.left_to_chance:
                 yield outcome.differences
