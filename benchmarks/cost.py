@@ -135,7 +135,7 @@ def main() -> int:
     )
     print(f"torch {torch.__version__}, {card}\n")
     with torch.no_grad():
-        within = list(healthy_programs(options))
+        within = [] if options.k in ("masked", "padded") else list(healthy_programs(options))
         if options.k in "masked" and not options.healthy:
             within += masked_stack(options)
         if options.k in "padded" and not options.healthy:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from strideguard import check_op
 from strideguard.harness.core import isolate
-from strideguard.harness.op import sweep
+from strideguard.harness.op import steps, sweep
 from tests.harness import planted
 from tests.support import matmul_precision
 
@@ -84,6 +84,24 @@ def test_an_op_that_fails_only_in_the_worker_is_checked_here(monkeypatch, device
     assert [fault.kind for fault in report.faults] == ["values"]
     assert "it fails in a new interpreter" in report.not_checked[0]
     assert ("x offset" in report.checked) == (device == "cpu")
+
+
+@op
+def refuses_offsets(x: Tensor) -> Tensor:
+    if x.storage_offset():
+        with open(LOG, "a") as log:
+            print(os.getpid(), file=log)
+        raise ValueError("aligned tensors only")
+    return planted.dense(x)
+
+
+def test_a_refused_offset_is_not_tried_in_a_process_that_has_a_gpu(monkeypatch, tmp_path, device):
+    monkeypatch.setitem(globals(), "LOG", str(log := tmp_path / "log"))
+    if device == "cpu":
+        monkeypatch.setattr(steps.Plan, "is_on_gpu", True)
+    (note,) = checked(refuses_offsets, device).not_checked
+    (worker,) = set(log.read_text().split())
+    assert "aligned tensors only" in note and int(worker) != os.getpid()
 
 
 def test_a_segfault_is_a_fault(device):

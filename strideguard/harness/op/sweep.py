@@ -30,7 +30,7 @@ def _warm_up() -> None:
 class Sweep:
     def __init__(self, report: Report, trials: Trials, apart: bool) -> None:
         self.report, self.trials, self.plan, self.apart = report, trials, trials.plan, apart
-        self._is_careful = False
+        self._is_careful = apart and self.plan.is_on_gpu
 
     def _results(self, steps: list[Step]) -> Iterator[Result]:
         waiting = steps.copy()
@@ -40,7 +40,7 @@ class Sweep:
             except CannotIsolate as error:
                 why = f"segfaults and hangs, because the op ran in this process: {error}"
                 note(self.report, why)
-                self.apart, self._is_careful = False, self.plan.is_on_gpu
+                self.apart = False
         yield from map(self._here, waiting)
 
     def _in_a_worker(self, waiting: list[Step]) -> Iterator[Result]:
@@ -54,13 +54,19 @@ class Sweep:
                 return
             if isinstance(result, Died):
                 result = self._of_death(step, result)
-            elif needs and result.has_raised and not self._here(step, fresh=True).has_raised:
+            elif needs and result.has_raised and self._works_here(step):
                 raise CannotIsolate("it fails in a new interpreter, which lacks some of its state")
             waiting.remove(step)
             yield result
 
+    def _is_risky_here(self, step: Step) -> bool:
+        return self._is_careful and step.layout == "offset"
+
+    def _works_here(self, step: Step) -> bool:
+        return not (self._is_risky_here(step) or self._here(step, fresh=True).has_raised)
+
     def _here(self, step: Step, fresh: bool = False) -> Result:
-        if self._is_careful and step.layout == "offset":
+        if self._is_risky_here(step):
             why = "a misaligned access would end this process's CUDA context"
             return Result(notes=[f"{step}: {why}"], checked=False)
         try:  # what a worker is sent has made no step

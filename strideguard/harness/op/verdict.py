@@ -80,10 +80,12 @@ class Baseline:
         devices = [t.device for t in tensors(self.runner.call) if t.dtype == torch.float32]
         if not gpu.has_tf32(devices):
             return False
+        if gpu.may_use_tf32(devices, ["matmul"]):  # C++ may call cuBLAS unseen
+            return True
         with Listed() as ops:
             launches = self.runner.run(dense=True).launches
         dots = [gpu.TRITON_DOT for launch in launches if launch.has_dot]
-        return gpu.may_use_tf32(devices, [*ops.names, *dots, "matmul"])  # C++ may call cuBLAS
+        return gpu.may_use_tf32(devices, [*ops.names, *dots])
 
     def _is_allowed_write(self, name: str, got: OpRun) -> bool:
         """Without a schema, an op may use a contiguous input as scratch space and spare others."""
