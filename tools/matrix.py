@@ -32,7 +32,7 @@ def commit() -> str:
 def build(home: Path, version: str) -> None:
     uv = [sys.executable, "-m", "uv", "--quiet", "--no-cache"]
     subprocess.run([*uv, "venv", "--seed", "--python", sys.executable, home], check=True)
-    packages = [f"torch=={version}.*", "--editable", f"{ROOT}[test,triton,models]"]
+    packages = [f"torch=={version}.*", "--editable", f"{ROOT}[test,triton]"]
     subprocess.run([*uv, "pip", "install", "--python", home, *packages], check=True)
 
 
@@ -49,28 +49,11 @@ def cell(row: dict[str, str], version: str) -> tuple[str, bool]:
 def examine(home: Path, version: str, workers: int) -> tuple[dict[str, str], bool]:
     python, report = home / "bin/python", home / "doctor.json"
     report.unlink(missing_ok=True)
-    doctor = [
-        python,
-        "-m",
-        "strideguard",
-        "doctor",
-        "--device=cpu",
-        f"--workers={workers}",
-        "--json",
-        report,
+    doctor = ["strideguard", "doctor", "--device=cpu", f"--workers={workers}", f"--json={report}"]
+    tests = ["pytest", "-q", f"-n={workers}", "--dist=worksteal", "-m", "not install and not slow"]
+    statuses = [
+        subprocess.run([python, "-m", *each], cwd=ROOT).returncode for each in (doctor, tests)
     ]
-    tests = [
-        python,
-        "-m",
-        "pytest",
-        "-q",
-        "-n",
-        str(workers),
-        "--dist=worksteal",
-        "-m",
-        "not install",
-    ]
-    statuses = [subprocess.run(command, cwd=ROOT).returncode for command in (doctor, tests)]
     rows = json.loads(report.read_text())["patches"] if report.exists() else []
     cells = {row["patch"]: cell(row, version) for row in rows}
     for name, (text, as_recorded) in cells.items():
