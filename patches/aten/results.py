@@ -3,7 +3,7 @@
 The op's meta and its kernel disagree for this layout, dtype or device. aten.rules corrects the
 metas that are known to; this makes every other one harmless, by a copy where they disagree.
 
-https://github.com/pytorch/pytorch/issues/145094
+Related: https://github.com/pytorch/pytorch/issues/141426
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ The op's fake rule, or the decomposition that Inductor traces in its place, give
 than its kernel. Here a fake follows the op's rule in `_table`, and a decomposition follows
 the fake.
 
-https://github.com/pytorch/pytorch/issues/145094
+https://github.com/pytorch/pytorch/issues/198364
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ nothing of what was there. And it refuses a write through `as_strided` on a view
 goes through slices of the same elements, or else through the equivalent `as_strided` view of the
 base, which can cost a copy of all its storage.
 
-https://github.com/pytorch/pytorch/issues/198102
+https://github.com/pytorch/pytorch/pull/198105
 """
 
 from __future__ import annotations

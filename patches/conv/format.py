@@ -6,7 +6,7 @@ channels-last one. Here torch's own rule is asked about a static stand-in instea
 knows the device, 1x1 kernels and single channels. The kernel can still choose otherwise for some
 size: conv.lowering holds it to the promise. For any sizes, `_groups` corrects one case of the rule.
 
-https://github.com/pytorch/pytorch/issues/154089
+Related: https://github.com/pytorch/pytorch/pull/154089
 """
 
 from __future__ import annotations

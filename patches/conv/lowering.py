@@ -4,8 +4,6 @@ The lowering orders its operands like the result, by stride hints that an unback
 have. And ATen picks its kernel at run time, by batch size and thread count among others, so
 the format of the result cannot be known for sure: it is checked after the call, and copied if
 it is not the promised one.
-
-Related: https://github.com/pytorch/pytorch/issues/155162
 """
 
 from __future__ import annotations

@@ -5,7 +5,7 @@ free. But the choice is stored at the op's first compile and then used for both.
 for each graph: free in forward, and in backward the traced strides, which need no copy where
 eager needed none and keep the `.contiguous()` that a kernel like weight norm's relies on.
 
-Related: https://github.com/pytorch/pytorch/issues/140452
+Related: https://github.com/pytorch/pytorch/pull/140996
 """
 
 from __future__ import annotations

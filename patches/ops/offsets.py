@@ -3,7 +3,7 @@
 Inductor computes just the slice that the op reads, at the start of a new buffer. It also takes
 `n` and `Max(1, n)` for different strides, and copies a tensor that is right already.
 
-Related: https://github.com/pytorch/pytorch/issues/148356
+Related: https://github.com/pytorch/pytorch/pull/148367
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 torch gives up if any size is symbolic, but the outermost size enters no stride. The padded
 strides are static, so one graph serves every batch size.
 
-https://github.com/pytorch/pytorch/issues/159404
+https://github.com/pytorch/pytorch/pull/159404
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 The cause and the cure are those of padding.dynamic_batch. Whether padding pays depends on the
 program and the device, so this is applied only when it is asked for by name.
 
-https://github.com/pytorch/pytorch/issues/159404
+Related: https://github.com/pytorch/pytorch/pull/159404
 """
 
 from __future__ import annotations

@@ -3,7 +3,7 @@
 torch pads every stride that is a sympy expression, and a static size is a sympy Integer. As a
 plain int it meets the threshold.
 
-Related: https://github.com/pytorch/pytorch/issues/160997
+Related: https://github.com/pytorch/pytorch/pull/160997
 """
 
 from __future__ import annotations

@@ -4,7 +4,7 @@ The branches are compiled for the strides in the graph, but nothing holds the op
 so they arrive permuted or padded. And the carries that a loop stacks for backward are taken to be
 contiguous, which `torch.stack` does not promise.
 
-https://github.com/pytorch/pytorch/issues/169778
+Related: https://github.com/pytorch/pytorch/issues/169778
 """
 
 from __future__ import annotations

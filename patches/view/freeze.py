@@ -3,7 +3,7 @@
 The view is worked out from the buffer's strides while these are still open, and the buffer is
 later padded or put in another order. Strides that a view has relied on are now final.
 
-https://github.com/pytorch/pytorch/issues/194281
+https://github.com/pytorch/pytorch/pull/192575
 """
 
 from __future__ import annotations

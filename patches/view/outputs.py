@@ -4,7 +4,7 @@ Inductor holds a result to eager's strides unless they have an unbacked size in 
 keeps only their order, and leaves the base free. And it takes "eager's" from a graph that
 padding of matmuls may have changed already.
 
-https://github.com/pytorch/pytorch/issues/180495
+https://github.com/pytorch/pytorch/pull/180495
 """
 
 from __future__ import annotations

@@ -3,8 +3,6 @@
 The indexer pairs old and new dimensions by comparing sizes. Where a comparison cannot be decided,
 it pairs them anyway and records their equality as a fact. Here only proven equalities count,
 and without them the index goes through the flat position, which is always right.
-
-Related: https://github.com/pytorch/pytorch/issues/143498
 """
 
 from __future__ import annotations
