@@ -1,3 +1,4 @@
+import re
 import threading
 import warnings
 
@@ -11,6 +12,7 @@ from torch._inductor.utils import fresh_cache
 
 import strideguard
 from strideguard.activation import registry, selection
+from strideguard.patches import PATCHES, torch_version
 from strideguard.patches._infra import salt
 from strideguard.patches.view import as_strided
 from tests.support import assert_expected_inline, python
@@ -154,6 +156,7 @@ def test_a_changed_seam_skips_the_patch_whole_with_those_that_need_it(monkeypatc
 
 
 def test_an_older_torch_gets_one_warning_and_a_newer_one_gets_the_patches(monkeypatch):
+    of_later_faults = {name for name in PATCHES if PATCHES[name].broken_from > torch_version()}
     strideguard.deactivate()
     monkeypatch.setattr(torch, "__version__", "2.10.1")
     assert caught_while_activating() == [
@@ -162,8 +165,8 @@ def test_an_older_torch_gets_one_warning_and_a_newer_one_gets_the_patches(monkey
     ]
     assert not on()
     monkeypatch.setattr(torch, "__version__", "2.30.0a0+git1234")
-    assert not caught_while_activating()
-    assert on() == selection.DEFAULT
+    skipped = {re.search(r"skipped (\S+),", text)[1] for text in caught_while_activating()}
+    assert skipped <= of_later_faults and on() == selection.DEFAULT - skipped
     strideguard.deactivate()
 
 

@@ -54,7 +54,10 @@ def install(edit: Edit) -> None:
     edit.hand(CONFORM, Conform(lambda op: op in (*_FORWARD, _BACKWARD)))
 
 
-SYMPTOM = "crash: Could not extract specialized integer from data-dependent expression"
+SYMPTOM = (
+    "crash: Could not extract specialized integer from data-dependent expression"
+    " | Cannot convert symbols to int"
+)
 
 
 def demo(device: str) -> Demo:

@@ -38,7 +38,10 @@ def install(edit: Edit) -> None:
     edit.refresh(backward._dispatch_cache.clear)
 
 
-SYMPTOM = "crash: Could not extract specialized integer from data-dependent expression"
+SYMPTOM = (
+    "crash: Could not extract specialized integer from data-dependent expression"
+    " | Cannot convert symbols to int"
+)
 
 
 def demo(device: str) -> Demo:

@@ -1,4 +1,4 @@
-"""Attention that is written with other permutes than the usual ones gives wrong numbers.
+"""Attention with other permutes than the usual ones, or another softmax, gives wrong numbers.
 
 Inductor's patterns for attention match any `permute`, and a softmax along any dimension, but the
 fused kernel that they put in stands for particular ones. Here a match must have those.
@@ -71,8 +71,9 @@ SYMPTOM = "wrong numbers"
 
 
 def demo(device: str) -> Demo:
-    def fn(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def fn(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        over_queries = (q @ k.transpose(-2, -1)).div(3.0).softmax(-2) @ v
         q, k, v = q.permute(0, 2, 1, 3), k.permute(0, 2, 3, 1), v.permute(0, 2, 1, 3)
-        return ((q @ k) * 0.3).softmax(-1) @ v
+        return ((q @ k) * 0.3).softmax(-1) @ v, over_queries
 
     return Demo(fn, [tuple(rand(device, 2, 3, 3, 8) for _ in range(3))])

@@ -42,7 +42,10 @@ def install(edit: Edit) -> None:
     edit.wrap(lowering.lowerings, torch.ops.aten.unfold.default, _unfold)
 
 
-SYMPTOM = "crash: Could not extract specialized integer from data-dependent expression"
+SYMPTOM = (
+    "crash: Could not extract specialized integer from data-dependent expression"
+    " | Cannot convert symbols to int"
+)
 
 
 def demo(device: str) -> Demo:

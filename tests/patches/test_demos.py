@@ -33,11 +33,12 @@ def test_the_demo_has_its_symptom_without_it_on_the_recorded_versions(name):
     kind, _, error = (symptom(name, "cpu", others) or "none").partition(": ")
     want, text = stated(name) if PATCHES[name].needed_on(torch_version()) else ("none", "")
     assert kind == want and bool(text) == (kind == "crash"), error
-    assert re.search(".*".join(map(re.escape, text.split("..."))), error), error
+    patterns = (".*".join(map(re.escape, each.split("..."))) for each in text.split(" | "))
+    assert re.search("|".join(patterns), error), error
 
 
 def test_the_index_leads_from_each_error_to_its_patch():
     rows = (Path(__file__).parents[2] / "docs/errors.md").read_text().splitlines()
     for name in PATCHES:
-        if text := stated(name)[1]:
+        for text in filter(None, stated(name)[1].split(" | ")):
             assert any(f"`{text}`" in row and f"`{name}`" in row for row in rows), name

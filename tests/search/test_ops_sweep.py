@@ -3,6 +3,7 @@ import json
 import pytest
 
 from strideguard import cli
+from strideguard.patches import torch_version
 
 pytest.importorskip("expecttest")
 
@@ -37,9 +38,10 @@ def test_the_sweep_finds_stock_faults_forward_and_backward_and_none_patched(tmp_
     [
         (["--dtype=complex64", "-k", "angle"], "aten.angle.default"),
         (["-k", "__radd__", "-k", "sub"], "with alpha="),
-        (
+        pytest.param(
             ["--modules", "-k", "module nn.TransformerEncoderLayer"],
             "_transformer_encoder_layer_fwd",
+            marks=pytest.mark.skipif(torch_version() < (2, 13), reason="the op has no fake yet"),
         ),
     ],
 )
