@@ -39,6 +39,7 @@ SUPPORT = {
     "_infra.cache": Patch(),
     "_hooks.traced": Patch(),
     "_hooks.order": Patch(),
+    "_hooks.reinplaced": Patch(requires=("_hooks.traced",), broken_from=(2, 16)),
     "_hooks.marks": Patch(TORCH),
     "_hooks.early_write": Patch("torch._functorch._aot_autograd.graph_compile"),
     "conv._attention": Patch(TORCH, fixed_in=(2, 15)),
@@ -49,7 +50,7 @@ SUPPORT = {
 }
 ALWAYS = ("_infra.frames", "_infra.precompile", "_infra.cache")
 
-_PINS = ("_hooks.traced", "_hooks.order")
+_PINS = ("_hooks.traced", "_hooks.order", "_hooks.reinplaced")
 _VIEWS = ("view.freeze", "view.as_strided", "view.dtype", "view.control_flow", "view.outputs")
 # Making one op's traced strides right can make two branches, or a loop's carry, disagree.
 _RETRACE = ("view.branches", "view.carries")

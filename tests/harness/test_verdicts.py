@@ -23,8 +23,10 @@ def test_being_nearer_to_float64_than_eager_is_no_fault(device):
 
 
 def test_a_result_that_is_no_tensor_is_compared_or_named(device):
+    opaque = object()
+
     def fn(x):
-        return x + 1, torch.compiler.is_compiling(), object()
+        return x + 1, torch.compiler.is_compiling(), opaque
 
     report = check(fn, (rand(device, 3),), **ONCE)
     assert [fault.message for fault in report.faults] == ["output[1] is True, in eager False"]

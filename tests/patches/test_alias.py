@@ -116,6 +116,14 @@ def scatter_on_a_slice(x, y):
     return x.sin()[:, ::2].index_put((rows(x),), y[:, :3])
 
 
+def two_scatters_on_a_slice(x, y):
+    return x.sin()[:, ::2].index_put((rows(x),), y[:, :3]).index_put((rows(x)[:2],), y[:2, 3:])
+
+
+def window_on_a_scatter_on_a_slice(x, y):
+    return x.sin()[1:, ::2].index_put((rows(x)[1:3],), y[:2, :3]).as_strided((2, 2), (4, 1)) + 1
+
+
 def scatter_on_a_slice_for_an_op(x, y):
     return ops().sense(x.sin()[1:, ::2].index_put((rows(x)[1:3],), y[:2, :3]))
 
@@ -159,6 +167,7 @@ def data_of_another_layout(x, y):
         *(fill_through_expand, one_row_of_an_expand, masked_fill_through_expand),
         *(scatter_on_a_broadcast, data_of_another_layout),
         *(scatter_on_a_slice, scatter_on_a_slice_for_an_op, slice_scatter_on_a_slice),
+        *(two_scatters_on_a_slice, window_on_a_scatter_on_a_slice),
         *(scatter_after_a_copy_of_itself, scatter_before_a_transpose, shuffle_that_moves_nothing),
     ],
 )

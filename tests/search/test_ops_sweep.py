@@ -41,7 +41,9 @@ def test_the_sweep_finds_stock_faults_forward_and_backward_and_none_patched(tmp_
         pytest.param(
             ["--modules", "-k", "module nn.TransformerEncoderLayer"],
             "_transformer_encoder_layer_fwd",
-            marks=pytest.mark.skipif(torch_version() < (2, 13), reason="the op has no fake yet"),
+            marks=pytest.mark.skipif(
+                not (2, 13) <= torch_version() < (2, 16), reason="its fake is missing, or right"
+            ),
         ),
     ],
 )
