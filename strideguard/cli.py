@@ -29,7 +29,7 @@ def _parser() -> argparse.ArgumentParser:
     def command(name: str, text: str) -> argparse.ArgumentParser:
         return commands.add_parser(name, help=text, description=text, allow_abbrev=False)
 
-    doctor = command("doctor", "Show which faults this torch has, and whether they are mended.")
+    doctor = command("doctor", "Show which faults this torch has, and whether they are fixed.")
     run = command("run", "Run a program, and check its custom ops and compiled functions.")
     ops = command("ops", "Compare the strides of torch's own ops, traced and in eager.")
     fuzz = command("fuzz", "Compare random programs, compiled and in eager, stock and patched.")

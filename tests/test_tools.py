@@ -42,7 +42,7 @@ def test_the_matrix_writes_a_column_only_if_it_is_green(green, monkeypatch, tmp_
     monkeypatch.setattr(sys, "argv", ["matrix", "2.11"])
     assert matrix.main() == (not green)
     if green:
-        assert "| `conv.pools` | seen | crash: mended |" in page.read_text()
+        assert "| `conv.pools` | seen | crash: fixed |" in page.read_text()
         assert "| measured on commit | abc1234 | " in page.read_text()
     else:
         assert page.read_text() == before

@@ -40,7 +40,7 @@ def cell(row: dict[str, str], version: str) -> tuple[str, bool]:
     """What the table says, and whether it is what the patch records."""
     needed = PATCHES[row["patch"]].needed_on(tuple(map(int, version.split("."))))
     if row["verdict"] == "mended":
-        return f"{row['stock']}: mended", needed
+        return f"{row['stock']}: fixed", needed
     if row["verdict"] == "not broken here":
         return "not needed", not needed
     return f"**{row['verdict'].lower()}**", False
