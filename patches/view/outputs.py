@@ -27,13 +27,14 @@ from .._strides.layouts import is_dense, is_slice, is_strided, same_layout
 
 
 def _lies_otherwise_in_its_argument(node: Node, like: Tensor) -> bool:
-    """Inductor may have made the op an update of a slice."""
-    home = (
-        views.aliased(node)
-        if isinstance(node.target, OpOverload) and node.target._schema.is_mutable
-        else None
-    )
-    return home is not None and not same_layout(like, home.meta["val"])
+    """Inductor may have made the op, and those before it, updates of a slice."""
+    while isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+        if (home := views.aliased(node)) is None:
+            break
+        if not same_layout(like, home.meta["val"]):
+            return True
+        node = home
+    return False
 
 
 def _for_the_caller(graph: GraphLowering, node: Node, output: Node) -> Iterator[Requirement]:
