@@ -28,6 +28,7 @@ PrecompileContext.save_to_dynamo_cache()
 """
 
 
+@pytest.mark.long
 def test_the_precompile_cache_keeps_stock_and_patched_apart(tmp_path):
     (tmp_path / "job.py").write_text(PRECOMPILED)
     variables = {"TORCH_CACHING_PRECOMPILE": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}

@@ -99,6 +99,7 @@ def test_activation_checkpointing(device):
     same(fn, (rand(device, 2, 4, 5, 5, grad=True), rand(device, 4, 4, 3, 3, grad=True)))
 
 
+@pytest.mark.long
 def test_a_package_loads_where_strideguard_cannot_be_imported(tmp_path):
     class Model(torch.nn.Module):
         def forward(self, x, weight, keep):

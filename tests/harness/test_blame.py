@@ -1,3 +1,4 @@
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -65,6 +66,7 @@ def test_a_crash_is_laid_at_the_convolution():
     )
 
 
+@pytest.mark.long
 def test_the_right_call_of_an_op_at_the_shape_where_it_shows():
     sense_ = ops().sense_
 

@@ -61,6 +61,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_from_the_first_run_to_a_green_one(run, tmp_path):
     in_ci = {"GITHUB_ACTIONS": "true", "GITHUB_WORKSPACE": str(tmp_path)}
     first = run("--strideguard", "--strideguard-json=report.json", **in_ci)

@@ -10,8 +10,6 @@ from strideguard.harness.op import steps
 from strideguard.patches._infra.demo import rand
 from tests.harness import planted
 
-pytestmark = pytest.mark.short
-
 
 def test_a_lazy_module_is_checked_and_still_lazy(device):
     model, x = nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d()).to(device), rand(device, 3, 5)

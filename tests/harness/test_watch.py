@@ -56,7 +56,6 @@ def train(model, device, autocast=False, steps=5):
     return losses, model.state_dict(), torch.get_rng_state()
 
 
-@pytest.mark.short
 @pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
 def test_training_is_the_same_bit_for_bit_and_costs_no_compile(autocast, capsys):
     model = small_model("cpu")
@@ -100,6 +99,7 @@ def test_a_fault_is_told_with_its_line_before_blame_names_its_op(device, capsys)
     assert places == sorted(places) and text.count("a fault in") == 1
 
 
+@pytest.mark.long
 def test_blame_sees_through_dropout_also_where_it_may_switch_nothing(monkeypatch):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x, dropout_p=0.2)

@@ -189,6 +189,7 @@ def test_backward_gets_the_value_that_an_input_had_before_its_update(device):
     same(fn, (rand(device, 5, grad=True) + 0, rand(device, 5, grad=True)))
 
 
+@pytest.mark.long
 def test_repeated_regions_keep_their_operands_in_backward(device):
     class Block(nn.Module):
         def __init__(self):

@@ -73,7 +73,7 @@ def scanned(step, x, count):
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("loop", [while_loop, scanned])
-@pytest.mark.parametrize("layout", ["permuted", "stepped"])
+@pytest.mark.parametrize("layout", [pytest.param("permuted", marks=pytest.mark.long), "stepped"])
 def test_a_body_may_change_the_layout_of_its_carry(layout, loop, backend, grad, device):
     def step(y):
         return F.logsigmoid(y.t().reshape(-1).view(4, 6).t())

@@ -141,6 +141,7 @@ def test_a_global_pool_of_an_unbacked_batch_has_a_gradient_and_stays_channels_la
     same(fn, *[(x, weight, keep) for keep in masks(device, 6, 3, 2)])
 
 
+@pytest.mark.long
 def test_a_package_restrides_when_the_kernel_changes_with_the_batch(device):
     def fn(x, weight, keep):
         return F.conv3d(kept(x, keep), weight).sum(2)
@@ -149,6 +150,7 @@ def test_a_package_restrides_when_the_kernel_changes_with_the_batch(device):
     same(fn, *[(x, weight, keep) for keep in masks(device, 5, 3, 1)], strides=False, export=True)
 
 
+@pytest.mark.long
 def test_a_package_that_folds_a_convolution_of_constants_at_run_time(device):
     image, weight = rand(device, 1, 4, 5, 5), rand(device, 4, 4, 3, 3)
 

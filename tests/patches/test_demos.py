@@ -11,9 +11,8 @@ from strideguard.harness.compiled.demos import symptom
 from strideguard.patches import PATCHES, torch_version
 from strideguard.patches._infra import record
 
-pytestmark = pytest.mark.short
 
-
+@pytest.mark.short
 @pytest.mark.parametrize("name", PATCHES)
 def test_the_demo_passes_with_the_patch_alone_which_says_that_it_acted(name, device):
     with record.listening() as actions, record.listening(checks=True) as checks:

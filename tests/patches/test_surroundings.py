@@ -30,7 +30,7 @@ def write_through_unfold(x):
     return x + 1
 
 
-@pytest.mark.parametrize("layout", ["stepped", "offset"])
+@pytest.mark.parametrize("layout", ["stepped", pytest.param("offset", marks=pytest.mark.long)])
 @pytest.mark.parametrize(
     "fn", [read_after_an_update, write_after_an_update, updates_after_the_cut, write_through_unfold]
 )

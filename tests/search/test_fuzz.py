@@ -113,6 +113,7 @@ def test_a_seeded_slice_has_no_fault_with_the_patches(tmp_path, capsys):
     assert "8 programs" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_finding_is_shrunk_written_and_kept_across_an_interruption(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(fuzz, "generate", lambda seed, edition: FAULTY)
     arguments = ["fuzz", "--device=cpu", "--count=1", "--workers=1", "--out", str(tmp_path)]

@@ -13,6 +13,7 @@ def test_an_op_without_a_4d_sample_is_tried_on_channels_last(capsys):
     assert "aten.roll.default, args[0] channels_last" in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_the_format_that_one_channel_suggests_is_compared(capsys):
     assert cli.main(["ops", "--device=cpu", "--stock", "-k", "interpolate.bicubic"]) == 1
     assert "suggests another memory format" in capsys.readouterr().out
@@ -33,6 +34,7 @@ def test_the_sweep_finds_stock_faults_forward_and_backward_and_none_patched(tmp_
     assert "patched: 0 of 3 ops differ from eager" in capsys.readouterr().out
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "sign"),
     [
