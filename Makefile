@@ -51,7 +51,8 @@ bench: $(VENV)/.models
 	$(BIN)/python -m benchmarks.cost; status=$$?; $(BIN)/python -m benchmarks.watch && exit $$status
 
 bench-gpu:
-	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1 --builds 1 --seconds 12
+	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1 --builds 1 --seconds 12; \
+		status=$$?; $(PYTHON) -m benchmarks.watch --device cuda --seconds 12 && exit $$status
 
 matrix: $(VENV)/.ready
 	$(BIN)/pip install --quiet uv

@@ -61,9 +61,11 @@ def classifiers(device: str) -> Iterator[Workload]:
     config = transformers.ResNetConfig(**layers, problem_type="single_label_classification")
     resnet = transformers.ResNetForImageClassification(config)
     small = transformers.GPT2Config(n_layer=3, n_embd=384, n_head=6, use_cache=False)
-    tokens = torch.randint(50257, (2, 64))
+    on_cpu = device == "cpu"  # a GPU gets batches that keep it busy
+    tokens = torch.randint(50257, (2, 64) if on_cpu else (16, 512))
+    images = torch.randn((8, 3, 128, 128) if on_cpu else (256, 3, 224, 224))
     for name, model, *args in [
-        ("ResNet-18", resnet, torch.randn(8, 3, 128, 128), torch.randint(2, (8,))),
+        ("ResNet-18", resnet, images, torch.randint(2, (len(images),))),
         (
             "GPT-2 of 3 layers, with dropout",
             transformers.GPT2LMHeadModel(small),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import gc
 import itertools
 import statistics
@@ -28,6 +29,7 @@ from .timing import build_of, seconds, table
 STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
 _SERIES = 3  # of a graph's first checked calls
 _SETTLING = 120  # calls after which a custom op is left alone
+_EAGER = "eager calls of a tiny custom op"
 
 
 @contextmanager
@@ -59,6 +61,11 @@ def _steady(run: Callable[[], Any], budget: float, settle: bool = False) -> floa
 
 def _peak_bytes(run: Callable[[], Any]) -> int:
     """Of the tensors that it allocates."""
+    if torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         run()
     events = profile.profiler.kineto_results.events()
@@ -119,18 +126,25 @@ def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
             torch.ops.aten.add.Tensor(sense(x), x)
 
     steady = _steady(run, budget, settle=True)
-    return ["eager calls of a tiny custom op", f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
+    return [_EAGER, f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each ratio")
+    parser.add_argument("-k", default="", metavar="TEXT", help="only programs named with this")
     options = parser.parse_args()
     trained = list(classifiers(options.device))
     works = trained + [_in_bfloat16(work, options.device) for work in trained[-1:]]
-    rows = [_row(work, options.seconds) for work in works]
-    rows.append(_eager_with_ops(options.device, options.seconds))
+    measures = {work.name: functools.partial(_row, work) for work in works}
+    measures[_EAGER] = functools.partial(_eager_with_ops, options.device)
+    rows = []
+    for name in (name for name in measures if options.k in name):
+        rows.append(measures[name](options.seconds))
+        print(*rows[-1][0], sep=" | ", file=sys.stderr, flush=True)  # for a run that is cut off
+    if not rows:
+        parser.error(f"-k {options.k!r} matches no program")
     memory = "peak MiB: unwatched / checked / eager"
     cost = "eager steps for a check: mean / first"
     head = "program", "a later step", cost, "added compiles", memory

@@ -77,6 +77,7 @@ def parts_for(device: str, folder: Path, workers: int) -> dict[str, Part]:
         "padded": Part("padded against unpadded batches", [[*bench, "-k", "padded"]]),
         "masked": Part("a masked batch against static shapes", [[*bench, "-k", "masked"]]),
         "cost": Part("what the patches cost", [[*bench, "--healthy"]]),
+        "watch": Part("what a watch costs", [["-m", "benchmarks.watch", on, "--seconds=8"]]),
     }
 
 
