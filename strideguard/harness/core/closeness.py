@@ -13,7 +13,7 @@ from torch import Tensor
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SLACK = 4  # times eager's own error
 _WIDEST_SPREAD = 0.2
-_CHUNK = 2**20
+_CPU_PIECE, _GPU_PIECE = 2**20, 2**25  # elements: to stay in the cache, or to be worth a launch
 
 
 def tolerance(dtypes: Iterable[torch.dtype]) -> float:
@@ -38,7 +38,10 @@ def _rms(values: Tensor) -> float:
 
 
 def _largest(values: Tensor) -> float:
-    return max(-float(values.min()), float(values.max())) if len(values) else 0.0
+    if not len(values):
+        return 0.0
+    least, most = values.aminmax()
+    return max(-float(least), float(most))
 
 
 def scale_of(inputs: Iterable[Tensor]) -> float:
@@ -49,11 +52,11 @@ def scale_of(inputs: Iterable[Tensor]) -> float:
 
 def _pieces(tensor: Tensor) -> Iterator[Tensor]:
     """The elements a few at a time, so that a comparison needs little memory of its own."""
-    if tensor.numel() <= _CHUNK:
+    if tensor.numel() <= (_CPU_PIECE if tensor.is_cpu else _GPU_PIECE):
         yield _flat(tensor)
         return
-    longest = max(range(tensor.dim()), key=tensor.size)
-    for half in tensor.chunk(2, longest):
+    outermost = next(dim for dim, size in enumerate(tensor.shape) if size > 1)
+    for half in tensor.chunk(2, outermost):
         yield from _pieces(half)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
@@ -186,10 +187,14 @@ class Reference:
 
         return Observer(on_call) if player or self.draws else nullcontext()
 
+    @functools.cached_property
+    def _scale(self) -> float:
+        return closeness.scale_of(tensors(self.inputs))
+
     def judge(self, proven: Proven | None = None, **how: Any) -> Judge:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
-        scale = closeness.scale_of(tensors(self.inputs))
-        return Judge(lambda vary: self.run(vary, **how), self._survey.dtypes, tf32, scale, proven)
+        rerun = functools.partial(self.run, **how)
+        return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven)
 
     def put_back(self, inputs: Sequence[Any]) -> None:
         """Undo the real call's writes to its inputs."""
