@@ -99,6 +99,16 @@ def test_one_wrong_element_is_not_lost_among_many_or_behind_float64():
     assert closeness.difference(got, want, 1e-4, lambda: want.double())
 
 
+@pytest.mark.parametrize("place", [(0, 0, 0), (0, 1, 5), (0, 2, -1)])
+def test_a_tensor_that_is_compared_in_pieces_has_each_looked_at_in_any_layout(device, place):
+    length = (closeness._CPU_PIECE if device == "cpu" else closeness._GPU_PIECE) + 1
+    want = torch.rand(1, 3, length, device=device)
+    got = want.mT.contiguous().mT
+    assert closeness.difference(got, want, 1e-4) is None
+    got[place] += 1
+    assert f"in 1 of {3 * length} elements" in closeness.difference(got, want, 1e-4)
+
+
 def test_inputs_module_random_numbers_and_compiled_code_are_left_as_they_were(device):
     model, x = Counting().to(device), rand(device, 5, 4)
     compiles = []
