@@ -28,7 +28,8 @@ from .timing import build_of, seconds, table
 
 STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
 _SERIES = 3  # of a graph's first checked calls
-_SETTLING = 120  # calls after which a custom op is left alone
+_CALLS = 120  # of the tiny op in one run: after these it is left alone
+_SETTLING = 10  # runs of them: the first few after a watch has started are a percent or two slower
 _EAGER = "eager calls of a tiny custom op"
 
 
@@ -42,12 +43,12 @@ def _watching(calls: int = Options.compiled_calls) -> Iterator[Session]:
         end()
 
 
-def _steady(run: Callable[[], Any], budget: float, settle: bool = False) -> float:
+def _steady(run: Callable[[], Any], budget: float, settling: int = 0) -> float:
     """Watched over unwatched: the median over rounds, in which they take turns at going first."""
 
     def timed(watched: bool) -> float:
         with _watching() if watched else nullcontext():
-            if settle:
+            for _ in range(settling):
                 run()
             return seconds(run)
 
@@ -122,10 +123,10 @@ def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
     sense, x = ops().sense, torch.ones(4, 4, device=device)
 
     def run() -> None:
-        for _ in range(_SETTLING):
+        for _ in range(_CALLS):
             torch.ops.aten.add.Tensor(sense(x), x)
 
-    steady = _steady(run, budget, settle=True)
+    steady = _steady(run, budget, _SETTLING)
     return [_EAGER, f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
 
 
