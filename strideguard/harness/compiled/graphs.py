@@ -27,6 +27,11 @@ def value_of(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
+def is_written(fake: Any) -> bool:
+    """Whether the traced program may have updated this value, or a view of it, in place."""
+    return isinstance(fake, torch.Tensor) and (fake.is_inference() or fake._version > 0)
+
+
 def name_of(node: Node) -> str:
     if isinstance(node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket)):
         return str(node.target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
@@ -13,6 +14,8 @@ from torch import Tensor
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SLACK = 4  # times eager's own error
 _WIDEST_SPREAD = 0.2
+_ANOTHER_PROGRAM = 100  # tolerances between two eager runs
+FEW, _LUMPS = 64, 16  # values
 _CPU_PIECE, _GPU_PIECE = 2**20, 2**25  # elements: to stay in the cache, or to be worth a launch
 
 
@@ -79,13 +82,14 @@ def _is_near(got: Tensor, want: Tensor, tol: float) -> bool:
     """Whether all values are within the tolerance. It is quick if they are finite."""
     if not (want.is_floating_point() or want.is_complex()):
         return torch.equal(got, want)
-    excess = size = 0.0
+    sizes = functools.cache(lambda: [*map(_rms, _pieces(want))])
     for g, w in zip(_pieces(got), _pieces(want), strict=True):
-        over, rms = float((g - w).abs_().sub_(w.abs(), alpha=tol).max()), _rms(w)
-        if not math.isfinite(over + rms):
+        over = float((g - w).abs_().sub_(w.abs(), alpha=tol).max())
+        if not math.isfinite(over) or (over > 0 and not math.isfinite(sum(sizes()))):
             return not any(piece.any() for piece in _apart(got, want, tol))
-        excess, size = max(excess, over), max(size, rms)
-    return excess <= tol * size
+        if over > 0 and over > tol * max(sizes()):
+            return False
+    return True
 
 
 def _apart(got: Tensor, want: Tensor, tol: float) -> Iterator[Tensor]:
@@ -112,29 +116,66 @@ def _as_good_as_eager(
     if true.largest < 1e-3 * ours.largest <= 1e-4 * tol * scale:
         return True  # the terms cancel, and this is their rounding, which eager was lucky to miss
     cancelled = true.rms < 0.1 * eagers.rms  # the true value is 0, and eager's is rounding
-    if not cancelled and eagers.rms > 100 * max(tol, inner) * true.rms:
+    if not cancelled and eagers.rms > _ANOTHER_PROGRAM * max(tol, inner) * true.rms:
         return False  # widened it is another program, so that run proves nothing
     on_average = ours.rms <= _SLACK * eagers.rms + tol * true.rms
     return on_average and ours.largest <= _SLACK * eagers.largest + 10 * tol * true.largest
 
 
-def distance(got: Tensor, want: Tensor) -> tuple[float, float]:
-    """On average and at the worst element, relative to the values. NaN makes it infinite."""
-    if got.shape == want.shape and got.dtype == want.dtype and not overruns(got):
-        error, size = _size(got, want), _size(want)
+class Gap:
+    """Between a result and eager's. Each size is found once, and only if it is needed."""
+
+    def __init__(self, got: Tensor, want: Tensor) -> None:
+        self.got, self.want = got, want
+
+    @functools.cached_property
+    def _error(self) -> _Size:
+        got, want = self.got, self.want
+        is_alike = got.shape == want.shape and got.dtype == want.dtype and not overruns(got)
+        return _size(got, want) if is_alike else _Size(math.inf, math.inf)
+
+    @functools.cached_property
+    def _eagers(self) -> _Size:
+        return _size(self.want)
+
+    def distance(self) -> tuple[float, float]:
+        """On average and at the worst element, relative to the values. NaN makes it infinite."""
+        error, size = self._error, self._eagers
         if size.rms and math.isfinite(error.rms + size.rms):
             return error.rms / size.rms, error.largest / size.largest
-    return math.inf, math.inf
+        return math.inf, math.inf
 
+    def _spread(self, sound: Tensor, widest: float, negligible: float) -> _Size | None:
+        """How far another `sound` result is from eager's, if that tells anything.
 
-def is_within_spread(got: Tensor, want: Tensor, shaken: Tensor) -> bool:
-    """Whether `got` is about as near to `want` as another sound result, `shaken`, is."""
-    if not got.shape == shaken.shape == want.shape or overruns(got):
-        return False
-    ours, sound = _size(got, want), _size(shaken, want)
-    if not sound.rms <= _WIDEST_SPREAD * _size(want).rms:  # then it hangs on its inputs' very bits
-        return False
-    return ours.rms <= _SLACK * sound.rms and ours.largest <= _SLACK * sound.largest
+        A value that moves by more than `widest` of itself hangs on the very bits of its inputs. But
+        one that is `negligible`, and stays so small, is the rounding of terms that cancel.
+        """
+        if sound.shape != self.want.shape:
+            return None
+        spread, size = _size(sound, self.want), self._eagers
+        widest = max(widest, _SLACK) if size.largest <= negligible else widest
+        return spread if spread.rms <= widest * size.rms < math.inf else None
+
+    def is_within_spread(self, shaken: Tensor, negligible: float = 0) -> bool:
+        """Whether eager's result for shaken inputs is about as far."""
+        ours, spread = self._error, self._spread(shaken, _WIDEST_SPREAD, negligible)
+        return bool(spread and all(x <= _SLACK * y for x, y in zip(ours, spread, strict=True)))
+
+    def is_like_rounding(self, fused: Tensor, inner: float, negligible: float) -> bool:
+        """Whether an eager run that rounds as fused code does is about as far.
+
+        `inner` is the tolerance of the coarsest type on the way, which is two of its steps.
+        """
+        ours, spread = self._error, self._spread(fused, _ANOTHER_PROGRAM * inner, negligible)
+        if spread is None:
+            return False
+        # An average says less if a few values make it up, as a trained model's outliers do.
+        count = self.want.numel()
+        is_lumpy = count <= FEW or spread.rms * count**0.5 <= _LUMPS**0.5 * spread.largest
+        slack, one_step = 3 if is_lumpy else 2, inner / 2 * self._eagers.largest
+        at_worst = max(2 * slack * spread.largest, one_step)
+        return ours.rms <= slack * spread.rms and ours.largest <= at_worst
 
 
 def is_gross(got: Tensor, want: Tensor, shaken: Callable[[], Tensor | None]) -> bool:

@@ -25,11 +25,12 @@ def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
 
 
 class Variation(NamedTuple):
-    """Of the values that a run starts from, to learn how much its rounding is worth."""
+    """Of a run, to learn how much its rounding is worth."""
 
     widen: torch.dtype | None = None  # what narrower floats become
     shake: float = 0  # how far each value is moved, relative to itself
     seed: int = 0
+    fused: bool = False  # products stay in half types, and what is between them is in float32
 
     def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
         is_narrow = self.widen and dtype.is_floating_point and dtype.itemsize < self.widen.itemsize
@@ -41,11 +42,11 @@ class Variation(NamedTuple):
             return values
         generator = torch.Generator(values.device).manual_seed(self.seed)
         wide = values.to(torch.promote_types(values.dtype, torch.float32))
-        factors = wide.new_empty(_PERIOD).uniform_(
-            1 - self.shake, 1 + self.shake, generator=generator
-        )
-        factors = factors.repeat(len(wide) // _PERIOD + 1)[: len(wide)]
-        return torch.where(wide == wide.round(), wide, factors.mul_(wide)).to(values.dtype)
+        factors = wide.new_empty(_PERIOD).uniform_(-self.shake, self.shake, generator=generator)
+        moves, rest = wide.frac().ne_(0), len(wide) % _PERIOD
+        moves[: len(wide) - rest].view(-1, _PERIOD).mul_(factors)
+        moves[len(wide) - rest :].mul_(factors[:rest])
+        return moves.add_(1).mul_(wide).to(values.dtype)
 
 
 PLAIN = Variation()

@@ -15,11 +15,12 @@ from . import closeness, state
 from .calls import Call, named_inputs
 from .copies import PLAIN, Copier, Variation, copied
 from .dynamo_state import really_eager
+from .judge import Judge
 from .limits import release
 from .modes import Widened
 from .observer import Observer, Watch
 from .report import Fault, brief
-from .runs import Judge, Run
+from .runs import Run
 from .schema import memory_of
 from .trees import map_tensors, tensors
 
@@ -125,7 +126,7 @@ class Program:
 
     def _judge(self) -> Judge:
         rerun, scale = functools.partial(self.eager, 0), closeness.scale_of(tensors(self.call))
-        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale)
+        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale, can_fuse=False)
 
     def differences(self, want: Run, got: Run, ignore: Any = ()) -> Iterator[Fault]:
         return self._judge().differences(want, got, ignore)

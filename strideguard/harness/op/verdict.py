@@ -71,7 +71,7 @@ class Baseline:
         how = closeness.difference(got, want, tol, exact, scale)
         lacks_wide = how and want.is_floating_point() and self._reruns.get((0, _WIDE)) == {}
         if lacks_wide and (moved := shaken()) is not None:
-            return None if closeness.is_within_spread(got, want, moved) else how
+            return None if closeness.Gap(got, want).is_within_spread(moved) else how
         return how
 
     @functools.cached_property

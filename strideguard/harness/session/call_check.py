@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..core import limits
 from ..core.errors import Unchecked
+from ..core.judge import Proven
 from ..core.report import Fault, LayoutError, Report, brief
-from ..core.runs import Proven, Run
+from ..core.runs import Run
 from . import inquiry, ranks
 from .draws import Draws
 from .gradients import Tap

@@ -26,7 +26,7 @@ def watched(gm: GraphModule, compiler: Any, compile: Callable[[], Any]) -> Any:
         backend = Backend(compiler)
         survey = None if backend.is_eager else Survey(gm, backend)
     compiled = compile()
-    if survey is None:
+    if survey is None or not survey.devices:  # without a tensor, it only switches modes
         return compiled
     graph = _Graph(survey, compiled)
     is_due = graph.is_due

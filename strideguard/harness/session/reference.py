@@ -17,10 +17,11 @@ from ..core.busy import checking
 from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
 from ..core.gpu import may_use_tf32
+from ..core.judge import Judge, Proven
 from ..core.modes import Widened
 from ..core.observer import Observer
 from ..core.report import brief
-from ..core.runs import Judge, Proven, Run
+from ..core.runs import Run
 from ..core.schema import memory_of
 from ..core.trees import tensors
 from . import effects
@@ -150,6 +151,7 @@ class Reference:
         """With `seeds`, the gradients of these results, it gives those of the `wanted` inputs."""
         if any(t._version != version or closeness.overruns(t) for t, version in self._versions):
             raise Unchecked("a parameter or an input has changed since the call")
+        graph = (vary.fused and self._survey.fused) or self._survey.in_eager
         copier, widen = Copier(vary, self._lent), vary.widen
         self._need_room(self.inputs, copies=1, widen=widen)
         inputs = self._copied(self.inputs, copier)
@@ -164,7 +166,7 @@ class Reference:
             for generator, before in zip(self._generators, self._states, strict=True):
                 generator.manual_seed(1) if reseed else generator.set_state(before)
             with self.as_then(), Widened(copier) if widen else nullcontext(), _failing_in_eager():
-                result = self._survey.in_eager(*inputs)
+                result = graph(*inputs)
             run = self.shown_by(inputs, result)
             if seeds is not None:
                 named = dict(zip(self._survey.names, inputs, strict=True))
@@ -194,7 +196,9 @@ class Reference:
     def judge(self, proven: Proven | None = None, **how: Any) -> Judge:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         rerun = functools.partial(self.run, **how)
-        return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven)
+        return Judge(
+            rerun, self._survey.dtypes, tf32, self._scale, proven, bool(self._survey.fused)
+        )
 
     def put_back(self, inputs: Sequence[Any]) -> None:
         """Undo the real call's writes to its inputs."""

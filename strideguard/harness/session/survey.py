@@ -16,9 +16,10 @@ from ...patches._infra import lines
 from ...patches._infra.operators import is_custom_namespace
 from ...patches._strides.examples import example, has_unbacked
 from ...patches._strides.layouts import is_strided
-from ..compiled.graphs import Captured, name_of, source_of, value_of
+from ..compiled.graphs import Captured, is_written, name_of, source_of, value_of
 from ..compiled.setting import Setting
 from . import effects, ranks
+from .fused import fused
 from .unrolled import unrolled
 
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
@@ -47,10 +48,6 @@ def _name(placeholder: Node) -> str:
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text) or placeholder.name
 
 
-def _is_written(fake: Any) -> bool:
-    return isinstance(fake, Tensor) and (fake.is_inference() or fake._version > 0)
-
-
 class Backend:
     """The compiler behind Dynamo's wrappers of it."""
 
@@ -74,6 +71,7 @@ class Survey:
     def __init__(self, gm: GraphModule, backend: Backend) -> None:
         self.captured = captured = Captured.of(gm)  # before the backend rewrites it
         self.in_eager = unrolled(captured.gm)
+        self.fused = fused(self.in_eager)
         self.without_strides = _without_strides(captured.gm)
         graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
         calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
@@ -90,7 +88,7 @@ class Survey:
             or any(map(_UNSEEN_WRITES.search, self.called))
             or any(node.target is getattr and node.args[1] == "data" for node in calls)
         )
-        self.may_write = [unseen or _is_written(fake) for fake in self.fakes]
+        self.may_write = [unseen or is_written(fake) for fake in self.fakes]
         self.obstacle = _obstacle(gm, calls)
         values = [
             value for graph in graphs for n in graph.nodes for value in tree_leaves(value_of(n))
@@ -161,6 +159,6 @@ def _obstacle(gm: GraphModule, calls: list[Node]) -> str | None:
             return f"{node.target} has effects, which would happen again"
     for node in gm.graph.find_nodes(op="get_attr"):
         fake = value_of(node)
-        if _is_written(fake) or (getattr(fake, "requires_grad", False) and torch.is_grad_enabled()):
+        if is_written(fake) or (getattr(fake, "requires_grad", False) and torch.is_grad_enabled()):
             return f"it updates or trains {node.target}, which is not among its inputs"
     return None

@@ -1,0 +1,181 @@
+"""How one run departs from eager's, by more than rounding."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import closeness
+from .closeness import Gap
+from .copies import Variation
+from .errors import Unchecked
+from .limits import is_out_of_memory
+from .report import Fault, Layout, brief
+from .runs import Key, Run
+
+Proven = dict[Key, tuple[float, float]]  # the distances that another run has shown to be rounding
+Negligible = Callable[[str], float]  # the size below which a value of that kind is
+_FUSED = Variation(fused=True)
+_SHAKES = 6
+_LEEWAY = 2, 4  # times a proven distance: on average, and at the worst element, which varies more
+
+
+class Judge:
+    """Tells a difference from rounding, by running eager again with other rounding."""
+
+    def __init__(
+        self,
+        rerun: Callable[[Variation], Run],
+        dtypes: Collection[torch.dtype],
+        uses_tf32: bool,
+        scale: float,
+        proven: Proven | None = None,
+        can_fuse: bool = True,
+    ) -> None:
+        """`dtypes` are all that the program computes in, and `scale` is the size of its inputs.
+
+        `proven` is shared by the judges of one graph's calls. `can_fuse` is said of `rerun`.
+        """
+        self._rerun, self._scale, self._proven = rerun, scale, proven
+        self._tf32 = [torch.float16] * uses_tf32  # which has the same 10 bits
+        self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
+        self._has_halves = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+        self._can_fuse = can_fuse and self._has_halves
+        self._runs: dict[Variation, Run] = {}
+
+    def _value(self, key: Key, vary: Variation) -> Tensor | None:
+        if vary not in self._runs:
+            try:
+                self._runs[vary] = self._rerun(vary)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    why = "the run that its rounding is judged by does not fit in memory"
+                    raise Unchecked(f"{why}: {brief(error)}") from error
+                self._runs[vary] = Run()  # not every op has a kernel for a wider type
+        return self._runs[vary].values.get(key)
+
+    def _within_spread(self, key: Key, gap: Gap, shakes: int, negligible: float = 0) -> bool:
+        """Whether eager itself moves about as far, for inputs that differ within the tolerance."""
+        for n in range(shakes if gap.want.is_floating_point() else 0):
+            size = self.coarsest / 4 * (1 if self._has_halves else 2 ** (n // 2))
+            shaken = self._value(key, Variation(shake=size, seed=n))
+            if shaken is not None and gap.is_within_spread(shaken, negligible):
+                return True
+        return False
+
+    def _is_like_rounding(self, key: Key, gap: Gap, negligible: Negligible) -> bool:
+        if not (self._can_fuse and gap.want.is_floating_point()):
+            return False
+        fused = self._value(key, _FUSED)
+        if fused is None or not gap.is_like_rounding(fused, self.coarsest, negligible(key[0])):
+            return False
+        self._remember(key, gap)
+        return True
+
+    def _is_as_before(self, key: Key, gap: Gap) -> bool:
+        if not (self._proven and key in self._proven):
+            return False
+        limits = zip(gap.distance(), self._proven[key], _LEEWAY, strict=True)
+        return all(now <= min(times * before, self.coarsest) for now, before, times in limits)
+
+    def _remember(self, key: Key, gap: Gap) -> None:
+        if self._proven is None or not self._has_halves or not gap.want.is_floating_point():
+            return
+        if max(distance := gap.distance()) <= self.coarsest:
+            self._proven[key] = distance
+
+    def _difference(
+        self, key: Key, got: Tensor, want: Tensor, negligible: Negligible
+    ) -> str | None:
+        gap = Gap(got, want)
+        is_like_rounding = functools.cache(lambda: self._is_like_rounding(key, gap, negligible))
+        # Once that run has been made, it settles most values, and in fewer passes over them.
+        if self._is_as_before(key, gap) or (_FUSED in self._runs and is_like_rounding()):
+            return None
+        tol = closeness.tolerance([want.dtype, *self._tf32])
+        # A gradient jumps where rounding takes a value across the kink of a ReLU or a maximum.
+        jumps = key[0] == "gradient" and not self._has_halves
+        # Of a loss, or a few values, eager's one error says little: it may just have been lucky.
+        is_few = want.numel() <= closeness.FEW and (self._has_halves or bool(self._tf32))
+        asked: list[torch.dtype] = []
+
+        def is_sound() -> bool:  # by runs that are as fast as eager's own
+            return (
+                is_like_rounding()
+                or (jumps and self._within_spread(key, gap, 1, negligible(key[0])))
+                or (is_few and self._within_spread(key, gap, _SHAKES))
+            )
+
+        def exact(wide: torch.dtype) -> Tensor | None:
+            asked.append(wide)
+            return self._value(key, Variation(wide))
+
+        for wide in [*[torch.float32] * self._has_halves, torch.float64]:  # the cheaper one first
+            wider = functools.partial(exact, wide)
+            how = closeness.difference(got, want, tol, wider, self._scale, self.coarsest, is_sound)
+            if asked and not how:
+                self._remember(key, gap)
+            if not (how and asked):  # or else it is not about rounding
+                return how
+        if jumps and self._within_spread(key, gap, _SHAKES):
+            return None
+        if any(vary.widen and run.values for vary, run in self._runs.items()):
+            return how
+        return closeness.difference(got, want, max(tol, self.coarsest))
+
+    def differences(self, want: Run, got: Run, ignore: Collection[Any] = ()) -> Iterator[Fault]:
+        """How `got` departs from eager's run `want`. `ignore` holds kinds, and keys of values."""
+
+        @functools.cache
+        def negligible(kind: str) -> float:
+            """Next to the other gradients. Results have no common unit."""
+            kin = (t for (other, _), t in want.values.items() if other == kind == "gradient")
+            return self.coarsest * closeness.scale_of(kin)
+
+        for key, expected in want.values.items():
+            kind, name = key
+            if kind in ignore or key in ignore:
+                continue
+            if key not in got.values:
+                yield Fault(kind, f"{name} is missing")
+            elif how := self._difference(key, got.values[key], expected, negligible):
+                yield Fault(kind, f"{name} {how}", argument=name)
+        for name, value in want.plain.items():
+            if name not in got.plain:
+                yield Fault("values", f"{name} is missing")
+            elif got.plain[name] != value:
+                message = f"{name} is {got.plain[name]!r}, in eager {value!r}"
+                yield Fault("values", message, argument=name)
+        yield from (fault for fault in _layouts(want, got) if fault.kind not in ignore)
+
+    def varying(self, want: Run, again: Run) -> set[Key]:
+        """What differs between two eager runs."""
+        return {
+            key
+            for key, value in want.values.items()
+            if key not in again.values
+            or closeness.difference(again.values[key], value, self.coarsest)
+        } | {("values", name) for name, v in want.plain.items() if again.plain.get(name) != v}
+
+
+def _layouts(want: Run, got: Run) -> Iterator[Fault]:
+    results = got.outputs
+    for name, expected in want.outputs.items():
+        if name not in results:
+            continue
+        eager, compiled = Layout.of(expected), Layout.of(results[name])
+        if eager.size == compiled.size and not eager.agrees_with(compiled):
+            message = f"{name} has other strides than in eager"
+            yield Fault("strides", message, argument=name, eager=eager, compiled=compiled)
+        before, after = (run.shares_with.get(name, "nothing") for run in (want, got))
+        if before != after:
+            message = f"{name} shares memory with {after}, in eager with {before}"
+            yield Fault("aliasing", message, argument=name)
+        elif want.same_as.get(name) != want.same_as.get(first := got.same_as.get(name, name)):
+            # `t_` or `resize_` would change both
+            message = f"{name} is the very tensor {first}, and in eager a view of it"
+            yield Fault("aliasing", message, argument=name)

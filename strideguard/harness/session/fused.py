@@ -1,0 +1,114 @@
+"""A graph that, run in eager, rounds its half types about as fused code does.
+
+How far its results are from eager's tells rounding from a fault. So does a run in float32, but
+where half types have hardware of their own, that takes many times as long.
+
+Arithmetic between products is done in float32, on twins of the values. Every other op gets the
+dtypes that it has in eager, so products keep their kernels and random ops their numbers.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from ...patches._strides.layouts import is_strided
+from ..compiled.graphs import is_written, name_of, value_of
+from ..core.trees import tensors
+
+_PRODUCT = re.compile(
+    r"(Tensor\.)?(linear|(add|b|baddb)?mm|matmul|einsum|conv(_transpose)?\dd)|.*attention.*"
+)
+_ARITHMETIC = re.compile(
+    r"(Tensor\.)?(add|sub|mul|(true)?div|neg|pow|square|r?sqrt|exp|log|sin|cos|tanh|erf|sigmoid"
+    r"|(re|ge|si|e|leaky_re)lu|softplus|mish|hardswish|where|float|sum|mean|(log_)?softmax"
+    r"|(layer|group|rms)_norm)"
+)
+_PERIOD = 4099  # a prime, so that it matches no row
+
+
+def _is_half(value: Any) -> bool:
+    return is_strided(value) and value.is_floating_point() and value.itemsize == 2
+
+
+def _storages(tree: Any) -> set[int]:
+    return {t.untyped_storage()._cdata for t in tensors(tree) if is_strided(t)}
+
+
+def _nudge(product: Any, *operands: Any) -> None:
+    """Move a few elements by one step, unseen by autograd, as a sum in another order does."""
+    for tensor in filter(_is_half, tensors(product)):
+        if _storages(tensor).isdisjoint(_storages(operands)):  # `einsum` can give a view
+            memory = tensor.new_empty(0).set_(tensor.untyped_storage())
+            step = 0.75 * torch.finfo(tensor.dtype).eps
+            memory[::_PERIOD].mul_(1 + step)
+            memory[_PERIOD // 2 :: _PERIOD].mul_(1 - step)
+
+
+def _dropout(
+    half: torch.dtype, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+) -> Tensor:
+    """The mask is drawn in the half type, since a GPU's depends on the dtype."""
+    kept = F.dropout(torch.ones_like(input, dtype=half), p, training).ne(0)
+    return (input * kept).div_(1 - p if p < 1 else 1)
+
+
+def _can_have_a_twin(node: Node) -> bool:
+    """A twin would not see a write to the value, and could not be a view."""
+    value, operands = value_of(node), list(map(value_of, node.all_input_nodes))
+    return (
+        bool(node.target is F.dropout or _ARITHMETIC.fullmatch(name_of(node)))
+        and any(map(_is_half, operands))
+        and isinstance(value, Tensor)
+        and (_is_half(value) or value.dtype == torch.float32)
+        and not is_written(value)
+        and _storages(value).isdisjoint(_storages(operands))
+    )
+
+
+def fused(gm: GraphModule) -> GraphModule | None:
+    """None for a graph without a product in a half type."""
+    bodies = {
+        name: body
+        for name, child in gm.named_children()
+        if isinstance(child, GraphModule) and (body := fused(child))
+    }
+    calls = [node for node in gm.graph.nodes if node.op.startswith("call")]
+    products = {
+        node
+        for node in calls
+        if _PRODUCT.fullmatch(name_of(node)) and any(map(_is_half, tensors(value_of(node))))
+    }
+    if not (products or bodies):
+        return None
+    graph, arithmetic = Graph(), set(filter(_can_have_a_twin, calls))
+    twins: dict[Node, Node] = {}
+    copies: dict[Node, Node] = {}
+
+    def wide(node: Node) -> Node:
+        if node in twins or not _is_half(value_of(node)):
+            return twins.get(node) or copies[node]
+        return graph.call_method("float", (copies[node],))
+
+    for node in gm.graph.nodes:
+        if node not in arithmetic:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        else:
+            args, kwargs = map_arg((node.args, node.kwargs), wide)
+            if node.target is F.dropout:
+                twins[node] = graph.call_function(_dropout, (value_of(node).dtype, *args), kwargs)
+            else:
+                twins[node] = graph.create_node(node.op, node.target, args, kwargs)
+            if not arithmetic.issuperset(node.users):
+                copies[node] = graph.call_method("to", (twins[node], value_of(node).dtype))
+        if node in products:
+            graph.call_function(_nudge, (copies[node], *copies[node].all_input_nodes))
+    copy = GraphModule(gm, graph)
+    for name, body in bodies.items():
+        setattr(copy, name, body)
+    return copy
