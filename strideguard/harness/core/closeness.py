@@ -25,6 +25,10 @@ def tolerance(dtypes: Iterable[torch.dtype]) -> float:
     return max((_TOLERANCE.get(d, 0.125) for d in real), default=_TOLERANCE[torch.float64])
 
 
+def has_halves(dtypes: Iterable[torch.dtype]) -> bool:
+    return any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+
+
 def _flat(tensor: Tensor) -> Tensor:
     tensor = tensor.detach().resolve_conj()
     tensor = tensor.dequantize() if tensor.is_quantized else tensor
@@ -172,9 +176,9 @@ class Gap:
             return False
         # An average says less if a few values make it up, as a trained model's outliers do.
         count = self.want.numel()
-        is_lumpy = count <= FEW or spread.rms * count**0.5 <= _LUMPS**0.5 * spread.largest
-        slack, one_step = 3 if is_lumpy else 2, inner / 2 * self._eagers.largest
-        at_worst = max(2 * slack * spread.largest, one_step)
+        is_lumpy = spread.rms * count**0.5 <= _LUMPS**0.5 * spread.largest
+        slack = _SLACK if count <= FEW else 3 if is_lumpy else 2
+        at_worst = max(2 * slack * spread.largest, inner / 2 * self._eagers.largest)
         return ours.rms <= slack * spread.rms and ours.largest <= at_worst
 
 

@@ -43,7 +43,7 @@ class Judge:
         self._rerun, self._scale, self._proven = rerun, scale, proven
         self._tf32 = [torch.float16] * uses_tf32  # which has the same 10 bits
         self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
-        self._has_halves = any(dtype.is_floating_point and dtype.itemsize < 4 for dtype in dtypes)
+        self._has_halves = closeness.has_halves(dtypes)
         self._can_fuse = can_fuse and self._has_halves
         self._runs: dict[Variation, Run] = {}
 

@@ -1,7 +1,8 @@
-"""An eager run in a wider type, which tells rounding from a fault."""
+"""Eager runs that tell rounding from a fault, and reach the tensors from outside too."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,7 +16,10 @@ _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 
 
 class Widened(TorchFunctionMode):
-    """Runs a program in the copier's wider type, on copies of the tensors that it finds outside."""
+    """Runs a program in the copier's wider type, on copies of the tensors that it finds outside.
+
+    If the variation is `fused`, autocast stays on, and narrows the operands of products again.
+    """
 
     def __init__(self, copier: Copier) -> None:
         super().__init__()
@@ -41,7 +45,22 @@ class Widened(TorchFunctionMode):
         args, kwargs = tree_map(self._wide, (args, kwargs or {}))
         if func in _CASTS and args[0].is_floating_point():
             return args[0]
-        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        if not self.copier.vary.fused and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             with torch._C._DisableAutocast():
                 return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+class Shaken(TorchFunctionMode):
+    """Runs a program on the copier's copies of these parameters: its inputs may be integers."""
+
+    def __init__(self, copier: Copier, parameters: Iterable[Tensor]) -> None:
+        super().__init__()
+        self._copies = {id(parameter): copier(parameter) for parameter in parameters}
+
+    def stand_in(self, value: Any) -> Any:
+        return self._copies.get(id(value), value)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map(self.stand_in, (args, kwargs or {}))
         return func(*args, **kwargs)

@@ -17,7 +17,7 @@ from .copies import PLAIN, Copier, Variation, copied
 from .dynamo_state import really_eager
 from .judge import Judge
 from .limits import release
-from .modes import Widened
+from .modes import Shaken, Widened
 from .observer import Observer, Watch
 from .report import Fault, brief
 from .runs import Run
@@ -86,19 +86,28 @@ class Program:
     def _outsiders(self, found: Any) -> dict[str, Tensor]:
         return {self._held.names.get(id(t), f"outside tensor {n}"): t for n, t in enumerate(found)}
 
+    def _scope(self, copier: Copier) -> Widened | Shaken | None:
+        if copier.vary.widen:
+            return Widened(copier)
+        if not (copier.vary.shake and closeness.has_halves(self.watch.dtypes)):
+            return None
+        parameters, written = (t for t, _ in self.watch.parameters.values()), self.watch.written
+        return Shaken(copier, (t for t in parameters if t.untyped_storage()._cdata not in written))
+
     def run(self, fn: Callable[..., Any], seed: int = 0, vary: Variation = PLAIN) -> Run:
         release(self.call)
-        copier, widen = Copier(vary), vary.widen
+        vary = vary._replace(widen=torch.float32) if vary.fused else vary
+        copier = Copier(vary)
         call = map_tensors(copier, self.call)
         with self._fresh(seed):
-            scope = Widened(copier)
-            with scope if widen else nullcontext():
+            scope = self._scope(copier)
+            with scope or nullcontext():
                 result = fn(*call[0], **call[1])
             inputs = dict(named_inputs(call))
             run = Run.of(inputs, result)
             parameters = self._outsiders(t for t, _ in self.watch.parameters.values())
             written = self._outsiders([*(t for t, *_ in self.watch.written.values()), *self._moved])
-            if widen:
+            if scope:
                 parameters = {name: scope.stand_in(t) for name, t in parameters.items()}
                 written = {name: scope.stand_in(t) for name, t in written.items()}
             ends = [t for t in run.outputs.values() if t.requires_grad]
@@ -126,7 +135,7 @@ class Program:
 
     def _judge(self) -> Judge:
         rerun, scale = functools.partial(self.eager, 0), closeness.scale_of(tensors(self.call))
-        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale, can_fuse=False)
+        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale)
 
     def differences(self, want: Run, got: Run, ignore: Any = ()) -> Iterator[Fault]:
         return self._judge().differences(want, got, ignore)

@@ -196,9 +196,8 @@ class Reference:
     def judge(self, proven: Proven | None = None, **how: Any) -> Judge:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         rerun = functools.partial(self.run, **how)
-        return Judge(
-            rerun, self._survey.dtypes, tf32, self._scale, proven, bool(self._survey.fused)
-        )
+        can_fuse = self._survey.fused is not None
+        return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven, can_fuse)
 
     def put_back(self, inputs: Sequence[Any]) -> None:
         """Undo the real call's writes to its inputs."""
