@@ -149,6 +149,11 @@ class Gap:
             return error.rms / size.rms, error.largest / size.largest
         return math.inf, math.inf
 
+    def is_near_miss(self) -> bool:
+        """Whether it is outside its dtype's tolerance, and yet small enough for any rounding."""
+        tol = tolerance([self.want.dtype])
+        return self.distance()[0] <= _WIDEST_SPREAD and not _is_near(self.got, self.want, tol)
+
     def _spread(self, sound: Tensor, widest: float, negligible: float) -> _Size | None:
         """How far another `sound` result is from eager's, if that tells anything.
 

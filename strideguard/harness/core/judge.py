@@ -68,13 +68,16 @@ class Judge:
         return False
 
     def _is_like_rounding(self, key: Key, gap: Gap, negligible: Negligible) -> bool:
-        if not (self._can_fuse and gap.want.is_floating_point()):
-            return False
-        fused = self._value(key, _FUSED)
-        if fused is None or not gap.is_like_rounding(fused, self.coarsest, negligible(key[0])):
-            return False
-        self._remember(key, gap)
-        return True
+        """A trained model's rounding has long tails, so a near miss gets more samples of it."""
+        for n in range(_SHAKES if self._can_fuse and gap.want.is_floating_point() else 0):
+            if (fused := self._value(key, _FUSED._replace(seed=n))) is None:
+                break
+            if gap.is_like_rounding(fused, self.coarsest, negligible(key[0])):
+                self._remember(key, gap)
+                return True
+            if not gap.is_near_miss():
+                break
+        return False
 
     def _is_as_before(self, key: Key, gap: Gap) -> bool:
         if not (self._proven and key in self._proven):

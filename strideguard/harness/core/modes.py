@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map
 
 from .copies import Copier
+from .nudges import PRODUCT, nudge
 
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 
@@ -40,12 +41,17 @@ class Widened(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.view and isinstance(args[-1], torch.dtype):
             raise TypeError("a view as another dtype means something else in a wider type")
-        if "autocast" in getattr(func, "__name__", ""):
+        if "autocast" in (name := getattr(func, "__name__", "")):
             return func(*args, **kwargs or {})
         args, kwargs = tree_map(self._wide, (args, kwargs or {}))
         if func in _CASTS and args[0].is_floating_point():
             return args[0]
-        if not self.copier.vary.fused and any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
+        if self.copier.vary.fused:
+            result = func(*args, **kwargs)
+            if PRODUCT.fullmatch(name):
+                nudge(self.copier.vary.seed, result, args, kwargs)
+            return result
+        if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             with torch._C._DisableAutocast():
                 return func(*args, **kwargs)
         return func(*args, **kwargs)

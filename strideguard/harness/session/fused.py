@@ -10,44 +10,21 @@ dtypes that it has in eager, so products keep their kernels and random ops their
 from __future__ import annotations
 
 import re
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ...patches._strides.layouts import is_strided
 from ..compiled.graphs import is_written, name_of, value_of
+from ..core.nudges import PRODUCT, is_half, nudge, storages
 from ..core.trees import tensors
 
-_PRODUCT = re.compile(
-    r"(Tensor\.)?(linear|(add|b|baddb)?mm|matmul|einsum|conv(_transpose)?\dd)|.*attention.*"
-)
 _ARITHMETIC = re.compile(
     r"(Tensor\.)?(add|sub|mul|(true)?div|neg|pow|square|r?sqrt|exp|log|sin|cos|tanh|erf|sigmoid"
     r"|(re|ge|si|e|leaky_re)lu|softplus|mish|hardswish|where|float|sum|mean|(log_)?softmax"
     r"|(layer|group|rms)_norm)"
 )
-_PERIOD = 4099  # a prime, so that it matches no row
-
-
-def _is_half(value: Any) -> bool:
-    return is_strided(value) and value.is_floating_point() and value.itemsize == 2
-
-
-def _storages(tree: Any) -> set[int]:
-    return {t.untyped_storage()._cdata for t in tensors(tree) if is_strided(t)}
-
-
-def _nudge(product: Any, *operands: Any) -> None:
-    """Move a few elements by one step, unseen by autograd, as a sum in another order does."""
-    for tensor in filter(_is_half, tensors(product)):
-        if _storages(tensor).isdisjoint(_storages(operands)):  # `einsum` can give a view
-            memory = tensor.new_empty(0).set_(tensor.untyped_storage())
-            step = 0.75 * torch.finfo(tensor.dtype).eps
-            memory[::_PERIOD].mul_(1 + step)
-            memory[_PERIOD // 2 :: _PERIOD].mul_(1 - step)
 
 
 def _dropout(
@@ -63,26 +40,26 @@ def _can_have_a_twin(node: Node) -> bool:
     value, operands = value_of(node), list(map(value_of, node.all_input_nodes))
     return (
         bool(node.target is F.dropout or _ARITHMETIC.fullmatch(name_of(node)))
-        and any(map(_is_half, operands))
+        and any(map(is_half, operands))
         and isinstance(value, Tensor)
-        and (_is_half(value) or value.dtype == torch.float32)
+        and (is_half(value) or value.dtype == torch.float32)
         and not is_written(value)
-        and _storages(value).isdisjoint(_storages(operands))
+        and storages(value).isdisjoint(storages(operands))
     )
 
 
-def fused(gm: GraphModule) -> GraphModule | None:
-    """None for a graph without a product in a half type."""
+def fused(gm: GraphModule, seed: int = 0) -> GraphModule | None:
+    """None for a graph without a product in a half type. `seed` is that of the nudges."""
     bodies = {
         name: body
         for name, child in gm.named_children()
-        if isinstance(child, GraphModule) and (body := fused(child))
+        if isinstance(child, GraphModule) and (body := fused(child, seed))
     }
     calls = [node for node in gm.graph.nodes if node.op.startswith("call")]
     products = {
         node
         for node in calls
-        if _PRODUCT.fullmatch(name_of(node)) and any(map(_is_half, tensors(value_of(node))))
+        if PRODUCT.fullmatch(name_of(node)) and any(map(is_half, tensors(value_of(node))))
     }
     if not (products or bodies):
         return None
@@ -91,7 +68,7 @@ def fused(gm: GraphModule) -> GraphModule | None:
     copies: dict[Node, Node] = {}
 
     def wide(node: Node) -> Node:
-        if node in twins or not _is_half(value_of(node)):
+        if node in twins or not is_half(value_of(node)):
             return twins.get(node) or copies[node]
         return graph.call_method("float", (copies[node],))
 
@@ -107,7 +84,7 @@ def fused(gm: GraphModule) -> GraphModule | None:
             if not arithmetic.issuperset(node.users):
                 copies[node] = graph.call_method("to", (twins[node], value_of(node).dtype))
         if node in products:
-            graph.call_function(_nudge, (copies[node], *copies[node].all_input_nodes))
+            graph.call_function(nudge, (seed, copies[node], *copies[node].all_input_nodes))
     copy = GraphModule(gm, graph)
     for name, body in bodies.items():
         setattr(copy, name, body)

@@ -151,7 +151,7 @@ class Reference:
         """With `seeds`, the gradients of these results, it gives those of the `wanted` inputs."""
         if any(t._version != version or closeness.overruns(t) for t, version in self._versions):
             raise Unchecked("a parameter or an input has changed since the call")
-        graph = (vary.fused and self._survey.fused) or self._survey.in_eager
+        graph = (vary.fused and self._survey.fused(vary.seed)) or self._survey.in_eager
         copier, widen = Copier(vary, self._lent), vary.widen
         self._need_room(self.inputs, copies=1, widen=widen)
         inputs = self._copied(self.inputs, copier)
@@ -196,7 +196,7 @@ class Reference:
     def judge(self, proven: Proven | None = None, **how: Any) -> Judge:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         rerun = functools.partial(self.run, **how)
-        can_fuse = self._survey.fused is not None
+        can_fuse = self._survey.fused(0) is not None
         return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven, can_fuse)
 
     def put_back(self, inputs: Sequence[Any]) -> None:

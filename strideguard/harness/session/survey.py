@@ -71,7 +71,8 @@ class Survey:
     def __init__(self, gm: GraphModule, backend: Backend) -> None:
         self.captured = captured = Captured.of(gm)  # before the backend rewrites it
         self.in_eager = unrolled(captured.gm)
-        self.fused = fused(self.in_eager)
+        self.fused = functools.cache(functools.partial(fused, self.in_eager))  # by the seed
+        self.fused(0)  # now, so that a check does not wait for it
         self.without_strides = _without_strides(captured.gm)
         graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
         calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
