@@ -61,6 +61,8 @@ def classifiers(device: str) -> Iterator[Workload]:
     config = transformers.ResNetConfig(**layers, problem_type="single_label_classification")
     resnet = transformers.ResNetForImageClassification(config)
     small = transformers.GPT2Config(n_layer=3, n_embd=384, n_head=6, use_cache=False)
+    sizes = {"hidden_size": 384, "num_attention_heads": 6, "intermediate_size": 1536}
+    bert = transformers.BertForMaskedLM(transformers.BertConfig(num_hidden_layers=3, **sizes))
     on_cpu = device == "cpu"  # a GPU gets batches that keep it busy
     tokens = torch.randint(50257, (2, 64) if on_cpu else (16, 512))
     images = torch.randn((8, 3, 128, 128) if on_cpu else (256, 3, 224, 224))
@@ -72,6 +74,7 @@ def classifiers(device: str) -> Iterator[Workload]:
             tokens,
             tokens.clone(),
         ),
+        ("BERT of 3 layers, with dropout", bert, tokens % 30522, tokens % 30522),
     ]:
         trained = tuple(model.to(device).train().parameters())
         yield Workload(

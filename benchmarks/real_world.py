@@ -9,13 +9,18 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 import strideguard
 from strideguard.activation.selection import DEFAULT
+from strideguard.harness.session import monitor
+from strideguard.harness.session.findings import Options
+from strideguard.harness.session.session import Session
 
+from .bfloat16 import fast_products
 from .models import models
 from .timing import build, seconds, table
 
@@ -37,6 +42,27 @@ def check_models() -> bool:
             rows.append((name, str(dtype), "compared", "no fault" if report.ok else "ALARM"))
     table(*rows)
     return quiet
+
+
+def trained_under_autocast(batches: int = 20) -> bool:
+    """A trained model's outliers make its rounding uneven, so one batch says little."""
+    import transformers
+
+    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    loss = torch.autocast("cpu", torch.bfloat16)(lambda x: model(x, labels=x, use_cache=False).loss)
+    step, alarms = torch.compile(loss), 0
+    session = Session(Options(compiled_calls=batches), raises=True)
+    with fast_products("cpu"), ExitStack() as stack:
+        stack.callback(monitor.start(session))
+        for _ in range(batches):
+            try:
+                step(torch.randint(5000, (2, 32))).backward()
+            except strideguard.LayoutError:
+                alarms += 1
+    skipped = session.findings.not_checked
+    print(f"distilgpt2, watched under autocast: {alarms} alarms in {batches} batches")
+    print(*(f"not checked: {text}" for text in skipped), sep="\n")
+    return not (alarms or skipped)
 
 
 def _cost_of_a_check(name: str, model: Any, args: Any) -> None:
@@ -70,7 +96,7 @@ def main() -> int:
     if only != "models" and importlib.util.find_spec("torchvision"):
         for op, args in vision_calls():
             print(strideguard.check_op(op, args, raise_exception=False), end="\n\n")
-    return int(only != "torchvision" and not check_models())
+    return int(only != "torchvision" and not all([check_models(), trained_under_autocast()]))
 
 
 if __name__ == "__main__":

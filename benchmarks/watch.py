@@ -23,14 +23,15 @@ from strideguard.harness.session.findings import Options
 from strideguard.harness.session.session import Session
 from strideguard.patches._infra.demo import ops
 
+from .bfloat16 import fast_products
 from .models import Workload, classifiers
 from .timing import build_of, seconds, table
 
 STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
-_SERIES = 3  # of a graph's first checked calls
+_SERIES = 5  # of a graph's first checked calls
 _CALLS = 120  # of the tiny op in one run: after these it is left alone
 _SETTLING = 10  # runs of them: the first few after a watch has started are a percent or two slower
-_EAGER = "eager calls of a tiny custom op"
+_EAGER, _AUTOCAST = "eager calls of a tiny custom op", ", bfloat16 autocast"
 
 
 @contextmanager
@@ -74,11 +75,6 @@ def _peak_bytes(run: Callable[[], Any]) -> int:
     return max(itertools.accumulate(size for _, size in changes))
 
 
-def _in_bfloat16(work: Workload, device: str) -> Workload:
-    fn = torch.autocast(device, torch.bfloat16)(work.fn)
-    return work._replace(name=f"{work.name}, bfloat16 autocast", fn=fn)
-
-
 def _forget_earlier_checks() -> None:
     """The next one then costs what a graph's first does, and can be timed without the compile."""
     for each in gc.get_objects():
@@ -115,8 +111,15 @@ def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
     peaks = " / ".join(f"{n / 2**20:.0f}" for n in (_peak_bytes(run), peak, _peak_bytes(eager)))
     for text in skipped:
         print(f"not checked: {text}", file=sys.stderr)
-    within = steady <= STEADY_LIMIT and check <= CHECK_LIMIT and not added and not skipped
+    within = steady <= STEADY_LIMIT and max(check, first) <= CHECK_LIMIT and not (added or skipped)
     return [work.name, f"{steady:.3f}", f"{check:.1f} / {first:.1f}", str(added), peaks], within
+
+
+def _row_in_bfloat16(work: Workload, device: str, budget: float) -> tuple[list[str], bool]:
+    with fast_products(device) as is_emulated:
+        name = f"{work.name}{_AUTOCAST}{' (emulated)' * is_emulated}"
+        fn = torch.autocast(device, torch.bfloat16)(work.fn)
+        return _row(work._replace(name=name, fn=fn), budget)
 
 
 def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
@@ -136,9 +139,10 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each ratio")
     parser.add_argument("-k", default="", metavar="TEXT", help="only programs named with this")
     options = parser.parse_args()
-    trained = list(classifiers(options.device))
-    works = trained + [_in_bfloat16(work, options.device) for work in trained[-1:]]
-    measures = {work.name: functools.partial(_row, work) for work in works}
+    measures: dict[str, Callable[[float], tuple[list[str], bool]]] = {}
+    for work in classifiers(options.device):
+        measures[work.name] = functools.partial(_row, work)
+        measures[work.name + _AUTOCAST] = functools.partial(_row_in_bfloat16, work, options.device)
     measures[_EAGER] = functools.partial(_eager_with_ops, options.device)
     rows = []
     for name in (name for name in measures if options.k in name):

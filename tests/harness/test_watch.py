@@ -192,9 +192,12 @@ def test_rounding_is_proved_once_and_a_later_fault_is_still_found(device, monkey
             fn(x, zero + 0.05)
 
 
-def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(device, capsys):
+@pytest.mark.parametrize("seed", [0, 1])
+def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(seed, device, capsys):
+    x = rand(device, 4, 6)
+    torch.manual_seed(seed)
     with strideguard.watch("raise"):
-        torch.compile(lambda x: x + torch.randn_like(x))(rand(device, 4, 6))
+        torch.compile(lambda x: x + torch.randn_like(x))(x)
     line = said(capsys).splitlines()[-1]
     assert "nothing was checked" in line and "a twin agrees" in line
 

@@ -11,6 +11,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ...patches._infra import lines
+from ...patches._infra.operators import is_custom_namespace
 from ...patches._strides.examples import is_unbacked
 from ..core.calls import Call
 from ..core.copies import copied
@@ -20,11 +21,20 @@ from .setting import Setting
 
 # A graph that is cut short still has to leave the modes that it has entered.
 _MODE_SWITCHES = ("_autocast", "_set_grad_enabled", "_inference_mode")
+_OWN_MODULES = ("torch", "_operator", "builtins", "math")
 _FIRST_PART = 24  # steps
 
 
 def value_of(node: Node) -> Any:
     return node.meta.get("example_value")
+
+
+def is_opaque(target: Any) -> bool:
+    """Whether it is code of the user's or of a library."""
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return is_custom_namespace(str(target).partition(".")[0])
+    module = getattr(target, "__module__", None) or "torch"
+    return not isinstance(target, str) and module.partition(".")[0] not in _OWN_MODULES
 
 
 def is_written(fake: Any) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 # Relative to the size of the values: about 1,000 rounding steps for float32, 2 for half types.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 _SLACK = 4  # times eager's own error
-_WIDEST_SPREAD = 0.2
+_WIDEST_SPREAD, _NEAR_MISS = 0.2, 0.5  # of the values
 _ANOTHER_PROGRAM = 100  # tolerances between two eager runs
 FEW, _LUMPS = 64, 16  # values
 _CPU_PIECE, _GPU_PIECE = 2**20, 2**25  # elements: to stay in the cache, or to be worth a launch
@@ -149,10 +149,19 @@ class Gap:
             return error.rms / size.rms, error.largest / size.largest
         return math.inf, math.inf
 
+    def is_of_a_widened_half(self, inner: float) -> bool:
+        """Whether eager's few values are all of the half type, and within its tolerance, `inner`.
+
+        They move by whole steps or not at all, so another run tells little.
+        """
+        want, half = self.want, torch.bfloat16 if inner > _TOLERANCE[torch.half] else torch.half
+        is_half = want.numel() <= FEW and torch.equal(want.to(half).to(want.dtype), want)
+        return is_half and max(self.distance()) <= tolerance([half])
+
     def is_near_miss(self) -> bool:
-        """Whether it is outside its dtype's tolerance, and yet small enough for any rounding."""
+        """Whether it is outside its dtype's tolerance, and yet has something of eager's values."""
         tol = tolerance([self.want.dtype])
-        return self.distance()[0] <= _WIDEST_SPREAD and not _is_near(self.got, self.want, tol)
+        return self.distance()[0] <= _NEAR_MISS and not _is_near(self.got, self.want, tol)
 
     def _spread(self, sound: Tensor, widest: float, negligible: float) -> _Size | None:
         """How far another `sound` result is from eager's, if that tells anything.

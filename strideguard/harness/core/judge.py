@@ -69,7 +69,11 @@ class Judge:
 
     def _is_like_rounding(self, key: Key, gap: Gap, negligible: Negligible) -> bool:
         """A trained model's rounding has long tails, so a near miss gets more samples of it."""
-        for n in range(_SHAKES if self._can_fuse and gap.want.is_floating_point() else 0):
+        if not (self._can_fuse and gap.want.is_floating_point()):
+            return False
+        if key[0] == "gradient" and gap.is_of_a_widened_half(self.coarsest):  # a classifier's bias
+            return True
+        for n in range(_SHAKES):
             if (fused := self._value(key, _FUSED._replace(seed=n))) is None:
                 break
             if gap.is_like_rounding(fused, self.coarsest, negligible(key[0])):

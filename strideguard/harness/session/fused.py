@@ -14,10 +14,11 @@ import re
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._ops import HigherOrderOperator
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ..compiled.graphs import is_written, name_of, value_of
-from ..core.nudges import PRODUCT, is_half, nudge, storages
+from ..compiled.graphs import is_opaque, is_written, name_of, value_of
+from ..core.nudges import PRODUCT, is_half, nudge
 from ..core.trees import tensors
 
 _ARITHMETIC = re.compile(
@@ -27,24 +28,34 @@ _ARITHMETIC = re.compile(
 )
 
 
-def _dropout(
-    half: torch.dtype, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
-) -> Tensor:
+def _dropout(half: torch.dtype, input: Tensor, p: float) -> Tensor:
     """The mask is drawn in the half type, since a GPU's depends on the dtype."""
-    kept = F.dropout(torch.ones_like(input, dtype=half), p, training).ne(0)
-    return (input * kept).div_(1 - p if p < 1 else 1)
+    return (input * F.dropout(torch.ones_like(input, dtype=half), p).ne(0)).div_(1 - p)
+
+
+def _share_dropped(node: Node) -> float:
+    """0 unless it is a dropout that makes a new tensor: an idle one returns its input."""
+    if node.target is not F.dropout or not node.args:
+        return 0
+    given = dict(zip(("p", "training", "inplace"), node.args[1:], strict=False)) | node.kwargs
+    p, draws = given.get("p", 0.5), given.get("training", True) is True
+    return p if draws and isinstance(p, float) and p < 1 and not given.get("inplace") else 0
+
+
+def _may_write(node: Node) -> bool:
+    """To any value at all: what the trace says of shared memory is the very thing in doubt."""
+    is_unseen = is_opaque(node.target) or isinstance(node.target, HigherOrderOperator)
+    return is_unseen or any(is_written(value_of(each)) for each in node.all_input_nodes)
 
 
 def _can_have_a_twin(node: Node) -> bool:
-    """A twin would not see a write to the value, and could not be a view."""
-    value, operands = value_of(node), list(map(value_of, node.all_input_nodes))
+    value = value_of(node)
     return (
-        bool(node.target is F.dropout or _ARITHMETIC.fullmatch(name_of(node)))
-        and any(map(is_half, operands))
+        bool(_share_dropped(node) or _ARITHMETIC.fullmatch(name_of(node)))
+        and any(is_half(value_of(each)) for each in node.all_input_nodes)
         and isinstance(value, Tensor)
         and (is_half(value) or value.dtype == torch.float32)
-        and not is_written(value)
-        and storages(value).isdisjoint(storages(operands))
+        and not _may_write(node)
     )
 
 
@@ -63,7 +74,7 @@ def fused(gm: GraphModule, seed: int = 0) -> GraphModule | None:
     }
     if not (products or bodies):
         return None
-    graph, arithmetic = Graph(), set(filter(_can_have_a_twin, calls))
+    graph = Graph()
     twins: dict[Node, Node] = {}
     copies: dict[Node, Node] = {}
 
@@ -73,18 +84,22 @@ def fused(gm: GraphModule, seed: int = 0) -> GraphModule | None:
         return graph.call_method("float", (copies[node],))
 
     for node in gm.graph.nodes:
-        if node not in arithmetic:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        else:
+        if node.op.startswith("call") and _can_have_a_twin(node):
             args, kwargs = map_arg((node.args, node.kwargs), wide)
-            if node.target is F.dropout:
-                twins[node] = graph.call_function(_dropout, (value_of(node).dtype, *args), kwargs)
+            if p := _share_dropped(node):
+                twins[node] = graph.call_function(_dropout, (value_of(node).dtype, args[0], p))
             else:
                 twins[node] = graph.create_node(node.op, node.target, args, kwargs)
-            if not arithmetic.issuperset(node.users):
-                copies[node] = graph.call_method("to", (twins[node], value_of(node).dtype))
+            copies[node] = graph.call_method("to", (twins[node], value_of(node).dtype))
+        else:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            if _may_write(node):
+                twins.clear()
         if node in products:
             graph.call_function(nudge, (seed, copies[node], *copies[node].all_input_nodes))
+    for node in graph.find_nodes(op="call_method"):
+        if node.target == "to" and not node.users:
+            graph.erase_node(node)
     copy = GraphModule(gm, graph)
     for name, body in bodies.items():
         setattr(copy, name, body)

@@ -164,7 +164,9 @@ class Reference:
             self._observed(player),
         ):
             for generator, before in zip(self._generators, self._states, strict=True):
-                generator.manual_seed(1) if reseed else generator.set_state(before)
+                generator.set_state(before)
+                if reseed:  # with any seed but the program's own
+                    generator.manual_seed(generator.initial_seed() ^ 1)
             with self.as_then(), Widened(copier) if widen else nullcontext(), _failing_in_eager():
                 result = graph(*inputs)
             run = self.shown_by(inputs, result)

@@ -13,27 +13,17 @@ from torch.utils._pytree import tree_leaves
 
 from ...activation import registry
 from ...patches._infra import lines
-from ...patches._infra.operators import is_custom_namespace
 from ...patches._strides.examples import example, has_unbacked
 from ...patches._strides.layouts import is_strided
-from ..compiled.graphs import Captured, is_written, name_of, source_of, value_of
+from ..compiled.graphs import Captured, is_opaque, is_written, name_of, source_of, value_of
 from ..compiled.setting import Setting
 from . import effects, ranks
 from .fused import fused
 from .unrolled import unrolled
 
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
-_OWN_MODULES = ("torch", "_operator", "builtins", "math")
 # These can write to an input without raising its version.
 _UNSEEN_WRITES = re.compile(r"triton_kernel|data_attr|\bset_$|setattr|resize")
-
-
-def _is_opaque(target: Any) -> bool:
-    """Whether it is code of the user's or of a library."""
-    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
-        return is_custom_namespace(str(target).partition(".")[0])
-    module = getattr(target, "__module__", None) or "torch"
-    return not isinstance(target, str) and module.partition(".")[0] not in _OWN_MODULES
 
 
 def _name(placeholder: Node) -> str:
@@ -82,7 +72,7 @@ class Survey:
         self.fakes = list(map(value_of, inputs))
         self.where = next(filter(None, map(source_of, captured.steps)), None) or lines.here()
         self.called = set(map(name_of, calls))
-        self.is_opaque = any(_is_opaque(node.target) for node in calls)
+        self.is_opaque = any(is_opaque(node.target) for node in calls)
         self.has_effects = any(effects.is_effectful(node.target) for node in calls)
         unseen = (
             self.is_opaque
