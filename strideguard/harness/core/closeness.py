@@ -192,7 +192,7 @@ class Gap:
         count = self.want.numel()
         is_lumpy = spread.rms * count**0.5 <= _LUMPS**0.5 * spread.largest
         slack = _SLACK if count <= FEW else 3 if is_lumpy else 2
-        at_worst = max(2 * slack * spread.largest, inner / 2 * self._eagers.largest)
+        at_worst = max(_SLACK * spread.largest, inner / 2 * self._eagers.largest)
         return ours.rms <= slack * spread.rms and ours.largest <= at_worst
 
 
