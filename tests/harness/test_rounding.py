@@ -104,6 +104,14 @@ def test_one_lucky_sample_of_the_rounding_raises_no_alarm(spreads, passes):
     assert passes == (not list(judge.differences(Run({key: want}), off_by(6))))
 
 
+@pytest.mark.parametrize(("factor", "passes"), [(1.008, True), (1.03, False)])
+def test_a_few_gradients_that_eager_rounded_to_a_half_have_its_tolerance(factor, passes):
+    key, bias = ("gradient", "bias"), torch.tensor([0.3, -0.3]).bfloat16().float()
+    want = Run({key: bias})
+    judge = Judge(lambda _: want, [torch.bfloat16], uses_tf32=False, scale=1)
+    assert passes == (not list(judge.differences(want, Run({key: bias * factor}))))
+
+
 def graph_of(fn, *args):
     graphs = []
     torch.compile(fn, backend=lambda gm, _: graphs.append(gm) or gm, fullgraph=True)(*args)
