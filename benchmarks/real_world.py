@@ -9,20 +9,16 @@ import argparse
 import importlib.util
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 import strideguard
 from strideguard.activation.selection import DEFAULT
-from strideguard.harness.session import monitor
-from strideguard.harness.session.findings import Options
-from strideguard.harness.session.session import Session
 
 from .bfloat16 import fast_products
 from .models import models
-from .timing import build, seconds, table
+from .timing import build, seconds, table, watching
 
 
 def check_models() -> bool:
@@ -51,9 +47,7 @@ def trained_under_autocast(batches: int = 20) -> bool:
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     loss = torch.autocast("cpu", torch.bfloat16)(lambda x: model(x, labels=x, use_cache=False).loss)
     step, alarms = torch.compile(loss), 0
-    session = Session(Options(compiled_calls=batches), raises=True)
-    with fast_products("cpu"), ExitStack() as stack:
-        stack.callback(monitor.start(session))
+    with fast_products("cpu"), watching(batches) as session:
         for _ in range(batches):
             try:
                 step(torch.randint(5000, (2, 32))).backward()

@@ -1,10 +1,11 @@
-"""Compiling under a choice of patches, and timing as ratios within one run."""
+"""Compiling under a choice of patches, watching, and timing as ratios within one run."""
 
 from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from strideguard.activation import registry
 from strideguard.harness.compiled.demos import generated_code
 from strideguard.harness.compiled.runners import Compiled
 from strideguard.harness.compiled.setting import Setting
+from strideguard.harness.session import monitor
+from strideguard.harness.session.findings import Options
+from strideguard.harness.session.session import Session
 
 from .models import Workload
 
@@ -24,6 +28,16 @@ class Build(NamedTuple):
     seconds: float
     cpu_seconds: float
     source: str
+
+
+@contextmanager
+def watching(calls: int = Options.compiled_calls) -> Iterator[Session]:
+    session = Session(Options(compiled_calls=calls), raises=True)
+    end = monitor.start(session)
+    try:
+        yield session
+    finally:
+        end()
 
 
 def seconds(run: Callable[[], Any]) -> float:

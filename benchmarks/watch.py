@@ -9,23 +9,21 @@ import itertools
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch._dynamo.utils import counters
 
 from strideguard.activation.selection import DEFAULT
-from strideguard.harness.session import monitor
 from strideguard.harness.session.call_check import History
 from strideguard.harness.session.findings import Options
-from strideguard.harness.session.session import Session
 from strideguard.patches._infra.demo import ops
 
 from .bfloat16 import fast_products
 from .models import Workload, classifiers
-from .timing import build_of, seconds, table
+from .timing import build_of, seconds, table, watching
 
 STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
 _SERIES = 5  # of a graph's first checked calls
@@ -34,21 +32,11 @@ _SETTLING = 10  # runs of them: the first few after a watch has started are a pe
 _EAGER, _AUTOCAST = "eager calls of a tiny custom op", ", bfloat16 autocast"
 
 
-@contextmanager
-def _watching(calls: int = Options.compiled_calls) -> Iterator[Session]:
-    session = Session(Options(compiled_calls=calls), raises=True)
-    end = monitor.start(session)
-    try:
-        yield session
-    finally:
-        end()
-
-
 def _steady(run: Callable[[], Any], budget: float, settling: int = 0) -> float:
     """Watched over unwatched: the median over rounds, in which they take turns at going first."""
 
     def timed(watched: bool) -> float:
-        with _watching() if watched else nullcontext():
+        with watching() if watched else nullcontext():
             for _ in range(settling):
                 run()
             return seconds(run)
@@ -93,7 +81,7 @@ def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
         session.options = Options(compiled_calls=sys.maxsize)
         return (checked - unchecked) / seconds(eager)
 
-    with _watching(calls=sys.maxsize) as session:
+    with watching(calls=sys.maxsize) as session:
         before = counters["stats"]["unique_graphs"]
         run = build_of(work, DEFAULT).run
         graphs = session.findings.counts["compiled_calls"]  # each has had its first call

@@ -14,6 +14,7 @@ from strideguard.harness.core.program import Program
 from strideguard.harness.core.runs import Run
 from strideguard.harness.session import inquiry, reference
 from strideguard.harness.session.fused import fused
+from strideguard.patches._infra.demo import rand
 from tests.harness import miscompiled
 
 slightly_wrong_backward = miscompiled.op("slightly_wrong_backward", miscompiled.double)
@@ -67,6 +68,18 @@ def test_a_sound_training_step_needs_no_run_in_a_wider_type(how, device, variati
         result.backward(torch.randn_like(result))
     assert "(1 with backward); none was skipped" in capsys.readouterr().err
     assert set(variations) > {PLAIN} and not any(vary.widen for vary in variations)
+
+
+def test_rounding_is_proved_once_and_a_later_fault_is_still_found(device, variations):
+    fn = torch.compile(
+        lambda x, c: (x.sin() * x + x).tanh().float() + c * miscompiled.gain(x.float())
+    )
+    x, zero = rand(device, 64, 64).bfloat16(), torch.zeros((), device=device)
+    with strideguard.watch("raise"):
+        fn(x, zero), fn(-x, zero)
+        assert [vary.widen for vary in variations] == [None, torch.float32, None]
+        with pytest.raises(LayoutError, match="values"):
+            fn(x, zero + 0.05)
 
 
 def test_a_gradient_that_is_a_tenth_off_is_found_under_autocast(device):

@@ -13,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 import strideguard
 from strideguard import LayoutError
 from strideguard.harness.core import limits
-from strideguard.harness.core.copies import PLAIN
 from strideguard.harness.core.errors import OutOfTime
 from strideguard.harness.session import draws, inquiry, novelty, reference
 from strideguard.patches._infra.demo import ops, rand
@@ -171,25 +170,6 @@ def test_a_small_fault_is_found_in_bfloat16(dropout, device, monkeypatch):
     with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"):  # noqa: SIM117
         with torch.autocast(device, torch.bfloat16):
             torch.compile(fn)(rand(device, 32, 16))
-
-
-def test_rounding_is_proved_once_and_a_later_fault_is_still_found(device, monkeypatch, no_blame):
-    widths, run = [], reference.Reference.run
-
-    def counted(self, vary=PLAIN, **how):
-        widths.append(vary.widen)
-        return run(self, vary, **how)
-
-    monkeypatch.setattr(reference.Reference, "run", counted)
-    fn = torch.compile(
-        lambda x, c: (x.sin() * x + x).tanh().float() + c * miscompiled.gain(x.float())
-    )
-    x, zero = rand(device, 64, 64).bfloat16(), torch.zeros((), device=device)
-    with strideguard.watch("raise"):
-        fn(x, zero), fn(-x, zero)
-        assert widths == [None, torch.float32, None]
-        with pytest.raises(LayoutError, match="values"):
-            fn(x, zero + 0.05)
 
 
 @pytest.mark.parametrize("seed", [0, 1])

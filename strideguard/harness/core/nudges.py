@@ -25,16 +25,16 @@ def is_half(value: Any) -> bool:
     return is_strided(value) and value.is_floating_point() and value.itemsize == 2
 
 
-def storages(tree: Any) -> set[int]:
+def _storages(tree: Any) -> set[int]:
     return {t.untyped_storage()._cdata for t in tensors(tree) if is_strided(t)}
 
 
 def nudge(seed: int, product: Any, *operands: Any) -> None:
     """In place, and unseen by autograd. Seed 0 moves the fewest."""
-    period = _DENSE if seed else _SPARSE
+    period, given = _DENSE if seed else _SPARSE, _storages(operands)
     for tensor in filter(is_half, tensors(product)):
-        if storages(tensor).isdisjoint(storages(operands)):  # `einsum` can give a view
-            memory = tensor.new_empty(0).set_(tensor.untyped_storage())
+        if (storage := tensor.untyped_storage())._cdata not in given:  # `einsum` can give a view
+            memory = tensor.new_empty(0).set_(storage)
             step = 0.75 * torch.finfo(tensor.dtype).eps
             memory[seed::period].mul_(1 + step)
             memory[seed + period // 2 :: period].mul_(1 - step)

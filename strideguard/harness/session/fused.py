@@ -79,9 +79,10 @@ def fused(gm: GraphModule, seed: int = 0) -> GraphModule | None:
     copies: dict[Node, Node] = {}
 
     def wide(node: Node) -> Node:
-        if node in twins or not is_half(value_of(node)):
-            return twins.get(node) or copies[node]
-        return graph.call_method("float", (copies[node],))
+        if node in twins:
+            return twins[node]
+        copy = copies[node]
+        return graph.call_method("float", (copy,)) if is_half(value_of(node)) else copy
 
     for node in gm.graph.nodes:
         if node.op.startswith("call") and _can_have_a_twin(node):
