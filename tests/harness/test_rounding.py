@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._inductor import lowering
 from torch.utils.checkpoint import checkpoint
 
 import strideguard
@@ -19,6 +20,10 @@ from tests.harness import miscompiled
 
 slightly_wrong_backward = miscompiled.op("slightly_wrong_backward", miscompiled.double)
 slightly_wrong_backward.register_autograd(lambda ctx, grad: miscompiled.slightly(grad))
+rounded_up = miscompiled.op("rounded_up", miscompiled.double)
+miscompiled.drop(rounded_up, lambda x: lowering.mul(x, 2 + 2**-21))
+tick = miscompiled.op("ticks", torch.clone)
+tick.register_effect(torch.library.EffectType.ORDERED)
 
 
 @pytest.fixture(autouse=True)
@@ -123,6 +128,75 @@ def test_a_few_gradients_that_eager_rounded_to_a_half_have_its_tolerance(factor,
     want = Run({key: bias})
     judge = Judge(lambda _: want, [torch.bfloat16], uses_tf32=False, scale=1)
     assert passes == (not list(judge.differences(want, Run({key: bias * factor}))))
+
+
+class Tipped(nn.Module):
+    """Compiled, the last bit of its gate falls the other way, which doubles the result."""
+
+    def __init__(self, then=lambda x: x):
+        super().__init__()
+        self.embedding, self.block, self.then = nn.Embedding(10, 96), Block(), then
+        self.gate = nn.Parameter(torch.tensor([0.25]))
+
+    def forward(self, tokens):
+        gate = rounded_up(self.gate.detach())
+        with torch.autocast(tokens.device.type, torch.bfloat16):
+            y = self.block(F.dropout(self.embedding(tokens), 0.1, self.training))
+        return self.then(y * (1 + ((gate > 0.5) & (gate < 0.500001))) + 0 * self.gate)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_rare_rounding_raises_no_alarm_and_the_job_goes_as_unwatched(dynamic, device, capsys):
+    model, tokens = Tipped().to(device), torch.arange(10, device=device).repeat(2, 2)
+
+    def step():
+        torch.manual_seed(3)
+        torch._dynamo.reset()
+        result = torch.compile(model, dynamic=dynamic)(tokens)
+        grads = torch.autograd.grad(result, [*model.parameters()], result.detach().sin())
+        return result, *grads, torch.rand(4, device=device)
+
+    with strideguard.watch("raise"):
+        watched = step()
+    assert "(1 with backward); none was skipped" in capsys.readouterr().err
+    assert watched[0].std() > 1.9 * model(tokens).std()
+    torch.testing.assert_close(watched, step(), atol=0, rtol=0)
+
+
+def test_a_rare_rounding_passes_a_check(device):
+    model, tokens = Tipped().to(device).eval(), torch.arange(10, device=device)
+    before = [(p.data_ptr(), p.clone()) for p in model.parameters()]
+    assert strideguard.check(model, (tokens,), layouts="given").ok
+    for parameter, (address, values) in zip(model.parameters(), before, strict=True):
+        assert parameter.data_ptr() == address and torch.equal(parameter, values)
+
+
+def test_a_rare_rounding_hides_no_fault(device):
+    model = Tipped(miscompiled.slightly).to(device).eval()
+    tokens = torch.arange(10, device=device)
+    with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"):
+        torch.compile(model)(tokens)
+
+
+@pytest.mark.parametrize("has_effects", [False, True])
+def test_a_fault_that_does_not_come_again_is_no_rare_rounding(has_effects, device):
+    block, x, calls = Block().to(device), torch.randn(4, 16, 96, device=device), []
+
+    def wrong_at_first(gm, _):
+        def run(*args):
+            calls.append(args)
+            return [result * (1.5 if len(calls) == 1 else 1) for result in gm(*args)]
+
+        return run
+
+    @torch.compile(backend=wrong_at_first)
+    def fn(x):
+        with torch.autocast(device, torch.bfloat16):
+            return block(tick(x) if has_effects else x)
+
+    with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"), torch.no_grad():
+        fn(x)
+    assert (len(calls) == 1) == has_effects
 
 
 def graph_of(fn, *args):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import time
 from collections.abc import Callable, Collection
@@ -12,11 +13,13 @@ from typing import Any
 import torch
 
 from ..core.calls import Call
+from ..core.copies import PLAIN, Variation
 from ..core.dropout import without_dropout
 from ..core.errors import OutOfTime, Unchecked
 from ..core.limits import is_out_of_memory
 from ..core.program import Program, compare_runs
 from ..core.report import Fault, brief
+from ..core.runs import Run
 from .runners import Backend, Compiled, Exported
 from .setting import Setting
 
@@ -87,16 +90,15 @@ def _trial(
             if setting.export:  # the package has its own copy of the module's state
                 skip |= {k for k in want.values if k[0] == "mutation" and "args[" not in k[1]}
                 skip.add("aliasing")
+            run = functools.partial(_run, program, compiled)
             try:
-                # With these, Inductor draws eager's random numbers.
-                random = {"fallback_random": True} if program.watch.is_random else {}
-                with torch._inductor.config.patch(random):
-                    got = program.run(compiled)
+                got = run()
             except Exception as error:
                 _excuse(error)
                 outcome.differences, outcome.error = [Fault("crash", brief(error))], error
                 break
-            outcome.differences, random_names = compare_runs(program, want, got, skip)
+            retry = None if setting.has_cuda_graphs else run  # a replay would overwrite `got`
+            outcome.differences, random_names = compare_runs(program, want, got, skip, retry)
             outcome.notes += [f"{name}, which is random" for name in random_names]
             outcome.left_to_chance |= bool(random_names)
             by_chance |= bool(random_names) and program.watch.is_random
@@ -106,6 +108,12 @@ def _trial(
         if compiled.graphs > outcome.calls_made:
             outcome.notes.append("the code between graph breaks, which runs eagerly")
     return outcome, by_chance
+
+
+def _run(program: Program, compiled: Callable[..., Any], vary: Variation = PLAIN) -> Run:
+    """With `fallback_random`, Inductor draws eager's random numbers."""
+    with torch._inductor.config.patch({"fallback_random": True} if program.watch.is_random else {}):
+        return program.run(compiled, vary=vary)
 
 
 def _excuse(error: BaseException) -> None:

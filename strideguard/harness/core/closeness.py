@@ -149,6 +149,14 @@ class Gap:
             return error.rms / size.rms, error.largest / size.largest
         return math.inf, math.inf
 
+    def is_finite(self) -> bool:
+        return self.want.is_floating_point() and math.isfinite(self._error.rms)
+
+    def is_repeated_by(self, again: Tensor) -> bool:
+        """Whether another result lies by ours, and far from eager's."""
+        sizes = zip(Gap(again, self.got)._error, self._error, strict=True)
+        return all(_SLACK * moved <= ours for moved, ours in sizes)
+
     def is_of_a_widened_half(self, inner: float) -> bool:
         """Whether eager's few values are all of the half type, and within its tolerance, `inner`.
 

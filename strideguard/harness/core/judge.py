@@ -15,6 +15,7 @@ from .copies import Variation
 from .errors import Unchecked
 from .limits import is_out_of_memory
 from .report import Fault, Layout, brief
+from .retrial import Rerun, rare_roundings
 from .runs import Key, Run
 
 Proven = dict[Key, tuple[float, float]]  # the distances that another run has shown to be rounding
@@ -29,23 +30,27 @@ class Judge:
 
     def __init__(
         self,
-        rerun: Callable[[Variation], Run],
+        rerun: Rerun,
         dtypes: Collection[torch.dtype],
         uses_tf32: bool,
         scale: float,
         proven: Proven | None = None,
         can_fuse: bool = True,
+        retry: Rerun | None = None,
     ) -> None:
         """`dtypes` are all that the program computes in, and `scale` is the size of its inputs.
 
         `proven` is shared by the judges of one graph's calls. `can_fuse` is said of `rerun`.
+        `retry` runs the code that is judged, if that may run again.
         """
         self._rerun, self._scale, self._proven = rerun, scale, proven
         self._tf32 = [torch.float16] * uses_tf32  # which has the same 10 bits
         self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
+        self._shake = self.coarsest / 4
         self._has_halves = closeness.has_halves(dtypes)
         self._can_fuse = can_fuse and self._has_halves
         self._runs: dict[Variation, Run] = {}
+        self._retry = retry if self._can_fuse else None
 
     def _value(self, key: Key, vary: Variation) -> Tensor | None:
         if vary not in self._runs:
@@ -61,7 +66,7 @@ class Judge:
     def _within_spread(self, key: Key, gap: Gap, shakes: int, negligible: float = 0) -> bool:
         """Whether eager itself moves about as far, for inputs that differ within the tolerance."""
         for n in range(shakes if gap.want.is_floating_point() else 0):
-            size = self.coarsest / 4 * (1 if self._has_halves else 2 ** (n // 2))
+            size = self._shake * (1 if self._has_halves else 2 ** (n // 2))
             shaken = self._value(key, Variation(shake=size, seed=n))
             if shaken is not None and gap.is_within_spread(shaken, negligible):
                 return True
@@ -95,10 +100,8 @@ class Judge:
         if max(distance := gap.distance()) <= self.coarsest:
             self._proven[key] = distance
 
-    def _difference(
-        self, key: Key, got: Tensor, want: Tensor, negligible: Negligible
-    ) -> str | None:
-        gap = Gap(got, want)
+    def _difference(self, key: Key, gap: Gap, negligible: Negligible) -> str | None:
+        got, want = gap.got, gap.want
         is_like_rounding = functools.cache(lambda: self._is_like_rounding(key, gap, negligible))
         # Once that run has been made, it settles most values, and in fewer passes over them.
         if self._is_as_before(key, gap) or (_FUSED in self._runs and is_like_rounding()):
@@ -143,14 +146,20 @@ class Judge:
             kin = (t for (other, _), t in want.values.items() if other == kind == "gradient")
             return self.coarsest * closeness.scale_of(kin)
 
+        difference = functools.partial(self._difference, negligible=negligible)
+        gaps, faults = {}, {}
         for key, expected in want.values.items():
             kind, name = key
             if kind in ignore or key in ignore:
                 continue
             if key not in got.values:
-                yield Fault(kind, f"{name} is missing")
-            elif how := self._difference(key, got.values[key], expected, negligible):
-                yield Fault(kind, f"{name} {how}", argument=name)
+                faults[key] = Fault(kind, f"{name} is missing")
+            elif how := difference(key, gap := Gap(got.values[key], expected)):
+                gaps[key], faults[key] = gap, Fault(kind, f"{name} {how}", argument=name)
+        if self._retry:
+            for key in rare_roundings(gaps, self._retry, self._rerun, self._shake, difference):
+                del faults[key]
+        yield from faults.values()
         for name, value in want.plain.items():
             if name not in got.plain:
                 yield Fault("values", f"{name} is missing")

@@ -17,12 +17,13 @@ from .copies import PLAIN, Copier, Variation, copied
 from .dynamo_state import really_eager
 from .judge import Judge
 from .limits import release
-from .modes import Shaken, Widened
 from .observer import Observer, Watch
 from .report import Fault, brief
+from .retrial import Rerun
 from .runs import Run
 from .schema import memory_of
 from .trees import map_tensors, tensors
+from .widened import Widened
 
 
 def seeds_for(outputs: list[Tensor]) -> list[Tensor]:
@@ -86,21 +87,27 @@ class Program:
     def _outsiders(self, found: Any) -> dict[str, Tensor]:
         return {self._held.names.get(id(t), f"outside tensor {n}"): t for n, t in enumerate(found)}
 
-    def _scope(self, copier: Copier) -> Widened | Shaken | None:
-        if copier.vary.widen:
-            return Widened(copier)
-        if not (copier.vary.shake and closeness.has_halves(self.watch.dtypes)):
-            return None
-        parameters, written = (t for t, _ in self.watch.parameters.values()), self.watch.written
-        return Shaken(copier, (t for t in parameters if t.untyped_storage()._cdata not in written))
+    @contextmanager
+    def _parameters_shaken(self, copier: Copier) -> Iterator[None]:
+        """A model's inputs may be integers. Its parameters get other memory for the block."""
+        places = state.Places()
+        try:
+            if copier.vary.shake and closeness.has_halves(self.watch.dtypes):
+                for parameter, _ in self.watch.parameters.values():
+                    if parameter.untyped_storage()._cdata not in self.watch.written:
+                        places.note(parameter)
+                        parameter.data = copier(parameter).data
+            yield
+        finally:
+            places.restore()
 
     def run(self, fn: Callable[..., Any], seed: int = 0, vary: Variation = PLAIN) -> Run:
         release(self.call)
         vary = vary._replace(widen=torch.float32) if vary.fused else vary
         copier = Copier(vary)
         call = map_tensors(copier, self.call)
-        with self._fresh(seed):
-            scope = self._scope(copier)
+        with self._fresh(seed), self._parameters_shaken(copier):
+            scope = Widened(copier) if vary.widen else None
             with scope or nullcontext():
                 result = fn(*call[0], **call[1])
             inputs = dict(named_inputs(call))
@@ -133,12 +140,15 @@ class Program:
         with really_eager():
             return self.run(self.fn, seed, vary)
 
-    def _judge(self) -> Judge:
+    def _judge(self, retry: Rerun | None = None) -> Judge:
         rerun, scale = functools.partial(self.eager, 0), closeness.scale_of(tensors(self.call))
-        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale)
+        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale, retry=retry)
 
-    def differences(self, want: Run, got: Run, ignore: Any = ()) -> Iterator[Fault]:
-        return self._judge().differences(want, got, ignore)
+    def differences(
+        self, want: Run, got: Run, ignore: Any = (), retry: Rerun | None = None
+    ) -> Iterator[Fault]:
+        """`retry` makes another run of the code that gave `got`."""
+        return self._judge(retry).differences(want, got, ignore)
 
     def varies(self, want: Run) -> set[tuple[str, str]]:
         """What changes with the seed, or from run to run."""
@@ -146,10 +156,10 @@ class Program:
 
 
 def compare_runs(
-    program: Program, want: Run, got: Run, ignore: set[Any]
+    program: Program, want: Run, got: Run, ignore: set[Any], retry: Rerun | None = None
 ) -> tuple[list[Fault], list[str]]:
     """The differences that count, and the names of a few values that differ by chance."""
-    differences = list(program.differences(want, got, ignore))
+    differences = list(program.differences(want, got, ignore, retry))
     varying = program.varies(want) if differences else set()
     sure = [fault for fault in differences if (fault.kind, fault.argument) not in varying]
     return sure, [str(fault.argument) for fault in differences if fault not in sure][:3]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,10 +38,15 @@ class History:
 
 class CallCheck:
     def __init__(
-        self, session: Session, survey: Survey, history: History, inputs: Sequence[Any]
+        self,
+        session: Session,
+        survey: Survey,
+        history: History,
+        inputs: Sequence[Any],
+        compiled: Callable[..., Any],
     ) -> None:
         self.session, self.survey, self.history = session, survey, history
-        self.reference = Reference(survey, inputs)
+        self.reference = Reference(survey, inputs, compiled)
         self._tap: Tap | None = Tap(self._named(inputs)) if torch.is_grad_enabled() else None
         self._draws: dict[bool | None, Draws] = {}  # by the guess
         self._is_random = self._had_backward = False

@@ -74,6 +74,17 @@ class _Graph:
         self.novelty = Novelty(moving, [n for n, fake in plain if fake._has_symbolic_sizes_strides])
         self.novelty.is_new(args, self._note)
 
+    def _with_sizes_of(self, args: tuple[Any, ...]) -> Callable[..., Any]:
+        """The compiled code, as a function of the inputs that the survey's graph takes."""
+        positions = self.survey.captured.positions
+        sizes = {n: args[n] for n in set(range(len(args))).difference(positions)}
+
+        def call(*inputs: Any) -> Any:
+            given = sizes | dict(zip(positions, inputs, strict=True))
+            return self.compiled(*(given[n] for n in sorted(given)))
+
+        return call
+
     def _prepared(self, session: Session, args: tuple[Any, ...]) -> CallCheck:
         self.calls += 1
         if self.calls == 1:
@@ -88,10 +99,10 @@ class _Graph:
             raise Unchecked("a CUDA graph hides the results of the ops that may not run twice")
         with aside():
             inputs = [args[position] for position in self.survey.captured.positions]
-            return CallCheck(session, self.survey, self.history, inputs)
+            return CallCheck(session, self.survey, self.history, inputs, self._with_sizes_of(args))
 
     def checked_call(self, session: Session, args: tuple[Any, ...]) -> Any:
-        """Compiled code runs once, on the program's own tensors, as it would unwatched."""
+        """Compiled code runs once on the program's own tensors, as it would unwatched."""
         check, subject = None, self.history.subject
         with session.guarding(subject):
             check = None if is_checking() else self._prepared(session, args)

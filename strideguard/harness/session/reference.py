@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -18,12 +18,12 @@ from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
 from ..core.gpu import may_use_tf32
 from ..core.judge import Judge, Proven
-from ..core.modes import Widened
 from ..core.observer import Observer
 from ..core.report import brief
 from ..core.runs import Run
 from ..core.schema import memory_of
 from ..core.trees import tensors
+from ..core.widened import Widened
 from . import effects
 from .draws import Draws
 from .survey import Survey
@@ -59,11 +59,11 @@ def _refuse_unusual(name: str, value: Any) -> None:
 
 
 class Reference:
-    def __init__(self, survey: Survey, inputs: Sequence[Any]) -> None:
-        """It is made before the real call, whose `inputs` these are."""
+    def __init__(self, survey: Survey, inputs: Sequence[Any], compiled: Callable[..., Any]) -> None:
+        """It is made before the real call of `compiled`, whose `inputs` these are."""
         for name, value in zip(survey.names, inputs, strict=True):
             _refuse_unusual(name, value)
-        self._survey = survey
+        self._survey, self._compiled = survey, compiled
         self.draws: Draws | None = None
         self.tape = effects.Tape() if survey.needs_tape else None
         self._grad = torch.is_grad_enabled()
@@ -147,11 +147,13 @@ class Reference:
         wanted: Collection[str] = (),
         reseed: bool = False,
         taped: bool = True,
+        compiled: bool = False,
     ) -> Run:
         """With `seeds`, the gradients of these results, it gives those of the `wanted` inputs."""
         if any(t._version != version or closeness.overruns(t) for t, version in self._versions):
             raise Unchecked("a parameter or an input has changed since the call")
-        graph = (vary.fused and self._survey.fused(vary.seed)) or self._survey.in_eager
+        in_eager = (vary.fused and self._survey.fused(vary.seed)) or self._survey.in_eager
+        graph = self._compiled if compiled else in_eager
         copier, widen = Copier(vary, self._lent), vary.widen
         self._need_room(self.inputs, copies=1, widen=widen)
         inputs = self._copied(self.inputs, copier)
@@ -161,7 +163,7 @@ class Reference:
         with (
             state.generators_kept(self._generators),
             effects.switched(player),
-            self._observed(player),
+            nullcontext() if compiled else self._observed(player),
         ):
             for generator, before in zip(self._generators, self._states, strict=True):
                 generator.set_state(before)
@@ -199,7 +201,10 @@ class Reference:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         rerun = functools.partial(self.run, **how)
         can_fuse = self._survey.fused(0) is not None
-        return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven, can_fuse)
+        # Its collectives may not run twice, and a CUDA graph would overwrite the job's results.
+        runs_once = self.tape or self._survey.has_cuda_graphs
+        retry = None if runs_once else functools.partial(rerun, compiled=True)
+        return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven, can_fuse, retry)
 
     def put_back(self, inputs: Sequence[Any]) -> None:
         """Undo the real call's writes to its inputs."""

@@ -1,8 +1,7 @@
-"""Eager runs that tell rounding from a fault, and reach the tensors from outside too."""
+"""An eager run in a wider type, which reaches the tensors from outside too."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -54,19 +53,4 @@ class Widened(TorchFunctionMode):
         if any(map(torch.is_autocast_enabled, ("cpu", "cuda"))):
             with torch._C._DisableAutocast():
                 return func(*args, **kwargs)
-        return func(*args, **kwargs)
-
-
-class Shaken(TorchFunctionMode):
-    """Runs a program on the copier's copies of these parameters: its inputs may be integers."""
-
-    def __init__(self, copier: Copier, parameters: Iterable[Tensor]) -> None:
-        super().__init__()
-        self._copies = {id(parameter): copier(parameter) for parameter in parameters}
-
-    def stand_in(self, value: Any) -> Any:
-        return self._copies.get(id(value), value)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(self.stand_in, (args, kwargs or {}))
         return func(*args, **kwargs)
