@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ from .setting import Setting
 # A graph that is cut short still has to leave the modes that it has entered.
 _MODE_SWITCHES = ("_autocast", "_set_grad_enabled", "_inference_mode")
 _OWN_MODULES = ("torch", "_operator", "builtins", "math")
+_UNSEEN_WRITES = re.compile(r"triton_kernel|data_attr|\bset_$|setattr|resize")
 _FIRST_PART = 24  # steps
 
 
@@ -40,6 +42,12 @@ def is_opaque(target: Any) -> bool:
 def is_written(fake: Any) -> bool:
     """Whether the traced program may have updated this value, or a view of it, in place."""
     return isinstance(fake, torch.Tensor) and (fake.is_inference() or fake._version > 0)
+
+
+def may_write_unseen(node: Node) -> bool:
+    """Whether this call can write to a tensor without raising its version."""
+    is_data = node.target is getattr and node.args[1] == "data"
+    return is_data or is_opaque(node.target) or bool(_UNSEEN_WRITES.search(name_of(node)))
 
 
 def name_of(node: Node) -> str:

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from ..compiled.graphs import is_opaque, is_written, name_of, value_of
+from ..compiled.graphs import is_written, may_write_unseen, name_of, value_of
 from ..core.nudges import PRODUCT, is_half, nudge
 from ..core.trees import tensors
 
@@ -44,7 +44,7 @@ def _share_dropped(node: Node) -> float:
 
 def _may_write(node: Node) -> bool:
     """To any value at all: what the trace says of shared memory is the very thing in doubt."""
-    is_unseen = is_opaque(node.target) or isinstance(node.target, HigherOrderOperator)
+    is_unseen = may_write_unseen(node) or isinstance(node.target, HigherOrderOperator)
     return is_unseen or any(is_written(value_of(each)) for each in node.all_input_nodes)
 
 

@@ -15,15 +15,21 @@ from ...activation import registry
 from ...patches._infra import lines
 from ...patches._strides.examples import example, has_unbacked
 from ...patches._strides.layouts import is_strided
-from ..compiled.graphs import Captured, is_opaque, is_written, name_of, source_of, value_of
+from ..compiled.graphs import (
+    Captured,
+    is_opaque,
+    is_written,
+    may_write_unseen,
+    name_of,
+    source_of,
+    value_of,
+)
 from ..compiled.setting import Setting
 from . import effects, ranks
 from .fused import fused
 from .unrolled import unrolled
 
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
-# These can write to an input without raising its version.
-_UNSEEN_WRITES = re.compile(r"triton_kernel|data_attr|\bset_$|setattr|resize")
 
 
 def _name(placeholder: Node) -> str:
@@ -74,11 +80,7 @@ class Survey:
         self.called = set(map(name_of, calls))
         self.is_opaque = any(is_opaque(node.target) for node in calls)
         self.has_effects = any(effects.is_effectful(node.target) for node in calls)
-        unseen = (
-            self.is_opaque
-            or any(map(_UNSEEN_WRITES.search, self.called))
-            or any(node.target is getattr and node.args[1] == "data" for node in calls)
-        )
+        unseen = any(map(may_write_unseen, calls))
         self.may_write = [unseen or is_written(fake) for fake in self.fakes]
         self.obstacle = _obstacle(gm, calls)
         values = [
