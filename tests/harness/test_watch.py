@@ -210,10 +210,19 @@ def test_the_numbers_drawn_for_triton_are_tritons():
         torch.manual_seed(3)
         got = torch.compile(lambda x: F.dropout(x, 0.5))(x)
     torch.manual_seed(3)
-    want, _ = draws.Draws(True, False).draw(
-        torch.ops.aten.native_dropout.default, (x, 0.5, True), {}
-    )
+    want, _ = draws.Draws(True).draw(torch.ops.aten.native_dropout.default, (x, 0.5, True), {})
     assert torch.equal(got, want) and 100 < got.count_nonzero() < 250
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_mask_of_a_half_type_is_repeated_to_the_last_element(dtype, device):
+    x = torch.ones(1000, 500, dtype=dtype, device=device)
+    torch.manual_seed(3)
+    got = torch.compile(lambda x: F.dropout(x, 0.1))(x)
+    torch.manual_seed(3)
+    _, kept = draws.Draws(False).draw(torch.ops.aten.native_dropout.default, (x, 0.1, True), {})
+    assert torch.equal(got != 0, kept)
 
 
 def _overlapping(device):

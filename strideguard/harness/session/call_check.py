@@ -28,9 +28,9 @@ class History:
     """What a graph's earlier calls have shown."""
 
     subject: str
-    # How compiled code may have drawn its random numbers, the likeliest way first: as `Draws` does
-    # with or without rounding, or, for None, by ATen's kernels.
-    guesses: list[bool | None]
+    # Whether compiled code draws random numbers as `Draws` does, or by ATen's kernels. The likelier
+    # answer comes first.
+    guesses: list[bool]
     faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
     proven: Proven = dataclasses.field(default_factory=dict)
     twin: list[Fault] | str | None = None  # its differences, or why there is none
@@ -48,7 +48,7 @@ class CallCheck:
         self.session, self.survey, self.history = session, survey, history
         self.reference = Reference(survey, inputs, compiled)
         self._tap: Tap | None = Tap(self._named(inputs)) if torch.is_grad_enabled() else None
-        self._draws: dict[bool | None, Draws] = {}  # by the guess
+        self._draws = Draws(survey.by_triton)
         self._is_random = self._had_backward = False
 
     def _named(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
@@ -128,9 +128,7 @@ class CallCheck:
         """The differences under the guess that leaves none, or else under the likeliest."""
         guesses, failed = self.history.guesses, None
         for guess in guesses[: 1 if self.history.twin is not None else None]:
-            if guess is not None and guess not in self._draws:
-                self._draws[guess] = Draws(self.survey.by_triton, guess)
-            self.reference.draws = draws = self._draws.get(guess)
+            self.reference.draws = draws = self._draws if guess else None
             faults, want = self._differences(got, **how)
             if not faults:
                 guesses.sort(key=lambda each: each is not guess)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...patches import torch_version
 from ...patches._infra.operators import named_arguments
 from ...patches._strides.layouts import order_of
 from ..core import state
@@ -20,6 +21,7 @@ aten = torch.ops.aten
 _WORD = 2**32 - 1
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _MOST_SEEDS = 4096
+_ROUNDS_SCALARS = 2, 12  # from then on, Inductor compares with a scalar in the tensor's dtype
 
 
 def _philox(counters: Tensor, key: tuple[int, int]) -> Tensor:
@@ -52,9 +54,9 @@ def uniform(seed: int, length: int, device: torch.device, by_triton: bool) -> Te
 class Draws:
     """Those of one call. `rewind` comes before each eager run of it."""
 
-    def __init__(self, by_triton: bool, rounds: bool) -> None:
-        """`by_triton` on a CPU too. With `rounds`, a probability has the tensor's precision."""
-        self._by_triton, self._rounds = by_triton, rounds
+    def __init__(self, by_triton: bool) -> None:
+        """`by_triton` on a CPU too."""
+        self._by_triton = by_triton
         self._masks: dict[tuple[torch.device, int], Tensor] = {}
         self.rewind()
 
@@ -80,8 +82,9 @@ class Draws:
     def _kept(self, tensor: Tensor, p: float) -> Tensor:
         key = tensor.device, self._next_seed(tensor.device)
         if key not in self._masks:
-            limit = float(torch.tensor(p, dtype=tensor.dtype, device="cpu")) if self._rounds else p
-            self._masks[key] = self._like(tensor, key[1]) > limit
+            if torch_version() >= _ROUNDS_SCALARS:
+                p = float(torch.tensor(p, dtype=tensor.dtype, device="cpu"))
+            self._masks[key] = self._like(tensor, key[1]) > p
         return self._masks[key]
 
     def draw(self, op: Any, args: Any, kwargs: Any) -> Any:

@@ -46,8 +46,8 @@ def _stays(tensor: Tensor) -> bool:
 class _Graph:
     def __init__(self, survey: Survey, compiled: Callable[..., Any]) -> None:
         self.survey, self.compiled = survey, compiled
-        guesses = [None] if survey.draws_as_eager else [True, False, None]
-        self.history = History(f"the graph at {survey.where}", [*guesses])
+        guesses = [False] if survey.draws_as_eager else [True, False]
+        self.history = History(f"the graph at {survey.where}", guesses)
         self.calls = 0
         self.novelty = Novelty([], [])
 
