@@ -68,4 +68,4 @@ compare: $(VENV)/.ready
 	$(BIN)/python -m benchmarks.compare
 
 real-world: $(VENV)/.models
-	$(BIN)/python -m benchmarks.real_world
+	$(BIN)/python -m benchmarks.real_world; status=$$?; $(BIN)/python -m benchmarks.trained && exit $$status

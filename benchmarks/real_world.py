@@ -16,9 +16,8 @@ import torch
 import strideguard
 from strideguard.activation.selection import DEFAULT
 
-from .bfloat16 import fast_products
 from .models import models
-from .timing import build, seconds, table, watching
+from .timing import build, seconds, table
 
 
 def check_models() -> bool:
@@ -38,25 +37,6 @@ def check_models() -> bool:
             rows.append((name, str(dtype), "compared", "no fault" if report.ok else "ALARM"))
     table(*rows)
     return quiet
-
-
-def trained_under_autocast(batches: int = 20) -> bool:
-    """A trained model's outliers make its rounding uneven, so one batch says little."""
-    import transformers
-
-    model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
-    loss = torch.autocast("cpu", torch.bfloat16)(lambda x: model(x, labels=x, use_cache=False).loss)
-    step, alarms = torch.compile(loss), 0
-    with fast_products("cpu"), watching(batches) as session:
-        for _ in range(batches):
-            try:
-                step(torch.randint(5000, (2, 32))).backward()
-            except strideguard.LayoutError:
-                alarms += 1
-    skipped = session.findings.not_checked
-    print(f"distilgpt2, watched under autocast: {alarms} alarms in {batches} batches")
-    print(*(f"not checked: {text}" for text in skipped), sep="\n")
-    return not (alarms or skipped)
 
 
 def _cost_of_a_check(name: str, model: Any, args: Any) -> None:
@@ -90,7 +70,7 @@ def main() -> int:
     if only != "models" and importlib.util.find_spec("torchvision"):
         for op, args in vision_calls():
             print(strideguard.check_op(op, args, raise_exception=False), end="\n\n")
-    return int(only != "torchvision" and not all([check_models(), trained_under_autocast()]))
+    return int(only != "torchvision" and not check_models())
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ from torch._dynamo.utils import counters
 from strideguard.activation.selection import DEFAULT
 from strideguard.harness.session.call_check import History
 from strideguard.harness.session.findings import Options
+from strideguard.harness.session.session import Session
 from strideguard.patches._infra.demo import ops
 
 from .bfloat16 import fast_products
@@ -63,23 +64,25 @@ def _peak_bytes(run: Callable[[], Any]) -> int:
     return max(itertools.accumulate(size for _, size in changes))
 
 
-def _forget_earlier_checks() -> None:
+def forget_earlier_checks() -> None:
     """The next one then costs what a graph's first does, and can be timed without the compile."""
     for each in gc.get_objects():
         if type(each) is History:
             each.proven.clear()
+            each.faults.clear()
+
+
+def added_steps(session: Session, run: Callable[[], Any], eager: Callable[[], Any]) -> float:
+    """What a check adds to a compiled step, in eager steps."""
+    session.options = Options(compiled_calls=0)
+    unchecked = seconds(run)
+    session.options = Options(compiled_calls=sys.maxsize)
+    return (seconds(run) - unchecked) / seconds(eager)
 
 
 def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
     def eager() -> Any:
         return torch.autograd.grad(work.fn(*work.args), work.trained)
-
-    def added_steps() -> float:
-        checked = seconds(run)
-        session.options = Options(compiled_calls=0)
-        unchecked = seconds(run)
-        session.options = Options(compiled_calls=sys.maxsize)
-        return (checked - unchecked) / seconds(eager)
 
     with watching(calls=sys.maxsize) as session:
         before = counters["stats"]["unique_graphs"]
@@ -88,9 +91,9 @@ def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
         eager()
         series = []
         for _ in range(_SERIES):
-            _forget_earlier_checks()
-            series.append([added_steps() for _ in range(Options.compiled_calls)])
-        _forget_earlier_checks()
+            forget_earlier_checks()
+            series.append([added_steps(session, run, eager) for _ in range(Options.compiled_calls)])
+        forget_earlier_checks()
         peak = _peak_bytes(run)
         added = counters["stats"]["unique_graphs"] - before - graphs
         skipped = session.findings.not_checked
