@@ -75,6 +75,22 @@ def test_a_sound_training_step_needs_no_run_in_a_wider_type(how, device, variati
     assert set(variations) > {PLAIN} and not any(vary.widen for vary in variations)
 
 
+def test_a_further_run_computes_only_the_gradients_in_doubt(device, monkeypatch):
+    computed, gradients_of = [], reference.gradients_of
+
+    def counted(found, like):
+        computed.append(list(found))
+        return gradients_of(found, like)
+
+    monkeypatch.setattr(reference, "gradients_of", counted)
+    sound, wrong = (nn.Parameter(torch.randn(8, 16, device=device)) for _ in range(2))
+    fn = torch.compile(lambda: sound.sin() + slightly_wrong_backward(wrong.sin()))
+    with pytest.raises(LayoutError, match="gradient of wrong"), strideguard.watch("raise"):
+        fn().sum().backward()
+    first, *further, _ = computed  # the last one looks for what is random
+    assert first == ["sound", "wrong"] and further and all(each == ["wrong"] for each in further)
+
+
 def test_rounding_is_proved_once_and_a_later_fault_is_still_found(device, variations):
     fn = torch.compile(
         lambda x, c: (x.sin() * x + x).tanh().float() + c * miscompiled.gain(x.float())

@@ -84,6 +84,8 @@ def _size(values: Tensor, minus: Tensor | None = None) -> _Size:
 
 def _is_near(got: Tensor, want: Tensor, tol: float) -> bool:
     """Whether all values are within the tolerance. It is quick if they are finite."""
+    if got is want or not want.numel():
+        return True
     if not (want.is_floating_point() or want.is_complex()):
         return torch.equal(got, want)
     sizes = functools.cache(lambda: [*map(_rms, _pieces(want))])
@@ -132,11 +134,14 @@ class Gap:
     def __init__(self, got: Tensor, want: Tensor) -> None:
         self.got, self.want = got, want
 
+    @property
+    def _is_alike(self) -> bool:
+        got, want = self.got, self.want
+        return got.shape == want.shape and got.dtype == want.dtype and not overruns(got)
+
     @functools.cached_property
     def _error(self) -> _Size:
-        got, want = self.got, self.want
-        is_alike = got.shape == want.shape and got.dtype == want.dtype and not overruns(got)
-        return _size(got, want) if is_alike else _Size(math.inf, math.inf)
+        return _size(self.got, self.want) if self._is_alike else _Size(math.inf, math.inf)
 
     @functools.cached_property
     def _eagers(self) -> _Size:
@@ -148,6 +153,9 @@ class Gap:
         if size.rms and math.isfinite(error.rms + size.rms):
             return error.rms / size.rms, error.largest / size.largest
         return math.inf, math.inf
+
+    def is_near(self, tol: float) -> bool:
+        return self._is_alike and _is_near(self.got, self.want, tol)
 
     def is_finite(self) -> bool:
         return self.want.is_floating_point() and math.isfinite(self._error.rms)
@@ -167,9 +175,8 @@ class Gap:
         return is_half and max(self.distance()) <= tolerance([half])
 
     def is_near_miss(self) -> bool:
-        """Whether it is outside its dtype's tolerance, and yet has something of eager's values."""
-        tol = tolerance([self.want.dtype])
-        return self.distance()[0] <= _NEAR_MISS and not _is_near(self.got, self.want, tol)
+        """Whether it has something of eager's values."""
+        return self.distance()[0] <= _NEAR_MISS
 
     def _spread(self, sound: Tensor, widest: float, negligible: float) -> _Size | None:
         """How far another `sound` result is from eager's, if that tells anything.
@@ -244,9 +251,7 @@ def difference(
         return f"is {got.dtype} {tuple(got.shape)}, not {want.dtype} {tuple(want.shape)}"
     if overruns(got):
         return "reaches beyond the end of its memory"
-    if got is want or not want.numel() or _is_near(got, want, tol):
-        return None
-    if is_sound():
+    if _is_near(got, want, tol) or is_sound():
         return None
     flat_got, flat_want, reference = _flat(got), _flat(want), exact()
     if (

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .runs import Key
 from .trees import map_tensors
 
 _PERIOD = 4099  # of a shake's factors: a prime, so that it matches no row
@@ -31,6 +32,7 @@ class Variation(NamedTuple):
     shake: float = 0  # how far each value is moved, relative to itself
     seed: int = 0
     fused: bool = False  # products stay in half types, and what is between them is in float32
+    only: frozenset[Key] | None = None  # the values in doubt: it may leave out the others
 
     def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
         is_narrow = self.widen and dtype.is_floating_point and dtype.itemsize < self.widen.itemsize

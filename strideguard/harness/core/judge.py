@@ -26,7 +26,7 @@ _LEEWAY = 2, 4  # times a proven distance: on average, and at the worst element,
 
 
 class Judge:
-    """Tells a difference from rounding, by running eager again with other rounding."""
+    """Tells one run's differences from rounding, by running eager again with other rounding."""
 
     def __init__(
         self,
@@ -50,12 +50,13 @@ class Judge:
         self._has_halves = closeness.has_halves(dtypes)
         self._can_fuse = can_fuse and self._has_halves
         self._runs: dict[Variation, Run] = {}
+        self._in_doubt: frozenset[Key] | None = None
         self._retry = retry if self._can_fuse else None
 
     def _value(self, key: Key, vary: Variation) -> Tensor | None:
         if vary not in self._runs:
             try:
-                self._runs[vary] = self._rerun(vary)
+                self._runs[vary] = self._rerun(vary._replace(only=self._in_doubt))
             except Exception as error:
                 if is_out_of_memory(error):
                     why = "the run that its rounding is judged by does not fit in memory"
@@ -72,13 +73,13 @@ class Judge:
                 return True
         return False
 
-    def _is_like_rounding(self, key: Key, gap: Gap, negligible: Negligible) -> bool:
+    def _is_like_rounding(self, key: Key, gap: Gap, negligible: Negligible, runs: int) -> bool:
         """A trained model's rounding has long tails, so a near miss gets more samples of it."""
         if not (self._can_fuse and gap.want.is_floating_point()):
             return False
         if key[0] == "gradient" and gap.is_of_a_widened_half(self.coarsest):  # a classifier's bias
             return True
-        for n in range(_SHAKES):
+        for n in range(runs):
             if (fused := self._value(key, _FUSED._replace(seed=n))) is None:
                 break
             if gap.is_like_rounding(fused, self.coarsest, negligible(key[0])):
@@ -100,22 +101,31 @@ class Judge:
         if max(distance := gap.distance()) <= self.coarsest:
             self._proven[key] = distance
 
+    def _tolerance(self, gap: Gap) -> float:
+        return closeness.tolerance([gap.want.dtype, *self._tf32])
+
+    def _passes_at_once(self, key: Key, gap: Gap, negligible: Negligible) -> bool:
+        """Most values do, so further runs need to compute only a few gradients."""
+        ways = [
+            lambda: gap.is_near(self._tolerance(gap)),
+            lambda: self._is_like_rounding(key, gap, negligible, runs=1),
+        ]
+        if _FUSED in self._runs:  # it then settles most values, and in fewer passes over them
+            ways.reverse()
+        return self._is_as_before(key, gap) or any(way() for way in ways)
+
     def _difference(self, key: Key, gap: Gap, negligible: Negligible) -> str | None:
-        got, want = gap.got, gap.want
-        is_like_rounding = functools.cache(lambda: self._is_like_rounding(key, gap, negligible))
-        # Once that run has been made, it settles most values, and in fewer passes over them.
-        if self._is_as_before(key, gap) or (_FUSED in self._runs and is_like_rounding()):
-            return None
-        tol = closeness.tolerance([want.dtype, *self._tf32])
+        got, want, tol = gap.got, gap.want, self._tolerance(gap)
         # A gradient jumps where rounding takes a value across the kink of a ReLU or a maximum.
         jumps = key[0] == "gradient" and not self._has_halves
         # Of a loss, or a few values, eager's one error says little: it may just have been lucky.
         is_few = want.numel() <= closeness.FEW and (self._has_halves or bool(self._tf32))
         asked: list[torch.dtype] = []
 
+        @functools.cache
         def is_sound() -> bool:  # by runs that are as fast as eager's own
             return (
-                is_like_rounding()
+                self._is_like_rounding(key, gap, negligible, _SHAKES)
                 or (jumps and self._within_spread(key, gap, 1, negligible(key[0])))
                 or (is_few and self._within_spread(key, gap, _SHAKES))
             )
@@ -137,6 +147,17 @@ class Judge:
             return how
         return closeness.difference(got, want, max(tol, self.coarsest))
 
+    def _faults(self, gaps: dict[Key, Gap], negligible: Negligible) -> Iterator[Fault]:
+        self._in_doubt = frozenset(gaps)
+        difference = functools.partial(self._difference, negligible=negligible)
+        found = {key: how for key, gap in gaps.items() if (how := difference(key, gap))}
+        if self._retry:
+            left = {key: gaps[key] for key in found}
+            for key in rare_roundings(left, self._retry, self._rerun, self._shake, difference):
+                del found[key]
+        for (kind, name), how in found.items():
+            yield Fault(kind, f"{name} {how}", argument=name)
+
     def differences(self, want: Run, got: Run, ignore: Collection[Any] = ()) -> Iterator[Fault]:
         """How `got` departs from eager's run `want`. `ignore` holds kinds, and keys of values."""
 
@@ -146,20 +167,15 @@ class Judge:
             kin = (t for (other, _), t in want.values.items() if other == kind == "gradient")
             return self.coarsest * closeness.scale_of(kin)
 
-        difference = functools.partial(self._difference, negligible=negligible)
-        gaps, faults = {}, {}
+        gaps = {}
         for key, expected in want.values.items():
-            kind, name = key
-            if kind in ignore or key in ignore:
+            if key[0] in ignore or key in ignore:
                 continue
             if key not in got.values:
-                faults[key] = Fault(kind, f"{name} is missing")
-            elif how := difference(key, gap := Gap(got.values[key], expected)):
-                gaps[key], faults[key] = gap, Fault(kind, f"{name} {how}", argument=name)
-        if self._retry:
-            for key in rare_roundings(gaps, self._retry, self._rerun, self._shake, difference):
-                del faults[key]
-        yield from faults.values()
+                yield Fault(key[0], f"{key[1]} is missing")
+            elif not self._passes_at_once(key, gap := Gap(got.values[key], expected), negligible):
+                gaps[key] = gap
+        yield from self._faults(gaps, negligible)
         for name, value in want.plain.items():
             if name not in got.plain:
                 yield Fault("values", f"{name} is missing")

@@ -20,7 +20,7 @@ from .limits import release
 from .observer import Observer, Watch
 from .report import Fault, brief
 from .retrial import Rerun
-from .runs import Run
+from .runs import Run, gradient_key
 from .schema import memory_of
 from .trees import map_tensors, tensors
 from .widened import Widened
@@ -133,7 +133,7 @@ class Program:
                     run.values["mutation", name] = original
             run.values.update({("mutation", n): t.detach().clone() for n, t in written.items()})
             for name, grad in zip(leaves, grads, strict=False):
-                run.values["gradient", f"the gradient of {name}"] = grad.to_dense()
+                run.values[gradient_key(name)] = grad.to_dense()
         return run.detached()
 
     def eager(self, seed: int = 0, vary: Variation = PLAIN) -> Run:

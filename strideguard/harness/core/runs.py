@@ -17,6 +17,10 @@ _EXACT = (type(None), bool, int, str, bytes, enum.Enum, range)
 _OF_TORCH = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
+def gradient_key(name: str) -> Key:
+    return "gradient", f"the gradient of {name}"
+
+
 @dataclass
 class Run:
     values: dict[Key, Tensor] = field(default_factory=dict)

@@ -20,7 +20,7 @@ from ..core.gpu import may_use_tf32
 from ..core.judge import Judge, Proven
 from ..core.observer import Observer
 from ..core.report import brief
-from ..core.runs import Run
+from ..core.runs import Run, gradient_key
 from ..core.schema import memory_of
 from ..core.trees import tensors
 from ..core.widened import Widened
@@ -174,6 +174,8 @@ class Reference:
             run = self.shown_by(inputs, result)
             if seeds is not None:
                 named = dict(zip(self._survey.names, inputs, strict=True))
+                if vary.only is not None and not self.tape:  # a tape has to be played in full
+                    wanted = [name for name in wanted if gradient_key(name) in vary.only]
                 leaves = {name: copier.leaves[id(named[name])] for name in wanted}
                 with _failing_in_eager():
                     run = _backward({**named, **run.outputs}, seeds, leaves)
@@ -238,7 +240,5 @@ def gradients_of(found: dict[str, Tensor | None], like: dict[str, Tensor]) -> Ru
     run = Run()
     for name, grad in found.items():
         zeros = like[name].new_zeros(()).expand(like[name].shape)
-        run.values["gradient", f"the gradient of {name}"] = (
-            zeros if grad is None else grad.to_dense()
-        )
+        run.values[gradient_key(name)] = zeros if grad is None else grad.to_dense()
     return run
