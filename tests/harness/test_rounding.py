@@ -138,6 +138,20 @@ def test_one_lucky_sample_of_the_rounding_raises_no_alarm(spreads, passes):
     assert passes == (not list(judge.differences(Run({key: want}), off_by(6))))
 
 
+@pytest.mark.parametrize(("shaken", "passes"), [(1, True), (1.8, False)])
+def test_a_small_fault_does_not_pass_by_the_luck_of_a_retrial(shaken, passes):
+    key, want, noise = ("gradient", "it"), torch.randn(1000), torch.randn(1000) / 1000
+
+    def off_by(times):
+        return Run({key: want + noise * times})
+
+    def retry(vary):
+        return off_by(shaken if vary.shake > 1e-6 else 3)
+
+    judge = Judge(lambda vary: off_by(vary.fused), [torch.bfloat16], False, scale=1, retry=retry)
+    assert passes == (not list(judge.differences(off_by(0), off_by(3))))
+
+
 @pytest.mark.parametrize(("factor", "passes"), [(1.008, True), (1.03, False)])
 def test_a_few_gradients_that_eager_rounded_to_a_half_have_its_tolerance(factor, passes):
     key, bias = ("gradient", "bias"), torch.tensor([0.3, -0.3]).bfloat16().float()

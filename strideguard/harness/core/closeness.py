@@ -160,6 +160,10 @@ class Gap:
     def is_finite(self) -> bool:
         return self.want.is_floating_point() and math.isfinite(self._error.rms)
 
+    def dwarfs(self, other: Gap) -> bool:
+        """On average, or at the worst element."""
+        return any(2 * x <= ours for x, ours in zip(other._error, self._error, strict=True))
+
     def is_repeated_by(self, again: Tensor) -> bool:
         """Whether another result lies by ours, and far from eager's."""
         sizes = zip(Gap(again, self.got)._error, self._error, strict=True)

@@ -14,7 +14,7 @@ from .copies import Variation
 from .runs import Key, Run
 
 Rerun = Callable[[Variation], Run]
-_TRIALS = 4
+_TRIALS = 6
 _UNMOVED = Variation(shake=1e-30)  # the same values, in copies that are made as shaken ones are
 
 
@@ -30,11 +30,8 @@ def rare_roundings(
 
     def gone_with(vary: Variation) -> dict[Key, Gap]:
         ours, eagers = compiled(vary).values, eager(vary).values
-        return {
-            key: gap
-            for key, gap in left.items()
-            if not is_fault(key, Gap(ours[key] - eagers[key] + gap.want, gap.want))
-        }
+        rests = ((k, Gap(ours[k] - eagers[k] + gap.want, gap.want)) for k, gap in left.items())
+        return {k: left[k] for k, rest in rests if left[k].dwarfs(rest) and not is_fault(k, rest)}
 
     gone: dict[Key, Gap] = {}
     try:
