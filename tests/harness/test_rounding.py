@@ -208,8 +208,13 @@ def test_a_rare_rounding_hides_no_fault(device):
         torch.compile(model)(tokens)
 
 
-@pytest.mark.parametrize("has_effects", [False, True])
-def test_a_fault_that_does_not_come_again_is_no_rare_rounding(has_effects, device):
+@pytest.mark.parametrize(
+    ("name", "has_effects", "runs_again"),
+    [("aot_eager", False, True), ("aot_eager", True, False), ("cudagraphs", False, False)],
+)
+def test_a_fault_that_does_not_come_again_is_no_rare_rounding(
+    name, has_effects, runs_again, device
+):
     block, x, calls = Block().to(device), torch.randn(4, 16, 96, device=device), []
 
     def wrong_at_first(gm, _):
@@ -219,6 +224,8 @@ def test_a_fault_that_does_not_come_again_is_no_rare_rounding(has_effects, devic
 
         return run
 
+    wrong_at_first.__name__ = name
+
     @torch.compile(backend=wrong_at_first)
     def fn(x):
         with torch.autocast(device, torch.bfloat16):
@@ -226,7 +233,7 @@ def test_a_fault_that_does_not_come_again_is_no_rare_rounding(has_effects, devic
 
     with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"), torch.no_grad():
         fn(x)
-    assert (len(calls) == 1) == has_effects
+    assert (len(calls) > 1) == runs_again
 
 
 def graph_of(fn, *args):

@@ -36,9 +36,9 @@ def rare_roundings(
     gone: dict[Key, Gap] = {}
     try:
         for seed in range(_TRIALS):
-            gone |= (
-                gone_with(Variation(shake=shake, seed=seed, only=frozenset(left))) if left else {}
-            )
+            if not left:
+                break
+            gone |= gone_with(Variation(shake=shake, seed=seed, only=frozenset(left)))
             left = {key: gap for key, gap in left.items() if key not in gone}
         again = compiled(_UNMOVED).values if gone else {}
         return {key for key, gap in gone.items() if gap.is_repeated_by(again[key])}

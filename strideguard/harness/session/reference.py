@@ -95,12 +95,11 @@ class Reference:
                 )
         return {storage for storage, lent in verdicts.items() if lent}
 
-    def _need_room(
-        self, inputs: Sequence[Any], copies: int, widen: torch.dtype | None = None
-    ) -> None:
-        found, sizes = tensors(inputs), self._survey.sizes
+    def _need_room(self, inputs: Sequence[Any], copies: int, vary: Variation = PLAIN) -> None:
+        found, sizes, widen = tensors(inputs), self._survey.sizes, vary.widen
+        lent = () if widen or vary.shake else self._lent
         storages = {_storage(t): t.untyped_storage().nbytes() for t in found}
-        copied = sum(size for key, size in storages.items() if widen or key not in self._lent)
+        copied = sum(size for key, size in storages.items() if key not in lent)
         gradients = sum(t.nbytes for t in found if t.requires_grad and self._grad)
         computed = sum(sizes) if gradients else 3 * max(sizes, default=0)
         device = max(self._survey.devices, key=lambda each: each.type == "cuda")
@@ -155,7 +154,7 @@ class Reference:
         in_eager = (vary.fused and self._survey.fused(vary.seed)) or self._survey.in_eager
         graph = self._compiled if compiled else in_eager
         copier, widen = Copier(vary, self._lent), vary.widen
-        self._need_room(self.inputs, copies=1, widen=widen)
+        self._need_room(self.inputs, copies=1, vary=vary)
         inputs = self._copied(self.inputs, copier)
         player = (
             effects.Player(self.tape if taped else effects.Tape(), widen) if self.tape else None
@@ -203,9 +202,8 @@ class Reference:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         rerun = functools.partial(self.run, **how)
         can_fuse = self._survey.fused(0) is not None
-        # Its collectives may not run twice, and a CUDA graph would overwrite the job's results.
-        runs_once = self.tape or self._survey.has_cuda_graphs
-        retry = None if runs_once else functools.partial(rerun, compiled=True)
+        may_retry = self._survey.may_run_again and not self.tape
+        retry = functools.partial(rerun, compiled=True) if may_retry else None
         return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven, can_fuse, retry)
 
     def put_back(self, inputs: Sequence[Any]) -> None:
