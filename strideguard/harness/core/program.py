@@ -87,26 +87,21 @@ class Program:
     def _outsiders(self, found: Any) -> dict[str, Tensor]:
         return {self._held.names.get(id(t), f"outside tensor {n}"): t for n, t in enumerate(found)}
 
-    @contextmanager
-    def _parameters_shaken(self, copier: Copier) -> Iterator[None]:
-        """A model's inputs may be integers. Its parameters get other memory for the block."""
-        places = state.Places()
-        try:
-            if copier.vary.shake and closeness.has_halves(self.watch.dtypes):
-                for parameter, _ in self.watch.parameters.values():
-                    if parameter.untyped_storage()._cdata not in self.watch.written:
-                        places.note(parameter)
-                        parameter.data = copier(parameter).data
-            yield
-        finally:
-            places.restore()
+    def _shake_parameters(self, copier: Copier, places: state.Places) -> None:
+        """A model's inputs may be integers. `places` gives the parameters their memory back."""
+        for parameter, _ in self.watch.parameters.values():
+            if parameter.untyped_storage()._cdata not in self.watch.written:
+                places.note(parameter)
+                parameter.data = copier(parameter).data
 
     def run(self, fn: Callable[..., Any], seed: int = 0, vary: Variation = PLAIN) -> Run:
         release(self.call)
         vary = vary._replace(widen=torch.float32) if vary.fused else vary
         copier = Copier(vary)
         call = map_tensors(copier, self.call)
-        with self._fresh(seed), self._parameters_shaken(copier):
+        with self._fresh(seed) as places:
+            if vary.shake and closeness.has_halves(self.watch.dtypes):
+                self._shake_parameters(copier, places)
             scope = Widened(copier) if vary.widen else None
             with scope or nullcontext():
                 result = fn(*call[0], **call[1])
