@@ -18,7 +18,7 @@ from strideguard.patches._infra.demo import PADDING, any_batch
 
 from .compile_time import compile_ratios
 from .models import workloads
-from .timing import STOCK, Build, build, build_of, ratios, table
+from .timing import STOCK, Build, build, build_of, parser_of, ratios, table
 
 COMPILE_LIMIT, RUN_LIMIT, MASKED_LIMIT = 1.05, 1.02, 1.10
 
@@ -117,12 +117,10 @@ def padded_batches(options: argparse.Namespace) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser = parser_of(__doc__)
     parser.add_argument("--offline", action="store_true", help="random weights, and no download")
     parser.add_argument("--compiles", type=int, default=4, help="rounds for each compile time")
     parser.add_argument("--builds", type=int, default=2, help="timed on each side for a run time")
-    parser.add_argument("-k", default="", metavar="TEXT", help="only programs named with this")
     parser.add_argument("--healthy", action="store_true", help="not the masked and padded batches")
     parser.add_argument("--seconds", type=float, default=40, help="of timing for each ratio")
     options = parser.parse_args()

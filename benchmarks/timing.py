@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -28,6 +29,14 @@ class Build(NamedTuple):
     seconds: float
     cpu_seconds: float
     source: str
+
+
+def parser_of(description: str | None) -> argparse.ArgumentParser:
+    """With the options that the timed benchmarks share."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("-k", default="", metavar="TEXT", help="only programs named with this")
+    return parser
 
 
 @contextmanager

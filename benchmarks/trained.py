@@ -5,7 +5,6 @@ Exits with 1 on an alarm, or if a step is not checked.
 
 from __future__ import annotations
 
-import argparse
 import statistics
 import sys
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from torch import Tensor
 import strideguard
 
 from .bfloat16 import fast_products
-from .timing import table, watching
+from .timing import parser_of, table, watching
 from .watch import CHECK_LIMIT, added_steps, forget_earlier_checks
 
 _ROWS, _TOKENS, _PIXELS = 4, 64, 112
@@ -78,10 +77,8 @@ def _row(name: str, dropout: bool, steps: int, device: str) -> tuple[list[Any], 
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser = parser_of(__doc__)
     parser.add_argument("--steps", type=int, default=30, help="for each model")
-    parser.add_argument("-k", default="", metavar="TEXT", help="only models named with this")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import argparse
 import functools
 import gc
 import itertools
@@ -24,7 +23,7 @@ from strideguard.patches._infra.demo import ops
 
 from .bfloat16 import fast_products
 from .models import Workload, classifiers
-from .timing import build_of, seconds, table, watching
+from .timing import build_of, parser_of, seconds, table, watching
 
 STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
 _SERIES = 5  # of a graph's first checked calls
@@ -125,10 +124,8 @@ def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser = parser_of(__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each ratio")
-    parser.add_argument("-k", default="", metavar="TEXT", help="only programs named with this")
     options = parser.parse_args()
     measures: dict[str, Callable[[float], tuple[list[str], bool]]] = {}
     for work in classifiers(options.device):
