@@ -87,6 +87,41 @@ def test_ddp_fsdp_and_collectives_are_compared_and_none_runs_twice(tmp_path):
     assert all("(0 with" not in line and line.endswith("none was skipped") for line in lines), said
 
 
+def test_a_rare_rounding_among_ranks_raises_no_alarm_and_repeats_no_collective(tmp_path):
+    said = torchrun(
+        tmp_path,
+        """
+        from tests.harness.half_models import Tipped
+        def summed(x: torch.Tensor) -> torch.Tensor:
+            dist.all_reduce(x := x.contiguous().clone())
+            return x
+        hidden = miscompiled.op("hidden", summed)
+        hidden.register_autograd(lambda ctx, grad: hidden(grad))
+        def then(x):
+            mean = fc.all_reduce(x.detach().mean(0), "avg", dist.group.WORLD)
+            return miscompiled.sound(hidden(x - mean).sin().mT)
+        def trained():
+            torch._dynamo.reset()
+            torch.manual_seed(0)
+            model = Tipped(then)
+            if rank:  # no rare rounding, so the ranks' checks differ
+                model.gate.data += 1
+            torch.manual_seed(rank)
+            step, before = torch.compile(model), dist.group.WORLD._get_sequence_number_for_group()
+            for _ in range(2):
+                step(torch.randint(10, (4, 16))).sin().sum().backward()
+            count = dist.group.WORLD._get_sequence_number_for_group() - before
+            return [parameter.grad for parameter in model.parameters()], count
+        with strideguard.watch("raise"):
+            watched = trained()
+        torch.testing.assert_close(watched, trained(), rtol=0, atol=0)
+        dist.destroy_process_group()
+        """,
+        STRIDEGUARD_WATCH="",
+    )
+    assert said.count("(2 with backward)") == said.count("none was skipped") == 2, said
+
+
 def test_a_fault_names_its_rank_and_is_told_in_full_once(tmp_path):
     said = torchrun(
         tmp_path,

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch._inductor import lowering
 from torch.utils.checkpoint import checkpoint
 
 import strideguard
@@ -17,13 +16,10 @@ from strideguard.harness.session import inquiry, reference
 from strideguard.harness.session.fused import fused
 from strideguard.patches._infra.demo import rand
 from tests.harness import miscompiled
+from tests.harness.half_models import Block
 
 slightly_wrong_backward = miscompiled.op("slightly_wrong_backward", miscompiled.double)
 slightly_wrong_backward.register_autograd(lambda ctx, grad: miscompiled.slightly(grad))
-rounded_up = miscompiled.op("rounded_up", miscompiled.double)
-miscompiled.drop(rounded_up, lambda x: lowering.mul(x, 2 + 2**-21))
-tick = miscompiled.op("ticks", torch.clone)
-tick.register_effect(torch.library.EffectType.ORDERED)
 
 
 @pytest.fixture(autouse=True)
@@ -43,20 +39,6 @@ def variations(monkeypatch):
 
     monkeypatch.setattr(reference.Reference, "run", counted)
     return made
-
-
-class Block(nn.Module):
-    """The true gradient of its key's bias is 0."""
-
-    def __init__(self):
-        super().__init__()
-        self.query, self.key, self.value = (nn.Linear(96, 96) for _ in range(3))
-        self.norm = nn.LayerNorm(96)
-
-    def forward(self, x):
-        weights = (self.query(x) @ self.key(x).mT / 10).softmax(-1)
-        y = weights @ self.value(x)
-        return self.norm(x + y * y.sigmoid())
 
 
 @pytest.mark.parametrize("how", ["float32", "autocast", "bfloat16", "checkpoint"])
@@ -138,102 +120,12 @@ def test_one_lucky_sample_of_the_rounding_raises_no_alarm(spreads, passes):
     assert passes == (not list(judge.differences(Run({key: want}), off_by(6))))
 
 
-@pytest.mark.parametrize(("shaken", "passes"), [(1, True), (1.8, False)])
-def test_a_small_fault_does_not_pass_by_the_luck_of_a_retrial(shaken, passes):
-    key, want, noise = ("gradient", "it"), torch.randn(1000), torch.randn(1000) / 1000
-
-    def off_by(times):
-        return Run({key: want + noise * times})
-
-    def retry(vary):
-        return off_by(shaken if vary.shake > 1e-6 else 3)
-
-    judge = Judge(lambda vary: off_by(vary.fused), [torch.bfloat16], False, scale=1, retry=retry)
-    assert passes == (not list(judge.differences(off_by(0), off_by(3))))
-
-
 @pytest.mark.parametrize(("factor", "passes"), [(1.008, True), (1.03, False)])
 def test_a_few_gradients_that_eager_rounded_to_a_half_have_its_tolerance(factor, passes):
     key, bias = ("gradient", "bias"), torch.tensor([0.3, -0.3]).bfloat16().float()
     want = Run({key: bias})
     judge = Judge(lambda _: want, [torch.bfloat16], uses_tf32=False, scale=1)
     assert passes == (not list(judge.differences(want, Run({key: bias * factor}))))
-
-
-class Tipped(nn.Module):
-    """Compiled, the last bit of its gate falls the other way, which doubles the result."""
-
-    def __init__(self, then=lambda x: x):
-        super().__init__()
-        self.embedding, self.block, self.then = nn.Embedding(10, 96), Block(), then
-        self.gate = nn.Parameter(torch.tensor([0.25]))
-
-    def forward(self, tokens):
-        gate = rounded_up(self.gate.detach())
-        with torch.autocast(tokens.device.type, torch.bfloat16):
-            y = self.block(F.dropout(self.embedding(tokens), 0.1, self.training))
-        return self.then(y * (1 + ((gate > 0.5) & (gate < 0.500001))) + 0 * self.gate)
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_a_rare_rounding_raises_no_alarm_and_the_job_goes_as_unwatched(dynamic, device, capsys):
-    model, tokens = Tipped().to(device), torch.arange(10, device=device).repeat(2, 2)
-
-    def step():
-        torch.manual_seed(3)
-        torch._dynamo.reset()
-        result = torch.compile(model, dynamic=dynamic)(tokens)
-        grads = torch.autograd.grad(result, [*model.parameters()], result.detach().sin())
-        return result, *grads, torch.rand(4, device=device)
-
-    with strideguard.watch("raise"):
-        watched = step()
-    assert "(1 with backward); none was skipped" in capsys.readouterr().err
-    assert watched[0].std() > 1.9 * model(tokens).std()
-    torch.testing.assert_close(watched, step(), atol=0, rtol=0)
-
-
-def test_a_rare_rounding_passes_a_check(device):
-    model, tokens = Tipped().to(device).eval(), torch.arange(10, device=device)
-    before = [(p.data_ptr(), p.clone()) for p in model.parameters()]
-    assert strideguard.check(model, (tokens,), layouts="given").ok
-    for parameter, (address, values) in zip(model.parameters(), before, strict=True):
-        assert parameter.data_ptr() == address and torch.equal(parameter, values)
-
-
-def test_a_rare_rounding_hides_no_fault(device):
-    model = Tipped(miscompiled.slightly).to(device).eval()
-    tokens = torch.arange(10, device=device)
-    with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"):
-        torch.compile(model)(tokens)
-
-
-@pytest.mark.parametrize(
-    ("name", "has_effects", "runs_again"),
-    [("aot_eager", False, True), ("aot_eager", True, False), ("cudagraphs", False, False)],
-)
-def test_a_fault_that_does_not_come_again_is_no_rare_rounding(
-    name, has_effects, runs_again, device
-):
-    block, x, calls = Block().to(device), torch.randn(4, 16, 96, device=device), []
-
-    def wrong_at_first(gm, _):
-        def run(*args):
-            calls.append(args)
-            return [result * (1.5 if len(calls) == 1 else 1) for result in gm(*args)]
-
-        return run
-
-    wrong_at_first.__name__ = name
-
-    @torch.compile(backend=wrong_at_first)
-    def fn(x):
-        with torch.autocast(device, torch.bfloat16):
-            return block(tick(x) if has_effects else x)
-
-    with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"), torch.no_grad():
-        fn(x)
-    assert (len(calls) > 1) == runs_again
 
 
 def graph_of(fn, *args):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ..core.calls import Call
-from ..core.copies import PLAIN, Variation
+from ..core.copies import PLAIN, Variation, copied
 from ..core.dropout import without_dropout
 from ..core.errors import OutOfTime, Unchecked
 from ..core.limits import is_out_of_memory
@@ -76,8 +76,6 @@ def _trial(
         skip: set[Any] = {*ignore, *(["strides"] if torch._inductor.config.pad_outputs else [])}
         turns = _CUDA_GRAPH_CALLS if setting.has_cuda_graphs else 1
         for turn, call in itertools.product(range(turns), calls):
-            if setting.has_cuda_graphs:
-                torch.compiler.cudagraph_mark_step_begin()
             program = Program(fn, call)
             try:
                 want = program.eager()
@@ -90,15 +88,14 @@ def _trial(
             if setting.export:  # the package has its own copy of the module's state
                 skip |= {k for k in want.values if k[0] == "mutation" and "args[" not in k[1]}
                 skip.add("aliasing")
-            run = functools.partial(_run, program, compiled)
+            run = functools.partial(_run, program, compiled, setting)
             try:
                 got = run()
             except Exception as error:
                 _excuse(error)
                 outcome.differences, outcome.error = [Fault("crash", brief(error))], error
                 break
-            retry = None if setting.has_cuda_graphs else run  # a replay would overwrite `got`
-            outcome.differences, random_names = compare_runs(program, want, got, skip, retry)
+            outcome.differences, random_names = compare_runs(program, want, got, skip, run)
             outcome.notes += [f"{name}, which is random" for name in random_names]
             outcome.left_to_chance |= bool(random_names)
             by_chance |= bool(random_names) and program.watch.is_random
@@ -110,10 +107,17 @@ def _trial(
     return outcome, by_chance
 
 
-def _run(program: Program, compiled: Callable[..., Any], vary: Variation = PLAIN) -> Run:
+def _run(
+    program: Program, compiled: Callable[..., Any], setting: Setting, vary: Variation = PLAIN
+) -> Run:
     """With `fallback_random`, Inductor draws eager's random numbers."""
+    if setting.has_cuda_graphs:
+        torch.compiler.cudagraph_mark_step_begin()
     with torch._inductor.config.patch({"fallback_random": True} if program.watch.is_random else {}):
-        return program.run(compiled, vary=vary)
+        run = program.run(compiled, vary=vary)
+    if setting.has_cuda_graphs:  # the next step overwrites this one's results
+        run.values = copied(run.values)
+    return run
 
 
 def _excuse(error: BaseException) -> None:

@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
+from ...patches._infra.edit import Edit, Function
+from .errors import Unchecked
 from .limits import is_out_of_memory
 
 TRITON_DOT = "tl.dot"  # which rounds float32 to TF32 whatever torch's flags say
 _CRASH = re.compile(r"CUDA (driver )?error|Triton Error \[CUDA\]|CUDNN_STATUS_EXECUTION_FAILED")
+_ALIGNMENT = 16  # bytes
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 _PRODUCTS = r"mm_?$|matmul|linear|einsum|attention|tensordot|multi_dot|inner|cdist|matrix_|_fwd$"
 
@@ -68,3 +73,26 @@ def own_cuda_graphs() -> Iterator[None]:
         trees.MarkStepBox.mark_step_counter = step
         for manager in filter(None, (container.tree_manager for container in own.values())):
             manager.shutdown()
+
+
+@contextmanager
+def without_cuda_graphs(given: Iterable[torch.Tensor]) -> Iterator[None]:
+    """On this thread, compiled code launches its kernels itself, as for an uncaptured size.
+
+    Nothing then aligns the `given` tensors for them, so with a misaligned one it raises Unchecked.
+    """
+    from torch._inductor import cudagraph_trees as trees
+
+    edit, thread = Edit(), threading.get_ident()
+    is_aligned = not any(t.storage_offset() * t.itemsize % _ALIGNMENT for t in given)
+
+    def is_captured(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        if not is_aligned:
+            raise Unchecked("an input is misaligned")
+        return False
+
+    edit.wrap(trees, "is_cudagraph_capture_sizes", is_captured)
+    with edit:
+        yield

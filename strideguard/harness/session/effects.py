@@ -1,7 +1,7 @@
 """Ops that may not run a second time, such as collectives.
 
-A tape records them while compiled code runs. The eager run is then given their results, and what
-it would have passed to them is compared with what compiled code did pass.
+A tape records them while compiled code runs. Each later run is then given their results, and what
+eager would have passed to them is compared with what compiled code did pass.
 """
 
 from __future__ import annotations
@@ -16,12 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ...patches._infra.edit import Edit, Function
 from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ..core.calls import Call, overload_of
-from ..core.copies import Copier, Variation
+from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
 from ..core.limits import unusual
 from ..core.trees import map_tensors, named_tensors, tensors
@@ -50,7 +51,7 @@ def is_taped(op: Any) -> bool:
 
 class _Thread(threading.local):
     tape: Any = None
-    task = -1  # the backward pass that the tape is for; an error may have cut that short
+    task = -1  # the backward pass that a Tape is for; an error may have cut that short
 
 
 _thread = _Thread()
@@ -58,7 +59,8 @@ _recording: set[int] = set()
 
 
 def current() -> Tape | Player | None:
-    return _thread.tape if _thread.task == torch._C._current_graph_task_id() else None
+    is_due = isinstance(_thread.tape, Player) or _thread.task == torch._C._current_graph_task_id()
+    return _thread.tape if is_due else None
 
 
 def is_recording() -> bool:
@@ -117,6 +119,7 @@ class _Entry:
     updated: dict[str, Any] = field(default_factory=dict)
     result: Any = None
     unfinished: set[int] = field(default_factory=set)  # results that have not been waited for
+    is_run_by_eager: bool = False  # then a shaken run of compiled code has to run it too
 
     def fits(self, op: OpOverload, named: dict[str, Any]) -> bool:
         def shown(value: Any) -> Any:
@@ -156,6 +159,9 @@ class Tape:
             self.broken = error.with_traceback(None)
 
     def call(self, op: Any, call: Call, make: Callable[[], Any]) -> Any:
+        if any(map(is_fake, tensors(call))):  # backward is compiled when it first runs
+            with switched(None):
+                return make()
         entry = None
         with self._safely():
             op = overload_of(op, call)
@@ -183,6 +189,7 @@ class Tape:
             entry.updated = map_tensors(_copy, {k: named.get(k) for k in written_arguments(op)})
         else:  # a collective, whose results are there once they have been waited for
             entry.result = map_tensors(lambda t: torch.empty_like(t.detach()), result)
+            entry.updated = dict.fromkeys(written_arguments(op), entry.result)
             for n, tensor in enumerate(tensors(result)):
                 entry.unfinished.add(n)
                 self._awaited[tensor.untyped_storage()._cdata] = entry, n
@@ -194,13 +201,13 @@ class Tape:
 
 
 class Player:
-    """Stands in for the taped ops of one eager run."""
+    """Stands in for the taped ops of one run. Their results are varied as its inputs are."""
 
-    def __init__(self, tape: Tape, widen: torch.dtype | None) -> None:
+    def __init__(self, tape: Tape, vary: Variation) -> None:
         if tape.broken:
             raise tape.broken
-        self.arguments: dict[str, Tensor] = {}  # what eager would have passed
-        self._entries, self._widen = tape.entries, widen
+        self.arguments: dict[str, Tensor] = {}  # what the run would have passed
+        self._entries, self._vary = tape.entries, vary
         self._played: set[_Entry] = set()
         self._let_run: OpOverload | None = None
 
@@ -228,11 +235,15 @@ class Player:
             return NotImplemented
         pairs = list(entry.pairs(named))
         if not is_effectful(op) and any(a.stride() != b.stride() for _, a, b in pairs):
+            entry.is_run_by_eager |= self._vary == PLAIN
             return NotImplemented  # it is for the op to show whether that matters
+        if entry.is_run_by_eager and self._vary.shake:
+            return NotImplemented
         self._played.add(entry)
         for name, tensor, _ in pairs:
             self.arguments[name] = tensor.clone(memory_format=torch.contiguous_format)
-        for key, value in entry.updated.items():
+        updated, result = map_tensors(Copier(self._vary), (entry.updated, entry.result))
+        for key, value in updated.items():
             for target, new in zip(tensors(named.get(key)), tensors(value), strict=True):
                 target.copy_(new)
-        return map_tensors(Copier(Variation(self._widen)), entry.result)
+        return result

@@ -1,4 +1,4 @@
-"""One call of a graph, kept so that it can be made again in eager, apart from the program."""
+"""One call of a graph, kept so that it can be made again, apart from the program."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from ..core import closeness, limits, state
 from ..core.busy import checking
 from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
-from ..core.gpu import may_use_tf32
+from ..core.gpu import may_use_tf32, without_cuda_graphs
 from ..core.judge import Judge, Proven
 from ..core.observer import Observer
 from ..core.report import brief
@@ -73,6 +73,7 @@ class Reference:
         ]
         self._generators = state.default_generators(survey.devices)
         self._states = [generator.get_state() for generator in self._generators]
+        self._is_random = False  # in a run that has been made here
         self._lent = self._to_borrow(inputs)
         borrowed = [
             t for t in tensors(inputs) if _storage(t) in self._lent and not t.is_inference()
@@ -156,13 +157,12 @@ class Reference:
         copier, widen = Copier(vary, self._lent), vary.widen
         self._need_room(self.inputs, copies=1, vary=vary)
         inputs = self._copied(self.inputs, copier)
-        player = (
-            effects.Player(self.tape if taped else effects.Tape(), widen) if self.tape else None
-        )
+        player = effects.Player(self.tape if taped else effects.Tape(), vary) if self.tape else None
         with (
             state.generators_kept(self._generators),
             effects.switched(player),
-            nullcontext() if compiled else self._observed(player),
+            _observed(player, None if compiled else self.draws),
+            without_cuda_graphs(tensors((inputs, seeds))) if compiled else nullcontext(),
         ):
             for generator, before in zip(self._generators, self._states, strict=True):
                 generator.set_state(before)
@@ -170,6 +170,7 @@ class Reference:
                     generator.manual_seed(generator.initial_seed() ^ 1)
             with self.as_then(), Widened(copier) if widen else nullcontext(), _failing_in_eager():
                 result = graph(*inputs)
+            self._is_random |= not reseed and self.has_drawn()
             run = self.shown_by(inputs, result)
             if seeds is not None:
                 named = dict(zip(self._survey.names, inputs, strict=True))
@@ -181,19 +182,6 @@ class Reference:
         run.values.update({("values", n): t for n, t in player.arguments.items()} if player else {})
         return run.detached()
 
-    def _observed(self, player: effects.Player | None) -> Any:
-        if self.draws:
-            self.draws.rewind()
-
-        def on_call(op: Any, args: Any, kwargs: Any) -> Any:
-            for stand_in in (player and player.play, self.draws and self.draws.draw):
-                if stand_in and (result := stand_in(op, args, kwargs)) is not NotImplemented:
-                    return result
-            with effects.no_collectives() if player and is_custom(op) else nullcontext():
-                return op(*args, **kwargs)
-
-        return Observer(on_call) if player or self.draws else nullcontext()
-
     @functools.cached_property
     def _scale(self) -> float:
         return closeness.scale_of(tensors(self.inputs))
@@ -202,7 +190,11 @@ class Reference:
         tf32 = may_use_tf32(self._survey.devices, self._survey.called)
         rerun = functools.partial(self.run, **how)
         can_fuse = self._survey.fused(0) is not None
-        may_retry = self._survey.may_run_again and not self.tape
+        # On a GPU, compiled code has generators of its own for these, and a run would move them on.
+        draws_in_a_checkpoint = (
+            self._is_random and "tag_activation_checkpoint" in self._survey.called
+        )
+        may_retry = self._survey.may_run_again and not draws_in_a_checkpoint
         retry = functools.partial(rerun, compiled=True) if may_retry else None
         return Judge(rerun, self._survey.dtypes, tf32, self._scale, proven, can_fuse, retry)
 
@@ -212,6 +204,20 @@ class Reference:
             now, before = memory_of(real), memory_of(kept)
             if now.shape == before.shape and not torch.equal(now, before):
                 now.copy_(before)
+
+
+def _observed(player: effects.Player | None, draws: Draws | None) -> Any:
+    if draws:
+        draws.rewind()
+
+    def on_call(op: Any, args: Any, kwargs: Any) -> Any:
+        for stand_in in (player and player.play, draws and draws.draw):
+            if stand_in and (result := stand_in(op, args, kwargs)) is not NotImplemented:
+                return result
+        with effects.no_collectives() if player and is_custom(op) else nullcontext():
+            return op(*args, **kwargs)
+
+    return Observer(on_call) if player or draws else nullcontext()
 
 
 @contextmanager

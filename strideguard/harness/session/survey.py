@@ -104,9 +104,12 @@ class Survey:
         self.by_triton = config.get("cpu_backend") == "triton"
         on_gpu = any(device.type == "cuda" for device in self.devices)
         self.has_cuda_graphs = on_gpu and bool(config.get("triton.cudagraphs"))
-        # A CUDA graph would overwrite the job's results, and so might another maker's backend.
+        # A replay would overwrite the job's results. Only CUDA graph trees can be gone around.
         is_torchs = backend.name == "inductor" or backend.name.startswith("aot_")
-        self.may_run_again = is_torchs and not self.has_cuda_graphs
+        has_trees = config.get("triton.cudagraph_trees", True) and not config.get(
+            "cudagraph_policy"
+        )
+        self.may_run_again = is_torchs and (has_trees or not self.has_cuda_graphs)
         plain = {k: v for k, v in config.items() if isinstance(v, (bool, int, float, str))}
         plain.pop("triton.cudagraphs", None)  # a new CUDA graph would free the results of others
         is_known = backend.name in torch._dynamo.list_backends(exclude_tags=())
