@@ -58,7 +58,7 @@ def test_a_small_fault_does_not_pass_by_the_luck_of_a_retrial(shaken, passes):
 def test_a_rare_rounding_raises_no_alarm_and_the_job_goes_as_unwatched(
     options, then, device, capsys
 ):
-    model, tokens = Tipped(then).to(device), torch.arange(10, device=device).repeat(2, 2)
+    model, tokens = Tipped(then).to(device), torch.arange(10, device=device).view(2, 5)
 
     def step():
         torch.manual_seed(3)

@@ -69,8 +69,8 @@ def test_a_further_run_computes_only_the_gradients_in_doubt(device, monkeypatch)
     fn = torch.compile(lambda: sound.sin() + slightly_wrong_backward(wrong.sin()))
     with pytest.raises(LayoutError, match="gradient of wrong"), strideguard.watch("raise"):
         fn().sum().backward()
-    first, *further, _ = computed  # the last one looks for what is random
-    assert first == ["sound", "wrong"] and further and all(each == ["wrong"] for each in further)
+    whole = [each for each in computed if each != ["wrong"]]  # the second looks for what is random
+    assert whole == [["sound", "wrong"]] * 2 and len(computed) > 2
 
 
 def test_rounding_is_proved_once_and_a_later_fault_is_still_found(device, variations):

@@ -32,6 +32,7 @@ class Variation(NamedTuple):
     shake: float = 0  # how far each value is moved, relative to itself
     seed: int = 0
     fused: bool = False  # products stay in half types, and what is between them is in float32
+    blanks: int | None = None  # the way in which `Blanks` fills memory that is not written
     only: frozenset[Key] | None = None  # the values in doubt: it may leave out the others
 
     def dtype_for(self, dtype: torch.dtype) -> torch.dtype:

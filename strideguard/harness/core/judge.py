@@ -64,6 +64,10 @@ class Judge:
                 self._runs[vary] = Run()  # not every op has a kernel for a wider type
         return self._runs[vary].values.get(key)
 
+    def exact(self, key: Key) -> Tensor | None:
+        """Eager's value in float64, if it can be had."""
+        return self._value(key, Variation(torch.float64))
+
     def _within_spread(self, key: Key, gap: Gap, shakes: int, negligible: float = 0) -> bool:
         """Whether eager itself moves about as far, for inputs that differ within the tolerance."""
         for n in range(shakes if gap.want.is_floating_point() else 0):
@@ -184,14 +188,28 @@ class Judge:
                 yield Fault("values", message, argument=name)
         yield from (fault for fault in _layouts(want, got) if fault.kind not in ignore)
 
-    def varying(self, want: Run, again: Run) -> set[Key]:
-        """What differs between two eager runs."""
-        return {
-            key
-            for key, value in want.values.items()
-            if key not in again.values
-            or closeness.difference(again.values[key], value, self.coarsest)
-        } | {("values", name) for name, v in want.plain.items() if again.plain.get(name) != v}
+    def _has_blanks(self, key: Key) -> bool:
+        """Two plain runs cannot tell, since they often get the very same memory."""
+        one, other = (self._value(key, Variation(blanks=way)) for way in range(2))
+        if one is None or other is None:
+            return False
+        return bool(closeness.difference(other, one, self.coarsest))
+
+    def sure(self, faults: list[Fault], want: Run, again: Run) -> list[Fault]:
+        """Those in values that are the same in another eager run, and that it writes in full."""
+        keys = [(fault.kind, str(fault.argument)) for fault in faults]
+        self._in_doubt = frozenset(keys)
+
+        def varies(key: Key) -> bool:
+            if key[0] == "values" and key[1] in want.plain:
+                return again.plain.get(key[1]) != want.plain[key[1]]
+            return key in want.values and bool(
+                key not in again.values
+                or closeness.difference(again.values[key], want.values[key], self.coarsest)
+                or self._has_blanks(key)
+            )
+
+        return [fault for fault, key in zip(faults, keys, strict=True) if not varies(key)]
 
 
 def _layouts(want: Run, got: Run) -> Iterator[Fault]:

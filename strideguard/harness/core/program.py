@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from . import closeness, state
+from .blanks import Blanks
 from .calls import Call, named_inputs
 from .copies import PLAIN, Copier, Variation, copied
 from .dynamo_state import really_eager
@@ -99,7 +100,8 @@ class Program:
         vary = vary._replace(widen=torch.float32) if vary.fused else vary
         copier = Copier(vary)
         call = map_tensors(copier, self.call)
-        with self._fresh(seed) as places:
+        blanks = nullcontext() if vary.blanks is None else Observer(Blanks(vary.blanks).call)
+        with self._fresh(seed) as places, blanks:
             if vary.shake and closeness.has_halves(self.watch.dtypes):
                 self._shake_parameters(copier, places)
             scope = Widened(copier) if vary.widen else None
@@ -145,9 +147,9 @@ class Program:
         """`retry` makes another run of the code that gave `got`."""
         return self._judge(retry).differences(want, got, ignore)
 
-    def varies(self, want: Run) -> set[tuple[str, str]]:
-        """What changes with the seed, or from run to run."""
-        return self._judge().varying(want, self.eager(seed=1))
+    def sure(self, faults: list[Fault], want: Run) -> list[Fault]:
+        """Those in values that change neither with the seed nor from run to run."""
+        return self._judge().sure(faults, want, self.eager(seed=1)) if faults else []
 
 
 def compare_runs(
@@ -155,6 +157,5 @@ def compare_runs(
 ) -> tuple[list[Fault], list[str]]:
     """The differences that count, and the names of a few values that differ by chance."""
     differences = list(program.differences(want, got, ignore, retry))
-    varying = program.varies(want) if differences else set()
-    sure = [fault for fault in differences if (fault.kind, fault.argument) not in varying]
+    sure = program.sure(differences, want)
     return sure, [str(fault.argument) for fault in differences if fault not in sure][:3]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,7 +15,8 @@ from ..core.errors import Unchecked
 from ..core.judge import Proven
 from ..core.report import Fault, LayoutError, Report, brief
 from ..core.runs import Run
-from . import inquiry, ranks
+from ..core.trees import tensors
+from . import inquiry, overflow, ranks
 from .draws import Draws
 from .gradients import Tap
 from .reference import Reference, aside, gradients_of
@@ -34,6 +35,7 @@ class History:
     faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
     proven: Proven = dataclasses.field(default_factory=dict)
     twin: list[Fault] | str | None = None  # its differences, or why there is none
+    overflows: int = 0  # the calls whose checks showed nothing for that reason
 
 
 class CallCheck:
@@ -116,13 +118,22 @@ class CallCheck:
 
     def _differences(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
         want = self.reference.run(**how)
-        faults = []
-        for fault in self.reference.judge(self.history.proven, **how).differences(want, got):
+        if torch.float16 in self.survey.dtypes and overflow.is_in_gradients(want):
+            self._overflowed("they overflow float16")
+        faults, judge = [], self.reference.judge(self.history.proven, **how)
+        for fault in judge.differences(want, got):
             if fault.kind == "strides" and fault.argument in self.survey.without_strides:
                 self._note(f"the strides of {fault.argument}, which in eager depend on the data")
             elif fault.kind != "strides" or not self.survey.is_padded:
                 faults.append(fault)
+        given = tensors([*self.reference.inputs, how.get("seeds")]) if faults else []
+        if overflow.explains(faults, given, want, judge.exact):
+            self._overflowed("NaN or huge numbers among the inputs spoil the results")
         return faults, want
+
+    def _overflowed(self, how: str) -> NoReturn:
+        self.history.overflows += 1
+        raise Unchecked(f"in a call {how} in eager")
 
     def _guessing(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
         """The differences under the guess that leaves none, or else under the likeliest."""
@@ -146,8 +157,7 @@ class CallCheck:
         faults, want = (self._guessing if self._is_random else self._differences)(got, **how)
         if not faults:
             return None, True
-        varying = reference.judge().varying(want, reference.run(reseed=True, **how))
-        if sure := [fault for fault in faults if (fault.kind, fault.argument) not in varying]:
+        if sure := reference.judge(**how).sure(faults, want, reference.run(reseed=True, **how)):
             return sure[0], True
         names = ", ".join(str(fault.argument) for fault in faults[:3])
         if not self._is_random:

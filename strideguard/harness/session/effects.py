@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...patches._infra.edit import Edit, Function
 from ...patches._infra.operators import is_custom, named_arguments, written_arguments
+from ..core.blanks import Blanks
 from ..core.calls import Call, overload_of
 from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
@@ -30,6 +31,7 @@ from . import ranks
 
 _COLLECTIVES = re.compile(r"_?(all|reduce|broadcast|gather|scatter|send|recv|.*barrier)")
 _WAIT = "_c10d_functional::wait_tensor"
+_SAMPLE = 256  # elements, by which a call is told from the others of its op
 
 
 def is_effectful(op: Any) -> bool:
@@ -107,6 +109,12 @@ def _copy(tensor: Tensor) -> Tensor:
         return Copier()(tensor.detach())
 
 
+def _sample(tensor: Tensor) -> Tensor:
+    """A view of some elements from all over it: its beginning may be padding."""
+    width = round(_SAMPLE ** (1 / max(tensor.dim(), 1)))
+    return tensor[tuple(slice(None, None, size // width or 1) for size in tensor.shape)]
+
+
 def _tensors_of(named: dict[str, Any]) -> dict[str, Tensor]:
     return {name: t for key, value in named.items() for name, t in named_tensors(value, key)}
 
@@ -137,10 +145,11 @@ class _Entry:
             if name in recorded:
                 yield f"the {name} of {self.title}", tensor, recorded[name]
 
-    def distance(self, named: dict[str, Any]) -> float:
+    def distance(self, named: dict[str, Any], blanks: Blanks) -> float:
         total = 0.0
-        for _, *both in self.pairs(named):
-            a, b = (tensor.flatten()[:256].to(torch.complex128) for tensor in both)
+        for _, *whole in self.pairs(named):
+            given, recorded = map(_sample, whole)
+            a, b = (t.to(torch.complex128) for t in (blanks.taken_from(recorded, given), recorded))
             total += float((a - b).abs().nan_to_num().sum())
         return total
 
@@ -203,11 +212,12 @@ class Tape:
 class Player:
     """Stands in for the taped ops of one run. Their results are varied as its inputs are."""
 
-    def __init__(self, tape: Tape, vary: Variation) -> None:
+    def __init__(self, tape: Tape, vary: Variation, blanks: Blanks | None) -> None:
+        """`blanks` are an eager run's. Compiled code has none, and keeps the tape's order."""
         if tape.broken:
             raise tape.broken
         self.arguments: dict[str, Tensor] = {}  # what the run would have passed
-        self._entries, self._vary = tape.entries, vary
+        self._entries, self._vary, self._blanks = tape.entries, vary, blanks
         self._played: set[_Entry] = set()
         self._let_run: OpOverload | None = None
 
@@ -220,6 +230,12 @@ class Player:
             raise Unchecked(f"{op} may not run twice, and is called inside another op")
         return make()
 
+    def _entry_for(self, op: OpOverload, named: dict[str, Any]) -> _Entry | None:
+        def rank(entry: _Entry) -> tuple[float, bool]:
+            return entry.distance(named, self._blanks) if self._blanks else 0, entry in self._played
+
+        return min((each for each in self._entries if each.fits(op, named)), key=rank, default=None)
+
     def play(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """The result, or NotImplemented for an op that is to run."""
         if op._schema.name == _WAIT or op is torch.ops.aten._print.default:
@@ -227,8 +243,7 @@ class Player:
         if not is_taped(op):
             return NotImplemented
         named, self._let_run = named_arguments(op, args, kwargs), op
-        fitting = (each for each in self._entries if each.fits(op, named))
-        entry = min(fitting, key=lambda e: (e.distance(named), e in self._played), default=None)
+        entry = self._entry_for(op, named)
         if entry is None and is_effectful(op):
             raise Unchecked(f"{op} may not run twice, and its result could not be recorded")
         if entry is None:
@@ -237,10 +252,11 @@ class Player:
         if not is_effectful(op) and any(a.stride() != b.stride() for _, a, b in pairs):
             entry.is_run_by_eager |= self._vary == PLAIN
             return NotImplemented  # it is for the op to show whether that matters
+        self._played.add(entry)
         if entry.is_run_by_eager and self._vary.shake:
             return NotImplemented
-        self._played.add(entry)
-        for name, tensor, _ in pairs:
+        for name, given, recorded in pairs:
+            tensor = self._blanks.taken_from(recorded, given) if self._blanks else given
             self.arguments[name] = tensor.clone(memory_format=torch.contiguous_format)
         updated, result = map_tensors(Copier(self._vary), (entry.updated, entry.result))
         for key, value in updated.items():

@@ -19,6 +19,8 @@ from .reference import aside
 from .session import SESSIONS, Session
 from .survey import Backend, Survey
 
+_SPARE_CALLS = 16  # in place of those that overflow: `GradScaler` halves its scale from 2**16
+
 
 def watched(gm: GraphModule, compiler: Any, compile: Callable[[], Any]) -> Any:
     session, survey = SESSIONS[-1], None
@@ -58,7 +60,8 @@ class _Graph:
         options = session.options
         if not (options.compiled and options.compiled_calls):
             return False
-        if self.novelty.is_new(args, self._note) or self.calls < options.compiled_calls:
+        due = options.compiled_calls + min(self.history.overflows, _SPARE_CALLS)
+        if self.novelty.is_new(args, self._note) or self.calls < due:
             return True
         return session.raises and bool(self.history.faults)
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ...patches._infra.operators import is_custom
 from ..core import closeness, limits, state
+from ..core.blanks import Blanks
 from ..core.busy import checking
 from ..core.copies import PLAIN, Copier, Variation
 from ..core.errors import Unchecked
@@ -157,11 +158,14 @@ class Reference:
         copier, widen = Copier(vary, self._lent), vary.widen
         self._need_room(self.inputs, copies=1, vary=vary)
         inputs = self._copied(self.inputs, copier)
-        player = effects.Player(self.tape if taped else effects.Tape(), vary) if self.tape else None
+        is_filled = not compiled and (self.tape or vary.blanks is not None)
+        blanks = Blanks(vary.blanks or 0) if is_filled else None
+        tape = self.tape and (self.tape if taped else effects.Tape())
+        player = effects.Player(tape, vary, blanks) if tape else None
         with (
             state.generators_kept(self._generators),
             effects.switched(player),
-            _observed(player, None if compiled else self.draws),
+            _observed(player, None if compiled else self.draws, blanks),
             without_cuda_graphs(tensors((inputs, seeds))) if compiled else nullcontext(),
         ):
             for generator, before in zip(self._generators, self._states, strict=True):
@@ -206,7 +210,7 @@ class Reference:
                 now.copy_(before)
 
 
-def _observed(player: effects.Player | None, draws: Draws | None) -> Any:
+def _observed(player: effects.Player | None, draws: Draws | None, blanks: Blanks | None) -> Any:
     if draws:
         draws.rewind()
 
@@ -215,9 +219,9 @@ def _observed(player: effects.Player | None, draws: Draws | None) -> Any:
             if stand_in and (result := stand_in(op, args, kwargs)) is not NotImplemented:
                 return result
         with effects.no_collectives() if player and is_custom(op) else nullcontext():
-            return op(*args, **kwargs)
+            return blanks.call(op, args, kwargs) if blanks else op(*args, **kwargs)
 
-    return Observer(on_call) if player or draws else nullcontext()
+    return Observer(on_call) if player or draws or blanks else nullcontext()
 
 
 @contextmanager
