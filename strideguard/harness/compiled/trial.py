@@ -96,7 +96,9 @@ def _trial(
                 outcome.differences, outcome.error = [Fault("crash", brief(error))], error
                 break
             outcome.differences, random_names = compare_runs(program, want, got, skip, run)
-            outcome.notes += [f"{name}, which is random" for name in random_names]
+            outcome.notes += [
+                f"{name}, which is random, or changes with rounding" for name in random_names
+            ]
             outcome.left_to_chance |= bool(random_names)
             by_chance |= bool(random_names) and program.watch.is_random
             if outcome.differences:

@@ -67,6 +67,23 @@ def _pieces(tensor: Tensor) -> Iterator[Tensor]:
         yield from _pieces(half)
 
 
+def _numbers(tensor: Tensor) -> Iterator[Tensor]:
+    """Pieces that can be subtracted."""
+    return (piece if piece.is_floating_point() else piece.long() for piece in _pieces(tensor))
+
+
+def is_discrete(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def moved_by(change: tuple[Tensor, Tensor], want: Tensor) -> Tensor:
+    """`want`, as far from itself as the first of the pair is from the second."""
+    if want.dtype == torch.bool:
+        return want ^ torch.ne(*change)
+    wide = torch.long if is_discrete(want) else torch.float if want.itemsize < 4 else want.dtype
+    return (change[0].to(wide) - change[1].to(wide) + want.to(wide)).to(want.dtype)
+
+
 class _Size(NamedTuple):
     rms: float
     largest: float
@@ -74,7 +91,9 @@ class _Size(NamedTuple):
 
 def _size(values: Tensor, minus: Tensor | None = None) -> _Size:
     """Of the values, or of their difference from others of the same shape."""
-    pieces = _pieces(values) if minus is None else map(torch.sub, _pieces(values), _pieces(minus))
+    pieces = _numbers(values)
+    if minus is not None:
+        pieces = map(torch.sub, pieces, _numbers(minus))
     norm = largest = count = 0.0
     for piece in pieces:
         norm = math.hypot(norm, _rms(piece) * len(piece) ** 0.5)
@@ -86,7 +105,7 @@ def _is_near(got: Tensor, want: Tensor, tol: float) -> bool:
     """Whether all values are within the tolerance. It is quick if they are finite."""
     if got is want or not want.numel():
         return True
-    if not (want.is_floating_point() or want.is_complex()):
+    if is_discrete(want):
         return torch.equal(got, want)
     sizes = functools.cache(lambda: [*map(_rms, _pieces(want))])
     for g, w in zip(_pieces(got), _pieces(want), strict=True):
@@ -100,7 +119,7 @@ def _is_near(got: Tensor, want: Tensor, tol: float) -> bool:
 
 def _apart(got: Tensor, want: Tensor, tol: float) -> Iterator[Tensor]:
     """For each piece, which elements are outside the tolerance."""
-    inexact = want.is_floating_point() or want.is_complex()
+    inexact = not is_discrete(want)
     atol = tol * max(_rms(w.nan_to_num(0, 0, 0)) for w in _pieces(want)) if inexact else 0
     for g, w in zip(_pieces(got), _pieces(want), strict=True):
         yield ~torch.isclose(g, w, tol, atol, equal_nan=True) if inexact else g != w
@@ -158,7 +177,7 @@ class Gap:
         return self._is_alike and _is_near(self.got, self.want, tol)
 
     def is_finite(self) -> bool:
-        return self.want.is_floating_point() and math.isfinite(self._error.rms)
+        return math.isfinite(self._error.rms)
 
     def dwarfs(self, other: Gap) -> bool:
         """On average, or at the worst element."""
@@ -194,33 +213,40 @@ class Gap:
         widest = max(widest, _SLACK) if size.largest <= negligible else widest
         return spread if spread.rms <= widest * size.rms < math.inf else None
 
-    def is_within_spread(self, shaken: Tensor, negligible: float = 0) -> bool:
+    def _is_within(self, spread: _Size, slack: float, at_worst: float = 0) -> bool:
+        """`slack` is for the average. Of discrete values, 2 allows four times as many flips."""
+        if is_discrete(self.want):
+            slack = 2
+        worst = max(_SLACK * spread.largest, at_worst)
+        return self._error.rms <= slack * spread.rms and self._error.largest <= worst
+
+    def is_within_spread(
+        self, shaken: Tensor, negligible: float = 0, slack: float = _SLACK
+    ) -> bool:
         """Whether eager's result for shaken inputs is about as far."""
-        ours, spread = self._error, self._spread(shaken, _WIDEST_SPREAD, negligible)
-        return bool(spread and all(x <= _SLACK * y for x, y in zip(ours, spread, strict=True)))
+        spread = self._spread(shaken, _WIDEST_SPREAD, negligible)
+        return spread is not None and self._is_within(spread, slack)
 
     def is_like_rounding(self, fused: Tensor, inner: float, negligible: float) -> bool:
         """Whether an eager run that rounds as fused code does is about as far.
 
         `inner` is the tolerance of the coarsest type on the way, which is two of its steps.
         """
-        ours, spread = self._error, self._spread(fused, _ANOTHER_PROGRAM * inner, negligible)
+        spread = self._spread(fused, _ANOTHER_PROGRAM * inner, negligible)
         if spread is None:
             return False
         # An average says less if a few values make it up, as a trained model's outliers do.
         count = self.want.numel()
         is_lumpy = spread.rms * count**0.5 <= _LUMPS**0.5 * spread.largest
         slack = _SLACK if count <= FEW else 3 if is_lumpy else 2
-        at_worst = max(_SLACK * spread.largest, inner / 2 * self._eagers.largest)
-        return ours.rms <= slack * spread.rms and ours.largest <= at_worst
+        return self._is_within(spread, slack, at_worst=inner / 2 * self._eagers.largest)
 
 
 def is_gross(got: Tensor, want: Tensor, shaken: Callable[[], Tensor | None]) -> bool:
     """Whether `got` is off by much of its size, and far more than shaken inputs move `want`."""
 
     def from_want(other: Tensor) -> float:
-        exact = not (want.is_floating_point() or want.is_complex())
-        return (_size(other.float(), want.float()) if exact else _size(other, want)).rms
+        return _size(other, want).rms
 
     ours = from_want(got)
     is_near = ours <= _WIDEST_SPREAD * from_want(torch.zeros_like(want))

@@ -29,7 +29,7 @@ class Variation(NamedTuple):
     """Of a run, to learn how much its rounding is worth."""
 
     widen: torch.dtype | None = None  # what narrower floats become
-    shake: float = 0  # how far each value is moved, relative to itself
+    shake: float = 0  # how far each value is moved, relative to itself; below 0, the other way
     seed: int = 0
     fused: bool = False  # products stay in half types, and what is between them is in float32
     blanks: int | None = None  # the way in which `Blanks` fills memory that is not written
@@ -45,7 +45,7 @@ class Variation(NamedTuple):
             return values
         generator = torch.Generator(values.device).manual_seed(self.seed)
         wide = values.to(torch.promote_types(values.dtype, torch.float32))
-        factors = wide.new_empty(_PERIOD).uniform_(-self.shake, self.shake, generator=generator)
+        factors = wide.new_empty(_PERIOD).uniform_(-1, 1, generator=generator).mul_(self.shake)
         moves, rest = wide.frac().ne_(0), len(wide) % _PERIOD
         moves[: len(wide) - rest].view(-1, _PERIOD).mul_(factors)
         moves[len(wide) - rest :].mul_(factors[:rest])
@@ -104,7 +104,8 @@ class Copier:
             place = tensor.shape, tensor.stride(), tensor.storage_offset()
             return self(tensor._base).as_strided(*place)  # type: ignore[arg-type]
         storage = tensor.untyped_storage()
-        same = dtype == tensor.dtype and not (self.vary.shake and tensor.is_floating_point())
+        is_shaken = self.vary.shake and tensor.is_floating_point() and tensor.itemsize > 1
+        same = dtype == tensor.dtype and not is_shaken
         key = (storage._cdata, None if same else tensor.dtype)
         if key not in self._storages and same:
             self._storages[key] = storage if storage._cdata in self._lent else storage.clone()

@@ -48,43 +48,73 @@ class Judge:
         self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
         self._shake = self.coarsest / 4
         self._has_halves = closeness.has_halves(dtypes)
+        # About one rounding. A cast to float8 is no rounding here, but a jump that is meant.
+        meant = [dtype for dtype in dtypes if dtype.itemsize > 1]
+        self._is_coarse = closeness.has_halves(meant)
+        self._nudge = closeness.tolerance([*meant, *self._tf32]) / (4 if self._is_coarse else 100)
         self._can_fuse = can_fuse and self._has_halves
         self._runs: dict[Variation, Run] = {}
-        self._in_doubt: frozenset[Key] | None = None
+        self.in_doubt: frozenset[Key] | None = None  # further runs may leave out the others
         self._retry = retry if self._can_fuse else None
 
-    def _value(self, key: Key, vary: Variation) -> Tensor | None:
+    def _run(self, vary: Variation) -> Run:
         if vary not in self._runs:
             try:
-                self._runs[vary] = self._rerun(vary._replace(only=self._in_doubt))
+                self._runs[vary] = self._rerun(vary._replace(only=self.in_doubt))
             except Exception as error:
                 if is_out_of_memory(error):
                     why = "the run that its rounding is judged by does not fit in memory"
                     raise Unchecked(f"{why}: {brief(error)}") from error
                 self._runs[vary] = Run()  # not every op has a kernel for a wider type
-        return self._runs[vary].values.get(key)
+        return self._runs[vary]
 
-    def exact(self, key: Key) -> Tensor | None:
-        """Eager's value in float64, if it can be had."""
-        return self._value(key, Variation(torch.float64))
+    def value(self, key: Key, vary: Variation) -> Tensor | None:
+        return self._run(vary).values.get(key)
+
+    def rounded_otherwise(self) -> Iterator[Run]:
+        """Eager runs that differ only by rounding, made one by one."""
+        fused = [_FUSED._replace(seed=n) for n in range(_SHAKES * self._can_fuse)]
+        shaken = [vary for pair in self._opposites() for vary in pair]
+        return map(self._run, [*shaken, *fused, Variation(torch.float64)])
 
     def _within_spread(self, key: Key, gap: Gap, shakes: int, negligible: float = 0) -> bool:
         """Whether eager itself moves about as far, for inputs that differ within the tolerance."""
-        for n in range(shakes if gap.want.is_floating_point() else 0):
+        for n in range(shakes):
             size = self._shake * (1 if self._has_halves else 2 ** (n // 2))
-            shaken = self._value(key, Variation(shake=size, seed=n))
+            shaken = self.value(key, Variation(shake=size, seed=n))
             if shaken is not None and gap.is_within_spread(shaken, negligible):
+                return True
+        return False
+
+    def _opposites(self) -> Iterator[list[Variation]]:
+        """Of each pair, one moves a near tie towards its tipping point."""
+        for n in range(_SHAKES // 2):
+            size = self._nudge * (1 if self._is_coarse else 2**n)
+            yield [Variation(shake=sign * size, seed=n) for sign in (1, -1)]
+
+    def _jumps_as_far(self, key: Key, gap: Gap) -> bool:
+        """Whether a rounding tips eager's `round`, `argmax` or comparison as far.
+
+        What is smooth cancels between opposite shakes, so it gains no tolerance.
+        """
+        if gap.want.is_quantized or (self._is_coarse and not closeness.is_discrete(gap.want)):
+            return False
+        for pair in self._opposites():
+            up, down = (self.value(key, vary) for vary in pair)
+            if up is None or down is None or not up.shape == down.shape == gap.want.shape:
+                continue
+            if gap.is_within_spread(closeness.moved_by((up, gap.want), down), slack=2):
                 return True
         return False
 
     def _is_like_rounding(self, key: Key, gap: Gap, negligible: Negligible, runs: int) -> bool:
         """A trained model's rounding has long tails, so a near miss gets more samples of it."""
-        if not (self._can_fuse and gap.want.is_floating_point()):
+        if not self._can_fuse:
             return False
         if key[0] == "gradient" and gap.is_of_a_widened_half(self.coarsest):  # a classifier's bias
             return True
         for n in range(runs):
-            if (fused := self._value(key, _FUSED._replace(seed=n))) is None:
+            if (fused := self.value(key, _FUSED._replace(seed=n))) is None:
                 break
             if gap.is_like_rounding(fused, self.coarsest, negligible(key[0])):
                 self._remember(key, gap)
@@ -136,7 +166,7 @@ class Judge:
 
         def exact(wide: torch.dtype) -> Tensor | None:
             asked.append(wide)
-            return self._value(key, Variation(wide))
+            return self.value(key, Variation(wide))
 
         for wide in [*[torch.float32] * self._has_halves, torch.float64]:  # the cheaper one first
             wider = functools.partial(exact, wide)
@@ -145,14 +175,14 @@ class Judge:
                 self._remember(key, gap)
             if not (how and asked):  # or else it is not about rounding
                 return how
-        if jumps and self._within_spread(key, gap, _SHAKES):
+        if (jumps and self._within_spread(key, gap, _SHAKES)) or self._jumps_as_far(key, gap):
             return None
         if any(vary.widen and run.values for vary, run in self._runs.items()):
             return how
         return closeness.difference(got, want, max(tol, self.coarsest))
 
     def _faults(self, gaps: dict[Key, Gap], negligible: Negligible) -> Iterator[Fault]:
-        self._in_doubt = frozenset(gaps)
+        self.in_doubt = frozenset(gaps)
         difference = functools.partial(self._difference, negligible=negligible)
         found = {key: how for key, gap in gaps.items() if (how := difference(key, gap))}
         if self._retry:
@@ -187,29 +217,6 @@ class Judge:
                 message = f"{name} is {got.plain[name]!r}, in eager {value!r}"
                 yield Fault("values", message, argument=name)
         yield from (fault for fault in _layouts(want, got) if fault.kind not in ignore)
-
-    def _has_blanks(self, key: Key) -> bool:
-        """Two plain runs cannot tell, since they often get the very same memory."""
-        one, other = (self._value(key, Variation(blanks=way)) for way in range(2))
-        if one is None or other is None:
-            return False
-        return bool(closeness.difference(other, one, self.coarsest))
-
-    def sure(self, faults: list[Fault], want: Run, again: Run) -> list[Fault]:
-        """Those in values that are the same in another eager run, and that it writes in full."""
-        keys = [(fault.kind, str(fault.argument)) for fault in faults]
-        self._in_doubt = frozenset(keys)
-
-        def varies(key: Key) -> bool:
-            if key[0] == "values" and key[1] in want.plain:
-                return again.plain.get(key[1]) != want.plain[key[1]]
-            return key in want.values and bool(
-                key not in again.values
-                or closeness.difference(again.values[key], want.values[key], self.coarsest)
-                or self._has_blanks(key)
-            )
-
-        return [fault for fault, key in zip(faults, keys, strict=True) if not varies(key)]
 
 
 def _layouts(want: Run, got: Run) -> Iterator[Fault]:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import closeness, state
+from . import chance, closeness, state
 from .blanks import Blanks
 from .calls import Call, named_inputs
 from .copies import PLAIN, Copier, Variation, copied
@@ -102,7 +102,8 @@ class Program:
         call = map_tensors(copier, self.call)
         blanks = nullcontext() if vary.blanks is None else Observer(Blanks(vary.blanks).call)
         with self._fresh(seed) as places, blanks:
-            if vary.shake and closeness.has_halves(self.watch.dtypes):
+            has_floats = any(tensor.is_floating_point() for tensor in tensors(call))
+            if vary.shake and (closeness.has_halves(self.watch.dtypes) or not has_floats):
                 self._shake_parameters(copier, places)
             scope = Widened(copier) if vary.widen else None
             with scope or nullcontext():
@@ -147,9 +148,9 @@ class Program:
         """`retry` makes another run of the code that gave `got`."""
         return self._judge(retry).differences(want, got, ignore)
 
-    def sure(self, faults: list[Fault], want: Run) -> list[Fault]:
-        """Those in values that change neither with the seed nor from run to run."""
-        return self._judge().sure(faults, want, self.eager(seed=1)) if faults else []
+    def sure(self, faults: list[Fault], want: Run, got: Run) -> list[Fault]:
+        """Those in values that do not change by chance."""
+        return chance.sure(faults, want, got, self.eager(seed=1), self._judge()) if faults else []
 
 
 def compare_runs(
@@ -157,5 +158,5 @@ def compare_runs(
 ) -> tuple[list[Fault], list[str]]:
     """The differences that count, and the names of a few values that differ by chance."""
     differences = list(program.differences(want, got, ignore, retry))
-    sure = program.sure(differences, want)
+    sure = program.sure(differences, want, got)
     return sure, [str(fault.argument) for fault in differences if fault not in sure][:3]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from .closeness import Gap
+from .closeness import Gap, moved_by
 from .copies import Variation
 from .runs import Key, Run
 
@@ -30,7 +30,7 @@ def rare_roundings(
 
     def gone_with(vary: Variation) -> dict[Key, Gap]:
         ours, eagers = compiled(vary).values, eager(vary).values
-        rests = ((k, Gap(ours[k] - eagers[k] + gap.want, gap.want)) for k, gap in left.items())
+        rests = ((k, Gap(moved_by((ours[k], eagers[k]), g.want), g.want)) for k, g in left.items())
         return {k: left[k] for k, rest in rests if left[k].dwarfs(rest) and not is_fault(k, rest)}
 
     gone: dict[Key, Gap] = {}

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..core import limits
+from ..core import chance, limits
 from ..core.errors import Unchecked
 from ..core.judge import Proven
 from ..core.report import Fault, LayoutError, Report, brief
@@ -127,7 +127,7 @@ class CallCheck:
             elif fault.kind != "strides" or not self.survey.is_padded:
                 faults.append(fault)
         given = tensors([*self.reference.inputs, how.get("seeds")]) if faults else []
-        if overflow.explains(faults, given, want, judge.exact):
+        if overflow.explains(faults, given, want, judge):
             self._overflowed("NaN or huge numbers among the inputs spoil the results")
         return faults, want
 
@@ -157,11 +157,12 @@ class CallCheck:
         faults, want = (self._guessing if self._is_random else self._differences)(got, **how)
         if not faults:
             return None, True
-        if sure := reference.judge(**how).sure(faults, want, reference.run(reseed=True, **how)):
+        again = reference.run(reseed=True, **how)
+        if sure := chance.sure(faults, want, got, again, reference.judge(**how)):
             return sure[0], True
         names = ", ".join(str(fault.argument) for fault in faults[:3])
         if not self._is_random:
-            self._note(f"{names}, which changes from run to run in eager too")
+            self._note(f"{names}, which changes from run to run in eager too, or with rounding")
             return None, False
         twin = self._twin()
         if twin and not isinstance(twin, str):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
+import torch
 from torch import Tensor
 
 from ..core import closeness
+from ..core.copies import Variation
+from ..core.judge import Judge
 from ..core.report import Fault
-from ..core.runs import Key, Run
+from ..core.runs import Run
 
 _HUGE, _MASK = 2.0**40, -3.3e38  # masks hold -1e9, the least float or -inf
 _GROSS = 0.25  # of the values
@@ -28,9 +29,7 @@ def _is_junk(tensor: Tensor) -> bool:
     return not most <= _HUGE or _MASK < least < -_HUGE
 
 
-def explains(
-    faults: list[Fault], given: list[Tensor], want: Run, exact: Callable[[Key], Tensor | None]
-) -> bool:
+def explains(faults: list[Fault], given: list[Tensor], want: Run, judge: Judge) -> bool:
     """Whether junk in the `given` tensors reaches eager's values too. In a cache it is masked."""
     keys = [(fault.kind, str(fault.argument)) for fault in faults]
     if not (keys and want.values.keys() >= set(keys) and any(map(_is_junk, given))):
@@ -41,5 +40,5 @@ def explains(
     return any(
         closeness.difference(wide.to(tensor.dtype), tensor, _GROSS)
         for key, tensor in values.items()
-        if (wide := exact(key)) is not None
+        if (wide := judge.value(key, Variation(torch.float64))) is not None
     )

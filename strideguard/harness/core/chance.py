@@ -1,0 +1,48 @@
+"""Sorts out the differences in values that eager itself is not sure of."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import closeness
+from .copies import Variation
+from .judge import Judge
+from .report import Fault
+from .runs import Key, Run
+
+
+def _has_blanks(key: Key, judge: Judge) -> bool:
+    """Two plain runs cannot tell, since they often get the very same memory."""
+    one, other = (judge.value(key, Variation(blanks=way)) for way in range(2))
+    if one is None or other is None:
+        return False
+    return bool(closeness.difference(other, one, judge.coarsest))
+
+
+def _size(key: Key, run: Run) -> Any:
+    return run.values[key].shape if key in run.values else run.plain.get(key[1])
+
+
+def _size_tips(key: Key, want: Run, got: Run, judge: Judge) -> bool:
+    """Whether a size or a count that differs hangs on a rounding, as after `nonzero`."""
+    size = _size(key, want)
+    others = (_size(key, run) for run in judge.rounded_otherwise())
+    return _size(key, got) not in (None, size) and any(n not in (None, size) for n in others)
+
+
+def sure(faults: list[Fault], want: Run, got: Run, again: Run, judge: Judge) -> list[Fault]:
+    """The faults that remain. `again` is an eager run with another seed."""
+    keys = [(fault.kind, str(fault.argument)) for fault in faults]
+    judge.in_doubt = frozenset(keys)
+
+    def is_chance(key: Key) -> bool:
+        if key[0] == "values" and key[1] in want.plain:
+            return _size(key, again) != _size(key, want) or _size_tips(key, want, got, judge)
+        return key in want.values and bool(
+            key not in again.values
+            or closeness.difference(again.values[key], want.values[key], judge.coarsest)
+            or _has_blanks(key, judge)
+            or _size_tips(key, want, got, judge)
+        )
+
+    return [fault for fault, key in zip(faults, keys, strict=True) if not is_chance(key)]
