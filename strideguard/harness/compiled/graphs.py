@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from .setting import Setting
 _MODE_SWITCHES = ("_autocast", "_set_grad_enabled", "_inference_mode")
 _OWN_MODULES = ("torch", "_operator", "builtins", "math")
 _UNSEEN_WRITES = re.compile(r"triton_kernel|data_attr|\bset_$|setattr|resize")
+_IN_PLACE = re.compile(r"[^_]_(\.\w+)?$")
 _FIRST_PART = 24  # steps
 
 
@@ -47,7 +49,10 @@ def is_written(fake: Any) -> bool:
 def may_write_unseen(node: Node) -> bool:
     """Whether this call can write to a tensor without raising its version."""
     is_data = node.target is getattr and node.args[1] == "data"
-    return is_data or is_opaque(node.target) or bool(_UNSEEN_WRITES.search(name_of(node)))
+    name = name_of(node)
+    target = node.args[0] if node.args and _IN_PLACE.search(name) else node.kwargs.get("out")
+    is_of_a_list = isinstance(target, (list, tuple))  # as the `_foreach` ops are
+    return is_data or is_of_a_list or is_opaque(node.target) or bool(_UNSEEN_WRITES.search(name))
 
 
 def name_of(node: Node) -> str:
@@ -77,10 +82,14 @@ class Captured:
     positions: list[int]  # of the original's inputs, those that the copy takes
     calls: list[Call] = field(default_factory=list)
     grad: bool = True
+    lifted: list[torch.Tensor] = field(default_factory=list)  # its last inputs
 
     @classmethod
-    def of(cls, gm: GraphModule) -> Captured:
-        """Inputs that are only the sizes of other inputs become calls of `.size()`."""
+    def of(cls, gm: GraphModule, lift: Sequence[Node] = ()) -> Captured:
+        """Inputs that are only the sizes of other inputs become calls of `.size()`.
+
+        The attributes to `lift` become inputs.
+        """
         graph, copies = Graph(), {}
         inputs = gm.graph.find_nodes(op="placeholder")
         symbols = [node for node in inputs if isinstance(value_of(node), torch.SymInt)]
@@ -89,12 +98,19 @@ class Captured:
             if node not in sizes:
                 copies[node] = graph.node_copy(node)
                 copies[node].type = None
+        for node in lift:
+            copies[node] = graph.placeholder(node.name)
+            copies[node].meta = dict(node.meta)
         for node, (tensor, dim) in sizes.items():
             copies[node] = graph.call_method("size", (copies[tensor], dim))
         graph.output(graph.graph_copy(gm.graph, copies))
-        return cls(
-            GraphModule(gm, graph), [n for n, node in enumerate(inputs) if node not in sizes]
-        )
+        positions = [n for n, node in enumerate(inputs) if node not in sizes]
+        lifted = [attrgetter(str(node.target))(gm) for node in lift]
+        return cls(GraphModule(gm, graph), positions, lifted=lifted)
+
+    def inputs_for(self, args: Sequence[Any]) -> list[Any]:
+        """The copy's inputs, for a call of the original."""
+        return [*(args[position] for position in self.positions), *self.lifted]
 
     def keep(self, given: Sequence[Any]) -> None:
         """Keep a copy of a call, with the same sizes dynamic as in the original graph."""
@@ -164,7 +180,7 @@ def capture(fn: Callable[..., Any], calls: list[Call], setting: Setting) -> list
         graphs.append(captured := Captured.of(gm))
 
         def run(*args: Any) -> Any:
-            captured.keep([args[position] for position in captured.positions])
+            captured.keep(captured.inputs_for(args))
             return gm(*args)
 
         return run

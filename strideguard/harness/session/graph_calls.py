@@ -22,11 +22,12 @@ from .survey import Backend, Survey
 _SPARE_CALLS = 16  # in place of those that overflow: `GradScaler` halves its scale from 2**16
 
 
-def watched(gm: GraphModule, compiler: Any, compile: Callable[[], Any]) -> Any:
+def watched(gm: GraphModule, trace: Any, compile: Callable[[], Any]) -> Any:
+    """`trace` is Dynamo's `OutputGraph`."""
     session, survey = SESSIONS[-1], None
     with session.guarding("a graph"):
-        backend = Backend(compiler)
-        survey = None if backend.is_eager else Survey(gm, backend)
+        backend = Backend(trace.compiler_fn)
+        survey = None if backend.is_eager else Survey(gm, backend, trace.param_name_to_source)
     compiled = compile()
     if survey is None or not survey.devices:  # without a tensor, it only switches modes
         return compiled
@@ -67,7 +68,7 @@ class _Graph:
 
     def _look_at(self, args: tuple[Any, ...]) -> None:
         """The first call tells which inputs can be new to the graph later."""
-        pairs = zip(self.survey.captured.positions, self.survey.fakes, strict=True)
+        pairs = zip(self.survey.captured.positions, self.survey.fakes, strict=False)
         plain = [
             (n, f)
             for n, f in pairs
@@ -101,7 +102,7 @@ class _Graph:
         if self.survey.has_cuda_graphs and self.survey.needs_tape:
             raise Unchecked("a CUDA graph hides the results of the ops that may not run twice")
         with aside():
-            inputs = [args[position] for position in self.survey.captured.positions]
+            inputs = self.survey.captured.inputs_for(args)
             return CallCheck(session, self.survey, self.history, inputs, self._with_sizes_of(args))
 
     def checked_call(self, session: Session, args: tuple[Any, ...]) -> Any:
@@ -112,7 +113,7 @@ class _Graph:
         if check is None:
             return self.compiled(*args)
         spies.recall()
-        inputs = [args[position] for position in self.survey.captured.positions]
+        inputs = self.survey.captured.inputs_for(args)
         try:
             with effects.switched(check.reference.tape):
                 result = self.compiled(*args)

@@ -28,7 +28,7 @@ def _compile(original: Function, self: Any, gm: Any, *args: Any, **kwargs: Any) 
         return compile()
     from .graph_calls import watched
 
-    return watched(gm, self.compiler_fn, compile)
+    return watched(gm, self, compile)
 
 
 def _hook_dynamo() -> None:

@@ -76,22 +76,18 @@ class Reference:
         self._states = [generator.get_state() for generator in self._generators]
         self._is_random = False  # in a run that has been made here
         self._lent = self._to_borrow(inputs)
-        borrowed = [
-            t for t in tensors(inputs) if _storage(t) in self._lent and not t.is_inference()
-        ]
-        self._versions = [(tensor.detach(), tensor._version) for tensor in borrowed]
+        borrowed = [t for t in tensors(inputs) if _storage(t) in self._lent] + survey.constants
+        self._versions = [(t.detach(), t._version) for t in borrowed if not t.is_inference()]
         self._need_room(inputs, copies=2)
         self.inputs = self._copied(inputs, Copier(lent=self._lent))
 
     def _to_borrow(self, inputs: Sequence[Any]) -> set[int]:
         """The storages that are only read, and dear to copy: weights, and data around a batch."""
-        has_statistics = any("_norm" in name for name in self._survey.called)
         verdicts: dict[int, bool] = {}
         for tensor, may_write in zip(inputs, self._survey.may_write, strict=True):
             if isinstance(tensor, Tensor):
                 is_part = tensor.untyped_storage().nbytes() > max(2 * tensor.nbytes, 2**20)
                 is_dear = is_part or isinstance(tensor, torch.nn.Parameter)
-                may_write |= has_statistics and tensor.dim() < 2 and not tensor.requires_grad
                 verdicts[_storage(tensor)] = (
                     verdicts.get(_storage(tensor), True) and is_dear and not may_write
                 )

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -32,9 +34,9 @@ from .unrolled import unrolled
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
 
 
-def _name(placeholder: Node) -> str:
+def _name(placeholder: Node, source: Any) -> str:
     """As the user would write it."""
-    source = getattr(placeholder.meta.pop("grapharg", None), "source", None)
+    source = getattr(placeholder.meta.pop("grapharg", None), "source", source)
     text = (
         re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source.name)
         if source
@@ -64,25 +66,31 @@ class Backend:
 
 
 class Survey:
-    def __init__(self, gm: GraphModule, backend: Backend) -> None:
-        self.captured = captured = Captured.of(gm)  # before the backend rewrites it
+    def __init__(self, gm: GraphModule, backend: Backend, sources: Mapping[Any, Any]) -> None:
+        """`sources` tell where Dynamo has found the graph's attributes."""
+        graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
+        calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+        may_write = _writes_of(calls)
+        attributes = [n for n in gm.graph.find_nodes(op="get_attr") if is_strided(value_of(n))]
+        # Such as a compiled optimizer's parameters. As inputs, they can be copied.
+        state = [n for n in attributes if may_write(value_of(n)) or _is_trained(value_of(n))]
+        self.constants = [attrgetter(n.target)(gm) for n in attributes if n not in state]
+        self.captured = captured = Captured.of(gm, state)  # before the backend rewrites it
         self.in_eager = unrolled(captured.gm)
         self.fused = functools.cache(functools.partial(fused, self.in_eager))  # by the seed
         self.fused(0)  # now, so that a check does not wait for it
         self.without_strides = _without_strides(captured.gm)
-        graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
-        calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
         inputs = captured.gm.graph.find_nodes(op="placeholder")
-        names = list(map(_name, inputs))
+        lifted = [None] * len(captured.positions) + [sources.get(node.target) for node in state]
+        names = list(map(_name, inputs, lifted))
         self.names = [f"{x} ({n})" if x in names[:n] else x for n, x in enumerate(names)]
         self.fakes = list(map(value_of, inputs))
         self.where = next(filter(None, map(source_of, captured.steps)), None) or lines.here()
         self.called = set(map(name_of, calls))
         self.is_opaque = any(is_opaque(node.target) for node in calls)
         self.has_effects = any(effects.is_effectful(node.target) for node in calls)
-        unseen = any(map(may_write_unseen, calls))
-        self.may_write = [unseen or is_written(fake) for fake in self.fakes]
-        self.obstacle = _obstacle(gm, calls)
+        self.may_write = list(map(may_write, self.fakes))
+        self.obstacle = _obstacle(calls)
         values = [
             value for graph in graphs for n in graph.nodes for value in tree_leaves(value_of(n))
         ]
@@ -109,7 +117,8 @@ class Survey:
         has_trees = config.get("triton.cudagraph_trees", True) and not config.get(
             "cudagraph_policy"
         )
-        self.may_run_again = is_torchs and (has_trees or not self.has_cuda_graphs)
+        takes_copies = not self.captured.lifted
+        self.may_run_again = is_torchs and takes_copies and (has_trees or not self.has_cuda_graphs)
         plain = {k: v for k, v in config.items() if isinstance(v, (bool, int, float, str))}
         plain.pop("triton.cudagraphs", None)  # a new CUDA graph would free the results of others
         is_known = backend.name in torch._dynamo.list_backends(exclude_tags=())
@@ -148,7 +157,7 @@ def _without_strides(gm: GraphModule) -> set[str]:
     return {f"output[{n}]" for n, node in enumerate(results) if node in after}
 
 
-def _obstacle(gm: GraphModule, calls: list[Node]) -> str | None:
+def _obstacle(calls: list[Node]) -> str | None:
     for node in calls:
         if node.op == "call_module":
             return f"it calls the module {node.target}, whose state is not among its inputs"
@@ -156,8 +165,20 @@ def _obstacle(gm: GraphModule, calls: list[Node]) -> str | None:
             node.target
         ):
             return f"{node.target} has effects, which would happen again"
-    for node in gm.graph.find_nodes(op="get_attr"):
-        fake = value_of(node)
-        if is_written(fake) or (getattr(fake, "requires_grad", False) and torch.is_grad_enabled()):
-            return f"it updates or trains {node.target}, which is not among its inputs"
     return None
+
+
+def _writes_of(calls: list[Node]) -> Callable[[Any], bool]:
+    """Whether these calls may write to a traced value. A norm updates its statistics unseen."""
+    unseen = any(map(may_write_unseen, calls))
+    has_norms = any("_norm" in name_of(node) for node in calls)
+
+    def may_write(fake: Any) -> bool:
+        is_flat = isinstance(fake, Tensor) and fake.dim() < 2 and not fake.requires_grad
+        return unseen or is_written(fake) or (has_norms and is_flat)
+
+    return may_write
+
+
+def _is_trained(fake: Tensor) -> bool:
+    return fake.requires_grad and torch.is_grad_enabled()
