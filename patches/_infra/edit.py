@@ -6,7 +6,10 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
+
+from torch._C._dynamo import eval_frame
 
 Function = Callable[..., Any]
 R = TypeVar("R")
@@ -55,6 +58,17 @@ def _function(value: Any) -> Any:
     return value.__func__ if isinstance(value, (classmethod, staticmethod)) else value
 
 
+def _hide_from_dynamo(function: Function) -> None:
+    """Dynamo leaves torch's own frames alone, but would compile ours where torch calls them.
+
+    That happens in a compiled function's eager parts, as when compiled autograd makes its fakes.
+    """
+    with suppress(AttributeError):  # a torch that has renamed these still gets its patches
+        skip = eval_frame._FrameAction.SKIP
+        with_its_calls = eval_frame._FrameExecStrategy(skip, skip)
+        eval_frame.set_code_exec_strategy(function.__code__, with_its_calls)
+
+
 class _Chain:
     """The one function that stands in a slot for all our wrappers, which come and go inside it."""
 
@@ -67,6 +81,7 @@ class _Chain:
         def entry(*args: Any, **kwargs: Any) -> Any:
             return self.call(*args, **kwargs)  # type: ignore[misc]
 
+        _hide_from_dynamo(entry)
         if self.original is not None and found is not _MISSING:
             functools.update_wrapper(entry, self.original)
         bound = isinstance(found, (classmethod, staticmethod))

@@ -281,3 +281,39 @@ def test_no_patch_writes_to_torch_while_it_is_active(name, monkeypatch):
     monkeypatch.setattr(edit.Edit, "apply", spy)
     assert symptom(name, "cpu", strideguard.activation.registry.wanted()) is None
     assert made_by and not [module for module in made_by if ".patches." in module]
+
+
+def test_compiled_autograd_trains_as_on_stock_torch(device):
+    def trained():
+        torch._dynamo.reset()
+        torch._dynamo.compiled_autograd.reset()
+        weight, counter = (
+            rand(device, 4, 4).requires_grad_(),
+            CompileCounterWithBackend("aot_eager"),
+        )
+        with torch._dynamo.config.patch(compiled_autograd=True):
+            step = torch.compile(lambda x: (x @ weight).sin().sum().backward(), backend=counter)
+            step(rand(device, 3, 4))
+        return weight.grad, counter.frame_count
+
+    patched = trained()
+    torch.manual_seed(0)
+    with strideguard.disabled():
+        torch.testing.assert_close(patched, trained())
+
+
+def test_dynamo_compiles_no_frame_of_a_patch():
+    def with_fakes(x):
+        with FakeTensorMode() as mode:
+            mode.from_tensor(x).view(-1)
+
+    def fn(x):
+        torch._dynamo.graph_break()
+        torch._dynamo.disable(with_fakes, recursive=False)(x)
+        return x + 1
+
+    torch._dynamo.reset()
+    torch.compile(fn, backend="eager")(torch.ones(2, 3))
+    seen = [ref() for ref in torch._dynamo.convert_frame.input_codes.seen]
+    assert fn.__code__ in seen
+    assert not [code for code in seen if code and "strideguard/patches" in code.co_filename]
