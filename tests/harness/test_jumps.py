@@ -64,7 +64,7 @@ def test_a_size_that_tips_is_named_as_not_checked(result, near_a_tie):
 
     report = checked(rounded_up, near_a_tie)
     assert not report.faults and "changes with rounding" in report.not_checked[0]
-    assert checked(miscompiled.gain, near_a_tie[1:].clone()).faults
+    assert checked(miscompiled.gain, near_a_tie).faults
 
 
 @pytest.mark.parametrize("is_sound", [True, False])

@@ -10,6 +10,8 @@ from .judge import Judge
 from .report import Fault
 from .runs import Key, Run
 
+_SLACK = 4
+
 
 def _has_blanks(key: Key, judge: Judge) -> bool:
     """Two plain runs cannot tell, since they often get the very same memory."""
@@ -23,11 +25,20 @@ def _size(key: Key, run: Run) -> Any:
     return run.values[key].shape if key in run.values else run.plain.get(key[1])
 
 
+def _distance(size: Any, eagers: Any) -> int:
+    if isinstance(size, int) and isinstance(eagers, int):
+        return abs(size - eagers)
+    if isinstance(size, tuple) and isinstance(eagers, tuple) and len(size) == len(eagers):
+        return sum(map(_distance, size, eagers))
+    return int(size not in (None, eagers))
+
+
 def _size_tips(key: Key, want: Run, got: Run, judge: Judge) -> bool:
-    """Whether a size or a count that differs hangs on a rounding, as after `nonzero`."""
+    """Whether a rounding moves a size or a count about as far, as after `nonzero`."""
     size = _size(key, want)
-    others = (_size(key, run) for run in judge.rounded_otherwise())
-    return _size(key, got) not in (None, size) and any(n not in (None, size) for n in others)
+    ours = _distance(_size(key, got), size)
+    others = (_distance(_size(key, run), size) for run in judge.rounded_otherwise())
+    return bool(ours) and any(ours <= _SLACK * other for other in others)
 
 
 def sure(faults: list[Fault], want: Run, got: Run, again: Run, judge: Judge) -> list[Fault]:
