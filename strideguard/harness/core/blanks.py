@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -11,16 +12,13 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from .limits import unusual
 
-_EMPTY = {
-    "empty",
-    "empty_like",
-    "empty_permuted",
-    "empty_strided",
-    "new_empty",
-    "new_empty_strided",
-}
+_EMPTY = re.compile(r"aten::(new_)?empty(_like|_permuted|_strided)?")
 # For floats, which a mask of zeros can still cancel, and for integers, which may serve as indices.
 _FILLS = (-0.0, 0), (96.0, 1)
+
+
+def is_blank(op: Any, result: Any) -> bool:
+    return bool(_EMPTY.fullmatch(op._schema.name) and not unusual("", result) and result.numel())
 
 
 class Blanks:
@@ -32,7 +30,7 @@ class Blanks:
 
     def call(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = op(*args, **kwargs)
-        if op.namespace == "aten" and op._opname in _EMPTY and not unusual("", result):
+        if is_blank(op, result):
             with suppress(NotImplementedError):  # a packed type
                 result.fill_(self._float if result.is_floating_point() else self._integer)
                 self._made.add(StorageWeakRef(result.untyped_storage()))
@@ -45,5 +43,5 @@ class Blanks:
         if not tensor.is_floating_point():
             return torch.where(tensor == self._integer, other.to(tensor.dtype), tensor)
         wide = tensor.float() if tensor.itemsize == 1 else tensor  # float8 has few kernels
-        is_blank = (wide == self._float) & (wide.signbit() == (self._float <= 0))
-        return torch.where(is_blank, other.to(wide.dtype), wide).to(tensor.dtype)
+        is_left = (wide == self._float) & (wide.signbit() == (self._float <= 0))
+        return torch.where(is_left, other.to(wide.dtype), wide).to(tensor.dtype)

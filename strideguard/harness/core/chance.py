@@ -41,7 +41,9 @@ def _size_tips(key: Key, want: Run, got: Run, judge: Judge) -> bool:
     return bool(ours) and any(ours <= _SLACK * other for other in others)
 
 
-def sure(faults: list[Fault], want: Run, got: Run, again: Run, judge: Judge) -> list[Fault]:
+def sure(
+    faults: list[Fault], want: Run, got: Run, again: Run, judge: Judge, calls_empty: bool
+) -> list[Fault]:
     """The faults that remain. `again` is an eager run with another seed."""
     keys = [(fault.kind, str(fault.argument)) for fault in faults]
     judge.in_doubt = frozenset(keys)
@@ -52,7 +54,7 @@ def sure(faults: list[Fault], want: Run, got: Run, again: Run, judge: Judge) -> 
         return key in want.values and bool(
             key not in again.values
             or closeness.difference(again.values[key], want.values[key], judge.coarsest)
-            or _has_blanks(key, judge)
+            or (calls_empty and _has_blanks(key, judge))
             or _size_tips(key, want, got, judge)
         )
 

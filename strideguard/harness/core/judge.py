@@ -48,7 +48,7 @@ class Judge:
         self.coarsest = closeness.tolerance([*dtypes, *self._tf32])
         self._shake = self.coarsest / 4
         self._has_halves = closeness.has_halves(dtypes)
-        # About one rounding. A cast to float8 is no rounding here, but a jump that is meant.
+        # A cast to float8 is no rounding here, but a jump that is meant.
         meant = [dtype for dtype in dtypes if dtype.itemsize > 1]
         self._is_coarse = closeness.has_halves(meant)
         self._nudge = closeness.tolerance([*meant, *self._tf32]) / (4 if self._is_coarse else 100)
@@ -97,7 +97,8 @@ class Judge:
 
         What is smooth cancels between opposite shakes, so it gains no tolerance.
         """
-        if gap.want.is_quantized or (self._is_coarse and not closeness.is_discrete(gap.want)):
+        is_discrete = closeness.is_discrete(gap.want)
+        if gap.want.is_quantized or (self._is_coarse and not is_discrete) or not gap.is_near_miss():
             return False
         for pair in self._opposites():
             up, down = (self.value(key, vary) for vary in pair)

@@ -16,6 +16,7 @@ from ...patches._infra import lines
 from ...patches._infra.operators import is_custom, named_arguments, written_arguments
 from ...patches._strides.layouts import is_strided
 from . import fakes, repro
+from .blanks import is_blank
 from .gpu import may_use_tf32
 from .report import Fault, Layout, brief
 from .state import Places, default_generators
@@ -58,7 +59,7 @@ class Watch:
         self.not_compared: list[str] = []
         self.places = Places()
         self.dtypes: set[torch.dtype] = set()
-        self.is_random = False
+        self.is_random = self.calls_empty = False
         self.uses_tf32 = False  # which has the 10 bits of float16
         self._builtins_too = builtins_too
         self._own = {tensor.untyped_storage()._cdata for tensor in inputs}
@@ -76,6 +77,7 @@ class Watch:
             if tensor.untyped_storage()._cdata not in self._outside:
                 self._own.add(tensor.untyped_storage()._cdata)
         self.is_random |= torch.Tag.nondeterministic_seeded in op.tags
+        self.calls_empty |= is_blank(op, result)
         names = [op._schema.name, *["matmul"] * is_custom(op)]  # what its kernel calls is hidden
         self.uses_tf32 |= may_use_tf32(
             (t.device for t in inputs if t.dtype == torch.float32), names

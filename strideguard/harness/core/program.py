@@ -150,7 +150,10 @@ class Program:
 
     def sure(self, faults: list[Fault], want: Run, got: Run) -> list[Fault]:
         """Those in values that do not change by chance."""
-        return chance.sure(faults, want, got, self.eager(seed=1), self._judge()) if faults else []
+        if not faults:
+            return []
+        again = self.eager(seed=1)
+        return chance.sure(faults, want, got, again, self._judge(), self.watch.calls_empty)
 
 
 def compare_runs(

@@ -157,8 +157,8 @@ class CallCheck:
         faults, want = (self._guessing if self._is_random else self._differences)(got, **how)
         if not faults:
             return None, True
-        again = reference.run(reseed=True, **how)
-        if sure := chance.sure(faults, want, got, again, reference.judge(**how)):
+        again, judge = reference.run(reseed=True, **how), reference.judge(**how)
+        if sure := chance.sure(faults, want, got, again, judge, self.survey.may_call_empty):
             return sure[0], True
         names = ", ".join(str(fault.argument) for fault in faults[:3])
         if not self._is_random:
