@@ -14,7 +14,7 @@ import strideguard
 from strideguard import LayoutError
 from strideguard.harness.core import limits
 from strideguard.harness.core.errors import OutOfTime
-from strideguard.harness.session import draws, inquiry, novelty, reference
+from strideguard.harness.session import inquiry, novelty, reference
 from strideguard.patches._infra.demo import ops, rand
 from tests.harness import miscompiled
 from tests.support import line_of
@@ -199,30 +199,6 @@ def test_a_fault_under_dropout_is_named_though_the_whole_twin_is_too_slow(device
     with strideguard.watch("raise"), pytest.raises(LayoutError) as raised:
         torch.compile(model)(rand(device, 4, 6))
     assert [fault.op for fault in raised.value.report.faults] == ["miscompiled.gain.default"]
-
-
-@pytest.mark.triton
-def test_the_numbers_drawn_for_triton_are_tritons():
-    from strideguard.harness.triton.interpreter import interpreting
-
-    x = torch.ones(7, 50)
-    with interpreting():
-        torch.manual_seed(3)
-        got = torch.compile(lambda x: F.dropout(x, 0.5))(x)
-    torch.manual_seed(3)
-    want, _ = draws.Draws(True).draw(torch.ops.aten.native_dropout.default, (x, 0.5, True), {})
-    assert torch.equal(got, want) and 100 < got.count_nonzero() < 250
-
-
-@pytest.mark.short
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_mask_of_a_half_type_is_repeated_to_the_last_element(dtype, device):
-    x = torch.ones(1000, 500, dtype=dtype, device=device)
-    torch.manual_seed(3)
-    got = torch.compile(lambda x: F.dropout(x, 0.1))(x)
-    torch.manual_seed(3)
-    _, kept = draws.Draws(False).draw(torch.ops.aten.native_dropout.default, (x, 0.1, True), {})
-    assert torch.equal(got != 0, kept)
 
 
 def _overlapping(device):

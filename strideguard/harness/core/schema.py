@@ -31,6 +31,13 @@ def memory_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
+def same_bytes(one: Tensor, other: Tensor) -> bool:
+    """Of two results of `memory_of`, or clones. Whole words compare several times as fast."""
+    if len(one) == len(other) > 0 and len(one) % 8 == 0:
+        one, other = one.view(torch.int64), other.view(torch.int64)
+    return torch.equal(one, other)
+
+
 def _storage(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 

@@ -7,15 +7,19 @@ this does not hold, the results differ, and the graph is judged in another way.
 
 from __future__ import annotations
 
+import functools
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ...patches import torch_version
 from ...patches._infra.operators import named_arguments
 from ...patches._strides.layouts import order_of
 from ..core import state
+from ..core.observer import Observer
 
 aten = torch.ops.aten
 _WORD = 2**32 - 1
@@ -100,3 +104,30 @@ class Draws:
             result = empty(*args, **kwargs)
             return result.copy_(self._like(result, self._next_seed(result.device)))
         return NotImplemented
+
+
+@functools.cache
+def _may_draw(name: str) -> bool:
+    packet = getattr(aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return True
+    overloads = (getattr(packet, each) for each in packet.overloads())
+    return any(torch.Tag.nondeterministic_seeded in op.tags for op in overloads)
+
+
+class WhereItMayDraw(TorchFunctionMode):
+    """Puts an observer in force only around the functions that may draw, and not in backward.
+
+    Under an observer each op costs a call of Python, and autograd adds up gradients out of place.
+    """
+
+    def __init__(self, observer: Observer) -> None:
+        super().__init__()
+        self._observer = observer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_atens = isinstance(func, (BuiltinFunctionType, MethodDescriptorType))
+        if func is torch.autograd.grad or (is_atens and not _may_draw(func.__name__)):
+            return func(*args, **kwargs or {})
+        with self._observer:
+            return func(*args, **kwargs or {})

@@ -20,6 +20,7 @@ from ..core import closeness
 from ..core.copies import Copier
 from ..core.errors import Unchecked
 from ..core.limits import unusual
+from ..core.schema import same_bytes
 from . import effects, spies
 
 Slot = tuple[int, int]  # a node of the call by its number, and one of its results
@@ -170,6 +171,6 @@ class Tap:
                 if wave.is_partial
                 else [x for x in self._inputs if x not in wave.unasked]
             )
-            spoilt = [n for n, pair in (wave.results or {}).items() if not torch.equal(*pair)]
+            spoilt = [n for n, pair in (wave.results or {}).items() if not same_bytes(*pair)]
             if wave.seeds and names:
                 self._checks[2](wave.seeds, {name: wave.found.get(name) for name in names}, spoilt)

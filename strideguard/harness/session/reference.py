@@ -22,11 +22,11 @@ from ..core.judge import Judge, Proven
 from ..core.observer import Observer
 from ..core.report import brief
 from ..core.runs import Run, gradient_key
-from ..core.schema import memory_of
+from ..core.schema import memory_of, same_bytes
 from ..core.trees import tensors
 from ..core.widened import Widened
 from . import effects
-from .draws import Draws
+from .draws import Draws, WhereItMayDraw
 from .survey import Survey
 
 _PLAIN = (int, float, str, type(None), torch.dtype, torch.device)
@@ -161,7 +161,7 @@ class Reference:
         with (
             state.generators_kept(self._generators),
             effects.switched(player),
-            _observed(player, None if compiled else self.draws, blanks),
+            _observed(player, None if compiled else self.draws, blanks, self._survey.is_plain),
             without_cuda_graphs(tensors((inputs, seeds))) if compiled else nullcontext(),
         ):
             for generator, before in zip(self._generators, self._states, strict=True):
@@ -202,11 +202,13 @@ class Reference:
         """Undo the real call's writes to its inputs."""
         for real, kept in zip(tensors(inputs), tensors(self.inputs), strict=True):
             now, before = memory_of(real), memory_of(kept)
-            if now.shape == before.shape and not torch.equal(now, before):
+            if now.shape == before.shape and not same_bytes(now, before):
                 now.copy_(before)
 
 
-def _observed(player: effects.Player | None, draws: Draws | None, blanks: Blanks | None) -> Any:
+def _observed(
+    player: effects.Player | None, draws: Draws | None, blanks: Blanks | None, is_plain: bool
+) -> Any:
     if draws:
         draws.rewind()
 
@@ -217,7 +219,9 @@ def _observed(player: effects.Player | None, draws: Draws | None, blanks: Blanks
         with effects.no_collectives() if player and is_custom(op) else nullcontext():
             return blanks.call(op, args, kwargs) if blanks else op(*args, **kwargs)
 
-    return Observer(on_call) if player or draws or blanks else nullcontext()
+    if player or blanks or (draws and not is_plain):
+        return Observer(on_call)
+    return WhereItMayDraw(Observer(on_call)) if draws else nullcontext()
 
 
 @contextmanager

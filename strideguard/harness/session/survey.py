@@ -88,6 +88,7 @@ class Survey:
         self.where = next(filter(None, map(source_of, captured.steps)), None) or lines.here()
         self.called = set(map(name_of, calls))
         self.is_opaque = any(is_opaque(node.target) for node in calls)
+        self.is_plain = not self.is_opaque and len(graphs) == 1  # so its backward draws nothing
         self.may_call_empty = self.is_opaque or any("empty" in name for name in self.called)
         self.has_effects = any(effects.is_effectful(node.target) for node in calls)
         self.may_write = list(map(may_write, self.fakes))
