@@ -10,8 +10,6 @@ from .judge import Judge
 from .report import Fault
 from .runs import Key, Run
 
-_SLACK = 4
-
 
 def _has_blanks(key: Key, judge: Judge) -> bool:
     """Two plain runs cannot tell, since they often get the very same memory."""
@@ -38,7 +36,7 @@ def _size_tips(key: Key, want: Run, got: Run, judge: Judge) -> bool:
     size = _size(key, want)
     ours = _distance(_size(key, got), size)
     others = (_distance(_size(key, run), size) for run in judge.rounded_otherwise())
-    return bool(ours) and any(ours <= _SLACK * other for other in others)
+    return bool(ours) and any(ours <= closeness.SLACK * other for other in others)
 
 
 def sure(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 # Relative to the size of the values: about 1,000 rounding steps for float32, 2 for half types.
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-_SLACK = 4  # times eager's own error
+SLACK = 4  # times eager's own error
 _WIDEST_SPREAD, _NEAR_MISS = 0.2, 0.5  # of the values
 _ANOTHER_PROGRAM = 100  # tolerances between two eager runs
 FEW, _LUMPS = 64, 16  # values
@@ -130,7 +130,7 @@ def _as_good_as_eager(
 ) -> bool:
     if not want.is_floating_point():  # an index or a mask can flip where two values nearly tie
         flips = int((want != exact).sum())
-        return flips <= len(want) / 10 and int((got != exact).sum()) <= _SLACK * flips
+        return flips <= len(want) / 10 and int((got != exact).sum()) <= SLACK * flips
     if not math.isfinite(float(got.sum() + want.sum() + exact.sum())):
         finite = got.isfinite() & want.isfinite() & exact.isfinite()
         apart = [torch.cat([*_apart(got.to(to.dtype), to, tol)]) for to in (want, exact)]
@@ -143,8 +143,8 @@ def _as_good_as_eager(
     cancelled = true.rms < 0.1 * eagers.rms  # the true value is 0, and eager's is rounding
     if not cancelled and eagers.rms > _ANOTHER_PROGRAM * max(tol, inner) * true.rms:
         return False  # widened it is another program, so that run proves nothing
-    on_average = ours.rms <= _SLACK * eagers.rms + tol * true.rms
-    return on_average and ours.largest <= _SLACK * eagers.largest + 10 * tol * true.largest
+    on_average = ours.rms <= SLACK * eagers.rms + tol * true.rms
+    return on_average and ours.largest <= SLACK * eagers.largest + 10 * tol * true.largest
 
 
 class Gap:
@@ -186,7 +186,7 @@ class Gap:
     def is_repeated_by(self, again: Tensor) -> bool:
         """Whether another result lies by ours, and far from eager's."""
         sizes = zip(Gap(again, self.got)._error, self._error, strict=True)
-        return all(_SLACK * moved <= ours for moved, ours in sizes)
+        return all(SLACK * moved <= ours for moved, ours in sizes)
 
     def is_of_a_widened_half(self, inner: float) -> bool:
         """Whether eager's few values are all of the half type, and within its tolerance, `inner`.
@@ -210,19 +210,17 @@ class Gap:
         if sound.shape != self.want.shape:
             return None
         spread, size = _size(sound, self.want), self._eagers
-        widest = max(widest, _SLACK) if size.largest <= negligible else widest
+        widest = max(widest, SLACK) if size.largest <= negligible else widest
         return spread if spread.rms <= widest * size.rms < math.inf else None
 
     def _is_within(self, spread: _Size, slack: float, at_worst: float = 0) -> bool:
         """`slack` is for the average. Of discrete values, 2 allows four times as many flips."""
         if is_discrete(self.want):
             slack = 2
-        worst = max(_SLACK * spread.largest, at_worst)
+        worst = max(SLACK * spread.largest, at_worst)
         return self._error.rms <= slack * spread.rms and self._error.largest <= worst
 
-    def is_within_spread(
-        self, shaken: Tensor, negligible: float = 0, slack: float = _SLACK
-    ) -> bool:
+    def is_within_spread(self, shaken: Tensor, negligible: float = 0, slack: float = SLACK) -> bool:
         """Whether eager's result for shaken inputs is about as far."""
         spread = self._spread(shaken, _WIDEST_SPREAD, negligible)
         return spread is not None and self._is_within(spread, slack)
@@ -238,7 +236,7 @@ class Gap:
         # An average says less if a few values make it up, as a trained model's outliers do.
         count = self.want.numel()
         is_lumpy = spread.rms * count**0.5 <= _LUMPS**0.5 * spread.largest
-        slack = _SLACK if count <= FEW else 3 if is_lumpy else 2
+        slack = SLACK if count <= FEW else 3 if is_lumpy else 2
         return self._is_within(spread, slack, at_worst=inner / 2 * self._eagers.largest)
 
 
@@ -253,7 +251,7 @@ def is_gross(got: Tensor, want: Tensor, shaken: Callable[[], Tensor | None]) -> 
     if is_near or (moved := shaken()) is None or moved.shape != want.shape:
         return False
     sound = from_want(moved)
-    return 0 < _SLACK**2 * sound < ours or (math.isfinite(sound) and not math.isfinite(ours))
+    return 0 < SLACK**2 * sound < ours or (math.isfinite(sound) and not math.isfinite(ours))
 
 
 def overruns(tensor: Tensor) -> bool:
