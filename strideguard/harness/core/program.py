@@ -22,7 +22,7 @@ from .observer import Observer, Watch
 from .report import Fault, brief
 from .retrial import Rerun
 from .runs import Run, gradient_key
-from .schema import memory_of
+from .schema import memory_of, same_bytes
 from .trees import map_tensors, tensors
 from .widened import Widened
 
@@ -127,7 +127,7 @@ class Program:
                 if tensor.untyped_storage()._cdata in self.watch.written:
                     run.values["values", name] = Copier()(tensor)
             for (name, copy), original in zip(inputs.items(), tensors(self.call), strict=True):
-                if vary == PLAIN and torch.equal(memory_of(copy), memory_of(original)):
+                if vary == PLAIN and same_bytes(memory_of(copy), memory_of(original)):
                     run.values["mutation", name] = original
             run.values.update({("mutation", n): t.detach().clone() for n, t in written.items()})
             for name, grad in zip(leaves, grads, strict=False):

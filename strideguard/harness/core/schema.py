@@ -33,7 +33,9 @@ def memory_of(tensor: Tensor) -> Tensor:
 
 def same_bytes(one: Tensor, other: Tensor) -> bool:
     """Of two results of `memory_of`, or clones. Whole words compare several times as fast."""
-    if len(one) == len(other) > 0 and len(one) % 8 == 0:
+    # Memory from another library may start at any address, and a GPU reads only aligned words.
+    is_in_words = all(n % 8 == 0 for n in (len(one), one.data_ptr(), other.data_ptr()))
+    if len(one) == len(other) > 0 and is_in_words:
         one, other = one.view(torch.int64), other.view(torch.int64)
     return torch.equal(one, other)
 
@@ -48,7 +50,7 @@ def stray_writes(
     """`before` has each input's memory as it was before the call."""
     for name, tensor in inputs.items():
         after = memory_of(tensor)
-        if len(after) != len(before[name]) or torch.equal(after, before[name]):
+        if len(after) != len(before[name]) or same_bytes(after, before[name]):
             continue
         writers = [
             inputs[other] for other in written if _storage(inputs[other]) == _storage(tensor)

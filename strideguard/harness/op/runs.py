@@ -42,7 +42,7 @@ class OpRun:
     seconds: float = 0
 
     def wrote_to(self, name: str) -> bool:
-        return not torch.equal(schema.memory_of(self.inputs[name]), self.before[name])
+        return not schema.same_bytes(schema.memory_of(self.inputs[name]), self.before[name])
 
 
 @dataclass(frozen=True)
