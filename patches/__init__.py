@@ -37,28 +37,34 @@ SUPPORT = {
     "_infra.frames": Patch(DYNAMO),
     "_infra.precompile": Patch("torch._dynamo.package"),
     "_infra.cache": Patch(),
-    "_hooks.traced": Patch(),
-    "_hooks.order": Patch(),
-    "_hooks.reinplaced": Patch(requires=("_hooks.traced",), broken_from=(2, 16)),
-    "_hooks.marks": Patch(TORCH),
-    "_hooks.early_write": Patch("torch._functorch._aot_autograd.graph_compile"),
+    "_analysis.traced": Patch(),
+    "_lowering.order": Patch(),
+    "_restride.reinplaced": Patch(requires=("_analysis.traced",), broken_from=(2, 16)),
+    "_restride.copies": Patch(TORCH),
+    "_restride.early_write": Patch("torch._functorch._aot_autograd.graph_compile"),
     "conv._attention": Patch(TORCH, fixed_in=(2, 15)),
     "conv._emptiness": Patch("torch._export.non_strict_utils"),
     "conv._pooled_size": Patch(TORCH, fixed_in=(2, 13)),
     "view._scan_gradients": Patch(TORCH, fixed_in=(2, 13)),
-    "_hooks.restride": Patch(requires=("_hooks.traced",)),
+    "_restride.removal": Patch(requires=("_analysis.traced",)),
 }
 ALWAYS = ("_infra.frames", "_infra.precompile", "_infra.cache")
 
-_PINS = ("_hooks.traced", "_hooks.order", "_hooks.reinplaced")
+_PINS = ("_analysis.traced", "_lowering.order", "_restride.reinplaced")
 _VIEWS = ("view.freeze", "view.as_strided", "view.dtype", "view.control_flow", "view.outputs")
 # Making one op's traced strides right can make two branches, or a loop's carry, disagree.
 _RETRACE = ("view.branches", "view.carries")
-_RESTRIDE = ("_hooks.marks", "_hooks.early_write", "_hooks.restride", "aten.results", *_RETRACE)
+_RESTRIDE = (
+    "_restride.copies",
+    "_restride.early_write",
+    "_restride.removal",
+    "aten.results",
+    *_RETRACE,
+)
 
 PATCHES = {
-    "conv.lowering": Patch(requires=("_hooks.order",)),
-    "conv.followers": Patch(TORCH, ("_hooks.order", *_RETRACE)),
+    "conv.lowering": Patch(requires=("_lowering.order",)),
+    "conv.followers": Patch(TORCH, ("_lowering.order", *_RETRACE)),
     "conv.format": Patch(TORCH, ("conv.lowering", "conv.followers", "view.outputs")),
     "conv.matmul": Patch(requires=("conv._attention",)),
     "conv.nonempty": Patch(DYNAMO, ("conv._emptiness",)),
@@ -84,10 +90,10 @@ PATCHES = {
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),
     "ops.early_copy": Patch(),
-    "ops.effects": Patch(requires=("_hooks.traced",)),
-    "ops.fallbacks": Patch(requires=("_hooks.traced", "aten.results")),
+    "ops.effects": Patch(requires=("_analysis.traced",)),
+    "ops.fallbacks": Patch(requires=("_analysis.traced", "aten.results")),
     "ops.wrong_fake": Patch(),
-    "ops.assumed": Patch(requires=("_hooks.traced",)),
+    "ops.assumed": Patch(requires=("_analysis.traced",)),
     "ops.attention": Patch(fixed_in=(2, 15)),
     "padding.threshold": Patch(requires=_VIEWS),
     "padding.backward": Patch(requires=_PINS, fixed_in=(2, 15)),
@@ -102,7 +108,7 @@ PATCHES = {
     "alias.self_read": Patch(),
     "alias.old_values": Patch(fixed_in=(2, 16)),
     "alias.late_read": Patch(fixed_in=(2, 14)),
-    "alias.snapshots": Patch(requires=("_hooks.traced",)),
+    "alias.snapshots": Patch(requires=("_analysis.traced",)),
     "alias.results": Patch(requires=("alias.old_values",)),
     "alias.donation": Patch(),
     "alias.inputs": Patch(DYNAMO, ("view.input_offset",)),

@@ -50,7 +50,7 @@ def test_the_import_loads_no_torch_and_the_patches_follow_it_in_two_stages():
 def test_the_patches_follow_when_it_is_one_of_them_that_imports_torch():
     python(
         """
-        import strideguard.patches._hooks.traced
+        import strideguard.patches._analysis.traced
         assert {row.state for row in strideguard.status()} <= {"active", "off", "not needed"}
         """
     )

@@ -7,7 +7,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 ROOMS = [
-    *(f"patches.{name}" for name in ("_infra", "_strides", "_hooks")),
+    "base",
+    *(f"patches.{name}" for name in ("_infra", "_analysis", "_lowering", "_hooks", "_restride")),
     *(f"patches.{name}" for name in ("conv", "view", "ops", "padding", "aten", "alias")),
     "activation",
     *(f"harness.{name}" for name in ("core", "triton", "compiled", "op", "session")),

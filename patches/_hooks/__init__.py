@@ -1,1 +1,1 @@
-"""The functions of torch that several patches need, each wrapped once, and their tools."""
+"""The functions of torch that several patches need, each wrapped once to take rules."""

@@ -16,9 +16,9 @@ from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.virtualized import V
 from torch._ops import OperatorBase, OpOverload
 
-from .._infra import record
-from .._infra.edit import Edit, Function, Rules
-from .conform import ADVICE, CPP, PYTHON
+from ...base import record
+from ...base.edit import Edit, Function, Rules
+from .._lowering.conform import ADVICE, CPP, PYTHON
 
 
 def _producer(buffer: Any) -> OperatorBase | None:
@@ -81,7 +81,9 @@ def _codegen_size_asserts(original: Function, self: Any, wrapper: Any) -> None:
 
 def _hook(edit: Edit) -> None:
     edit.need(ir, "MultiOutput", "FallbackKernel", "ExternKernelAlloc", "WhileLoop")
-    edit.need(PythonWrapperCodegen, "codegen_shape_tuple", "writeline")
+    edit.need(PythonWrapperCodegen, "codegen_shape_tuple", "writeline", "header")
+    edit.need(ir.ExternKernel, "op_overload")
+    edit.need(ir.WhileLoop, "stack_output")
     edit.wrap(ir.ExternKernel, "codegen_size_asserts", _codegen_size_asserts)
 
 

@@ -12,16 +12,16 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import tls
 from torch._dynamo.utils import ExactWeakKeyDictionary
-from torch._guards import CompileContext
+from torch._guards import CompileContext, TracingContext
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._pytree import tree_leaves
 
-from .._infra import record
-from .._infra.edit import Edit, Function, Rules
-from .._infra.operators import named_arguments, written_arguments
-from .._strides.layouts import is_strided
+from ...base import record
+from ...base.edit import Edit, Function, Rules
+from ...base.layouts import is_strided
+from ...base.operators import named_arguments, written_arguments
 from .fakes import FAKE
 
 _WRITTEN = "strideguard_written"
@@ -104,8 +104,10 @@ def _create_symbol(
 
 
 def _hook(edit: Edit) -> None:
-    edit.hand(FAKE, _mark_writes)
+    edit.register(FAKE, _mark_writes)
     edit.need(OutputGraph, "graphargs")
+    edit.need(OutputGraph, "root_tx", "tracing_context")
+    edit.need(TracingContext, "fw_metadata")
     edit.wrap(OutputGraph, "call_user_compiler", _compile)
     edit.wrap(ShapeEnv, "create_symbol", _create_symbol)
 

@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch._subclasses import fake_tensor
 
-from .._infra import record
-from .._infra.edit import Edit, Function, Rules
+from ...base import record
+from ...base.edit import Edit, Function, Rules
 
 
 def corrected(fake: Tensor, patch: str, op: object, what: str) -> Tensor:

@@ -15,9 +15,9 @@ import torch
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.utils._pytree import tree_map_only
 
-from .._infra import record
-from .._infra.edit import Edit, Function, Rules
-from .updates import track_views, updated_by, value_before_update
+from ...base import record
+from ...base.edit import Edit, Function, Rules
+from .._analysis.updates import track_views, updated_by, value_before_update
 
 Scatter = Callable[[], object]
 

@@ -17,11 +17,12 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
-from .._infra import record
-from .._infra.edit import Edit, Function, Rules
-from .._strides.layouts import is_strided, lies_in, same_layout
-from . import traced
-from .force import expr, force, has_strides, is_in_memory, need_forcing
+from ...base import record
+from ...base.edit import Edit, Function, Rules
+from ...base.layouts import is_strided, lies_in, same_layout
+from .._analysis import traced
+from .._analysis.traced import EAGER
+from .._lowering.force import expr, force, has_strides, is_in_memory, need_forcing
 
 
 class Requirement(NamedTuple):
@@ -48,7 +49,7 @@ def of_use(
 ) -> Iterator[Requirement]:
     """That `user` finds `node` in its layout. If it is a view, its base is pinned too."""
     yield Requirement(node, layout(node), reason, user, one_use=True)
-    if (base := traced.base(node)) is not node:
+    if (base := EAGER.base(node)) is not node:
         yield Requirement(base, layout(base), reason, user)
 
 
@@ -155,6 +156,8 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
 def _hook(edit: Edit) -> None:
     need_forcing(edit)
     edit.need(GraphLowering, "register_users_of", "find_nodes_prefer_channels_last")
+    edit.need(GraphLowering, "nodes_prefer_channels_last", "user_visible_output_strides")
+    edit.need(GraphLowering, "buffers", "env", "module", "current_node")
     edit.wrap(GraphLowering, "run", _run)
     edit.wrap(GraphLowering, "run_node", _run_node)
 

@@ -8,7 +8,7 @@ from typing import Any
 from torch._inductor.fx_passes import post_grad
 from torch.fx import Node
 
-from .._infra.edit import Edit, Function, Rules
+from ...base.edit import Edit, Function, Rules
 
 
 def _same_meta(original: Function, copy: Any, source: Any, /, *args: Any, **kwargs: Any) -> bool:

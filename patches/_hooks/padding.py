@@ -9,9 +9,9 @@ import torch
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from .._infra import record
-from .._infra.edit import Edit, Function, Rules
-from .force import expr
+from ...base import record
+from ...base.edit import Edit, Function, Rules
+from .._lowering.force import expr
 
 
 def _pad_strides(

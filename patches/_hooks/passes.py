@@ -12,7 +12,7 @@ from torch._inductor import compile_fx
 from torch._inductor.fx_passes import reinplace
 from torch.fx import Graph, GraphModule
 
-from .._infra.edit import Edit, Function, Rules
+from ...base.edit import Edit, Function, Rules
 
 Repair = Callable[[], object] | None
 Rule = Callable[[Graph], Repair]

@@ -9,7 +9,7 @@ import torch
 from torch.fx import GraphModule
 from torch.fx.experimental import proxy_tensor
 
-from .._infra.edit import Edit, Function, Rules
+from ...base.edit import Edit, Function, Rules
 
 
 def _dispatch_trace(original: Function, *args: Any, **kwargs: Any) -> GraphModule:

@@ -13,9 +13,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from . import record, salt
-from .edit import Edit, Function, Rules
-from .record import Action
+from ...base import record
+from ...base.edit import Edit, Function, Rules
+from ...base.record import Action
+from . import salt
 
 _STAMP = "strideguard_record"
 _FOREIGN = (

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch._C import DispatchKey
 
-from .edit import Edit, Function
+from ...base.edit import Edit, Function
 
 
 def wrap_composite(edit: Edit, op: Any, wrapper: Function) -> None:

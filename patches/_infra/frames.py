@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 
 from torch.fx.experimental import symbolic_shapes
 
-from .edit import Edit, Function
+from ...base.edit import Edit, Function
+from .salt import sources
 
 
 @functools.cache
 def _uninteresting_files(original: Function) -> set[str]:
-    return original() | {str(path) for path in Path(__file__).parent.parent.rglob("*.py")}
+    return original() | set(map(str, sources()))
 
 
 def install(edit: Edit) -> None:

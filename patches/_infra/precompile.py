@@ -14,7 +14,7 @@ from torch._C._dynamo.eval_frame import _reset_precompile_entries
 from torch._dynamo.bytecode_transformation import unique_id
 from torch._dynamo.package import CompilePackage, DynamoStore
 
-from .edit import Edit, Function
+from ...base.edit import Edit, Function
 from .salt import salt, source_digest
 
 

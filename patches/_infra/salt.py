@@ -6,13 +6,20 @@ import functools
 import hashlib
 from pathlib import Path
 
+from ... import base
 from .. import CHOSEN
+
+
+def sources() -> list[Path]:
+    """The files that the patches are made of."""
+    folders = Path(base.__file__).parent, Path(__file__).parent.parent
+    return [path for folder in folders for path in sorted(folder.rglob("*.py"))]
 
 
 @functools.cache
 def source_digest() -> str:
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
+    for path in sources():
         digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -1,26 +1,18 @@
-"""Which nodes of a graph lie in the same memory, and copies that part them."""
+"""A graph's inputs and its writes to them, and copies that part two nodes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from .._hooks import views
-from .._hooks.observers import argument, fake_of, set_value
-from .._strides.layouts import is_strided
+from ...base.layouts import is_strided
+from .._analysis.stride_uses import argument, fake_of, set_value
+from .._analysis.traits import Trait, has
 
 aten = torch.ops.aten
-Source = Callable[[Node], Node | None]
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "partitioner_tag", "custom")
-_NO_READS = (
-    aten.sym_size.int,
-    aten.sym_stride.int,
-    aten.sym_numel.default,
-    aten.sym_storage_offset.default,
-)
 
 
 def is_tensor(node: Any) -> bool:
@@ -32,20 +24,8 @@ def is_input(node: Node) -> bool:
     return node.op in ("placeholder", "get_attr")
 
 
-def chain(node: Node, source: Source = views.aliased) -> list[Node]:
-    """The node, what it is a view of, and so on to the owner of their memory."""
-    found = [node]
-    while (parent := source(found[-1])) is not None:
-        found.append(parent)
-    return found
-
-
-def owner(node: Node, source: Source = views.aliased) -> Node:
-    return chain(node, source)[-1]
-
-
 def is_read(user: Node) -> bool:
-    return user.target not in _NO_READS
+    return not has(user.target, Trait.READS_NO_ELEMENTS)
 
 
 def input_writes(graph: Graph) -> list[Node]:

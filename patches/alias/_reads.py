@@ -9,7 +9,7 @@ from torch._inductor import ir
 from torch._inductor.dependencies import MemoryDep
 from torch._inductor.virtualized import V
 
-from .._strides.overlap import Window, meet
+from ...base.overlap import Window, meet
 
 
 def memory_of(x: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._strides.overlap import Window, meet
+from ...base.overlap import Window, meet
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 

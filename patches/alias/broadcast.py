@@ -17,16 +17,17 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
+from ...base.edit import Edit
+from ...base.examples import example
+from ...base.layouts import is_strided, may_overlap
+from ...base.operators import named_arguments
+from .._analysis.traits import OBSERVES_STRIDES, Trait, has
+from .._analysis.updates import Step, base_of, steps_still_hold, steps_to
 from .._hooks.functionalize import REDISPATCH, Call, Scatter, redirected
-from .._hooks.updates import Step, base_of, steps_still_hold, steps_to
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._infra.operators import named_arguments
-from .._strides.examples import example
-from .._strides.layouts import is_strided, may_overlap
 
 aten = torch.ops.aten
-_BY_STRIDES = (aten.as_strided.default, aten.view.dtype, aten.unfold.default)
+_BY_STRIDES = OBSERVES_STRIDES | Trait.MAY_OVERLAP
 
 
 def _is_expand(step: Step) -> bool:
@@ -35,7 +36,7 @@ def _is_expand(step: Step) -> bool:
 
 def _last_steps(tensor: FunctionalTensor) -> tuple[Step, ...]:
     """Those after the last view by strides, which is also how an overlapping input is made."""
-    last = takewhile(lambda step: step.op not in _BY_STRIDES, reversed(steps_to(tensor)))
+    last = takewhile(lambda step: not has(step.op, _BY_STRIDES), reversed(steps_to(tensor)))
     return tuple(last)[::-1]
 
 
@@ -113,7 +114,7 @@ def _redispatch(call: Call) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(REDISPATCH, _redispatch)
+    edit.register(REDISPATCH, _redispatch)
 
 
 SYMPTOM = "wrong numbers"

@@ -15,10 +15,11 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from .._analysis.aliases import NOW
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from ._graphs import is_input, owner
+from ._graphs import is_input
 
 _NAME = "alias.donation"
 
@@ -29,11 +30,13 @@ def _donated(
     donated = original(fw_module, bw_module, fw_metadata)
     results = tree_leaves(fw_module.graph.output_node().args)
     saved = results[fw_metadata.tensors_saved_for_backwards_slice]
-    shown = {owner(node) for node in results[: fw_metadata.num_forward] if isinstance(node, Node)}
+    shown = {
+        NOW.base(node) for node in results[: fw_metadata.num_forward] if isinstance(node, Node)
+    }
     free = []
     for place in donated:
         node = saved[place - fw_metadata.num_symints_saved_for_bw]
-        if owner(node) in shown or is_input(owner(node)):
+        if NOW.base(node) in shown or is_input(NOW.base(node)):
             record.note(_NAME, node, "is not reused by backward, since the caller has it")
         else:
             free.append(place)
@@ -52,6 +55,7 @@ def _make_subgraph(
 
 
 def install(edit: Edit) -> None:
+    edit.need(GraphLowering, "bw_donated_idxs", "is_backward")
     edit.wrap(GraphLowering, "make_subgraph", _make_subgraph)
     edit.wrap(graph_compile, "collect_bw_donated_buffer_idxs", _donated)
 

@@ -20,11 +20,11 @@ from torch._dynamo.source import GradSource, is_from_optimizer_source
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
+from ...base.edit import Edit
+from ...base.layouts import is_strided
 from .._hooks.dynamo import GUARDS, Compiled, depend_on_offset, is_written
 from .._infra.cache import KEYS
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._strides.layouts import is_strided
 from ._sharing import Sharing, base_of, groups_in, overlapping, storage_of
 
 _NAME = "alias.inputs"
@@ -112,8 +112,8 @@ def _key(gm: GraphModule, inputs: Sequence[Any]) -> object:
 
 def install(edit: Edit) -> None:
     edit.need(guards, "_get_closure_vars")
-    edit.hand(GUARDS, _guard)
-    edit.hand(KEYS, _key)
+    edit.register(GUARDS, _guard)
+    edit.register(KEYS, _key)
 
 
 SYMPTOM = "wrong numbers"

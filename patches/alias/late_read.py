@@ -14,9 +14,9 @@ from torch._inductor.dependencies import MemoryDep
 from torch._inductor.scheduler import SchedulerNode
 from torch.utils._ordered_set import OrderedSet
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 
 def _recompute(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:
@@ -30,7 +30,7 @@ def _recompute(original: Function, self: Any, *args: Any, **kwargs: Any) -> None
 
 
 def install(edit: Edit) -> None:
-    edit.need(SchedulerNode, "set_read_writes")
+    edit.need(SchedulerNode, "set_read_writes", "read_writes", "mutation_renames")
     edit.wrap(SchedulerNode, "recompute_size_and_body", _recompute)
 
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import ir
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 
+from ...base import record
+from ...base.edit import Edit, Function
 from .. import torch_version
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 
 def _names(original: Function, while_loop: Any) -> list[str]:
@@ -29,6 +30,7 @@ def _names(original: Function, while_loop: Any) -> list[str]:
 
 
 def install(edit: Edit) -> None:
+    edit.need(ir.WhileLoop, "mutation_outputs", "carried_inputs", "outputs")
     edit.wrap(CppWrapperCpu, "_get_while_loop_carried_output_names", _names)
 
 

@@ -18,15 +18,15 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from .._hooks import views
-from .._hooks.observers import argument
+from ...base import record
+from ...base.edit import Edit
+from ...base.layouts import same_place
+from .._analysis.aliases import NOW
+from .._analysis.stride_uses import argument
 from .._hooks.passes import JOINT, REINPLACE, Repair
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._strides.layouts import same_place
 from ._graphs import after, copy_of, input_writes, is_read, is_tensor
-from ._in_place import may_go_in_place, tenants
+from ._in_place import may_go_in_place
 
 _WRITTEN_LATER = "strideguard_written_later"
 _WHAT = "is copied, because it is read after its memory has been updated"
@@ -42,7 +42,7 @@ def _mark_inputs(graph: Graph) -> None:
 
 
 def _late_reads(target: Node, write: Node) -> list[tuple[Node, Node]]:
-    held, new = tenants(target, until=write), argument(write, 1)
+    held, new = NOW.of(target, until=write), argument(write, 1)
     both = is_tensor(new) and is_tensor(target)
     if both and new in held and same_place(new.meta["val"], target.meta["val"]):
         return []  # the write changes nothing
@@ -75,7 +75,7 @@ def _copy_what_is_written_back(graph: Graph) -> None:
     """torch takes an input's memory to be free if it is written at the end, even from itself."""
     for write in input_writes(graph):
         target, new = argument(write, 0), argument(write, 1)
-        if new in tenants(target, until=write) and any(map(may_go_in_place, target.users)):
+        if new in NOW.of(target, until=write) and any(map(may_go_in_place, target.users)):
             copy = copy_of(new, after(new))
             write.update_arg(1, copy)
             record.note("alias.old_values", write, _WHAT, True)
@@ -86,7 +86,7 @@ def _copy_what_is_saved(graph: Graph) -> None:
     output = graph.output_node()
     results, kinds = tree_leaves(output.args), tree_leaves(output.meta.get("desc", ()))
     for node in inputs if len(results) == len(kinds) else ():
-        held = {view for view, user in views.readers(node) if user is output and is_tensor(view)}
+        held = {view for view, user in NOW.readers(node) if user is output and is_tensor(view)}
         for n, (view, kind) in enumerate(zip(results, kinds, strict=True)):
             if view in held and "SavedForBackwards" in type(kind).__name__:
                 results[n] = copy_of(view, after(view))
@@ -102,8 +102,8 @@ def _around_reinplacing(graph: Graph) -> Repair:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(JOINT, _mark_inputs)
-    edit.hand(REINPLACE, _around_reinplacing)
+    edit.register(JOINT, _mark_inputs)
+    edit.register(REINPLACE, _around_reinplacing)
 
 
 SYMPTOM = "wrong numbers"

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch._inductor.fx_passes import reinplace
 from torch.fx import Graph
 
-from .._hooks.observers import argument
+from ...base import record
+from ...base.edit import Edit
+from ...base.layouts import may_overlap
+from .._analysis.aliases import NOW
+from .._analysis.stride_uses import argument
 from .._hooks.passes import REINPLACE
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._strides.layouts import may_overlap
-from ._graphs import copy_of, is_input, is_tensor, owner
+from ._graphs import copy_of, is_input, is_tensor
 
 
 def _copy_first(graph: Graph) -> None:
@@ -27,7 +28,7 @@ def _copy_first(graph: Graph) -> None:
             if (
                 is_tensor(target)
                 and may_overlap(target.meta["val"])
-                and not is_input(owner(target))
+                and not is_input(NOW.base(target))
             ):
                 node.update_arg(0, copy_of(target, node))
                 record.note("alias.repeated", node, "is not made in place on a broadcast tensor")
@@ -35,7 +36,7 @@ def _copy_first(graph: Graph) -> None:
 
 def install(edit: Edit) -> None:
     edit.need(reinplace, "inplaceable_ops")
-    edit.hand(REINPLACE, _copy_first)
+    edit.register(REINPLACE, _copy_first)
 
 
 SYMPTOM = "wrong numbers"

@@ -18,13 +18,14 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.fx import Graph, Node, map_arg
 
-from .._hooks.observers import argument, fake_of, set_value
+from ...base import record
+from ...base.edit import Edit
+from ...base.layouts import is_strided, same_layout
+from .._analysis.aliases import NOW
+from .._analysis.stride_uses import argument, fake_of, set_value
 from .._hooks.passes import JOINT, POST_GRAD, Repair
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._strides.layouts import is_strided, same_layout
-from ._graphs import after, chain, copy_of, input_writes, is_input, is_tensor, owner
+from ._graphs import after, copy_of, input_writes, is_input, is_tensor
 
 
 def _results(graph: Graph) -> list[Node]:
@@ -35,7 +36,7 @@ def _results(graph: Graph) -> list[Node]:
 
 def _owner_in_eager(node: Node) -> Node:
     """An op that makes a new tensor may have been decomposed into nothing but views."""
-    *views, home = chain(node)
+    *views, home = NOW.chain(node)
     for view in views if is_input(home) else ():
         op = view.meta.get("original_aten")
         is_fresh = isinstance(op, OpOverload) and not any(r.alias_info for r in op._schema.returns)
@@ -44,10 +45,12 @@ def _owner_in_eager(node: Node) -> Node:
     return home
 
 
-def _homes(graph: Graph, with_writes: bool, home_of: Callable[[Node], Node] = owner) -> list[Node]:
+def _homes(
+    graph: Graph, with_writes: bool, home_of: Callable[[Node], Node] = NOW.base
+) -> list[Node]:
     """For each result, the owner of its memory. An input's new value can count as that input."""
     writes = input_writes(graph) if with_writes else []
-    sources = ((owner(argument(write, 1)), argument(write, 0)) for write in writes)
+    sources = ((NOW.base(argument(write, 1)), argument(write, 0)) for write in writes)
     inputs = {source: target for source, target in sources if not is_input(source)}
     return [inputs.get(home, home) for home in map(home_of, _results(graph))]
 
@@ -58,12 +61,12 @@ def _is_backward(node: Node) -> bool:
 
 def _needed_by_backward(graph: Graph) -> set[Node]:
     read = {source for n in graph.nodes if _is_backward(n) for source in n.all_input_nodes}
-    return {home for home in map(owner, read) if not _is_backward(home)}
+    return {home for home in map(NOW.base, read) if not _is_backward(home)}
 
 
 def _parted(results: list[Node], like: Any, early: bool) -> list[Node]:
     """The same views, of a copy of what stands in for their owner, whose value was `like`."""
-    chains = [chain(node) for node in results]
+    chains = [NOW.chain(node) for node in results]
     common = [node for node in chains[0] if is_tensor(node) and all(node in c for c in chains)]
     alike = (n for n in common if is_strided(like) and same_layout(n.meta["val"], like))
     cut = next(alike, common[0])
@@ -79,18 +82,18 @@ def _parted(results: list[Node], like: Any, early: bool) -> list[Node]:
 
 
 def _keep_apart(graph: Graph, joint: bool) -> Repair:
-    before = _homes(graph, with_writes=True, home_of=_owner_in_eager if joint else owner)
+    before = _homes(graph, with_writes=True, home_of=_owner_in_eager if joint else NOW.base)
     values = {home: home.meta.get("val") for home in before}
     saved = _needed_by_backward(graph) if joint else set()
 
     def repair() -> bool:
         results, now = _results(graph), _homes(graph, with_writes=joint)
-        tenants: dict[Node, dict[Node, list[int]]] = collections.defaultdict(dict)
+        sharers: dict[Node, dict[Node, list[int]]] = collections.defaultdict(dict)
         for n, (old, new) in enumerate(zip(before, now, strict=False)):
             if is_tensor(results[n]):
-                tenants[new].setdefault(old, []).append(n)
+                sharers[new].setdefault(old, []).append(n)
         changed = False
-        for home, groups in tenants.items() if len(before) == len(now) else ():
+        for home, groups in sharers.items() if len(before) == len(now) else ():
             is_taken = is_input(home) or home in groups or home in saved
             keeper = home if is_taken else next(iter(groups))
             for old, places in groups.items():
@@ -98,7 +101,7 @@ def _keep_apart(graph: Graph, joint: bool) -> Repair:
                 if old is keeper or is_input(old) or takes_over:  # a gradient, from what was saved
                     continue
                 # A copy of an input's new value is dropped again, unless that is made in place.
-                if owner(results[places[0]]) is home:
+                if NOW.base(results[places[0]]) is home:
                     what = "is returned in memory of its own, as in eager"
                     record.note("alias.results", old, what, copies=True)
                 parted = _parted([results[n] for n in places], values[old], early=joint)
@@ -113,8 +116,8 @@ def _keep_apart(graph: Graph, joint: bool) -> Repair:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(JOINT, lambda graph: _keep_apart(graph, joint=True))
-    edit.hand(POST_GRAD, lambda graph: _keep_apart(graph, joint=False))
+    edit.register(JOINT, lambda graph: _keep_apart(graph, joint=True))
+    edit.register(POST_GRAD, lambda graph: _keep_apart(graph, joint=False))
 
 
 SYMPTOM = "wrong numbers"

@@ -14,9 +14,9 @@ from torch import Tensor
 from torch._functorch._aot_autograd import runtime_wrappers
 from torch._functorch._aot_autograd.schemas import OutputType
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 _OF_INPUTS = (OutputType.alias_of_input, OutputType.is_input)
 

@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
+from torch._inductor.graph import GraphLowering
 from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 from ._reads import clashes, computed, memory_of, reads_of
 
 _NAME = "alias.self_read"
@@ -92,6 +93,8 @@ def _fusable(original: Function, self: Any, weak_dep: Any, node1: Any, node2: An
 
 def install(edit: Edit) -> None:
     edit.need(ir, "try_get_name")
+    edit.need(GraphLowering, "no_fuse_buffer_names", "mark_buffer_mutated")
+    edit.need(Scheduler, "mutation_real_name")
     edit.wrap(ir.MutationLayoutSHOULDREMOVE, "realize_into", _realize_into)
     edit.wrap(lowering, "index_put_impl_", _index_put)
     edit.wrap(Scheduler, "fusable_weak_dep", _fusable)

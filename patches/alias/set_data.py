@@ -17,13 +17,13 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph, GraphModule, Node
 
-from .._hooks.observers import argument
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_strided, same_layout
+from .._analysis.stride_uses import argument
 from .._hooks.passes import JOINT
-from .._infra import record
 from .._infra.cache import KEYS
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_strided, same_layout
 
 _NAME = "alias.set_data"
 _BEFORE = "strideguard_before_set"
@@ -64,8 +64,9 @@ def _key(gm: GraphModule, inputs: Sequence[Any]) -> object:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(JOINT, _remember)
-    edit.hand(KEYS, _key)
+    edit.register(JOINT, _remember)
+    edit.register(KEYS, _key)
+    edit.need(GraphLowering, "args_iter", "mark_buffer_mutated")
     edit.wrap(GraphLowering, "placeholder", _placeholder)
     edit.wrap(ir.SetSourceTensorKernel, "__init__", _assign)
 

@@ -13,15 +13,16 @@ from torch import Tensor
 from torch.fx import Graph, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
-from .._hooks import traced, views
+from ...base import record
+from ...base.edit import Edit
+from ...base.layouts import is_slice
+from .._analysis import traced
+from .._analysis.aliases import NOW
 from .._hooks.noops import KEEP
 from .._hooks.passes import JOINT, REINPLACE
-from .._hooks.restride import is_seen
-from .._infra import record
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit
-from .._strides.layouts import is_slice
-from ._graphs import copy_of, is_tensor, owner
+from .._restride.removal import is_seen
+from ._graphs import copy_of, is_tensor
 from ._in_place import STAND_INS, updated_by
 
 _NAME = "alias.snapshots"
@@ -38,9 +39,11 @@ def _arguments(call: Node) -> list[Any]:
 
 def _in_updated_memory(call: Node) -> set[int]:
     """The positions of its tensors that lie in what it writes to."""
-    updated = {owner(each) for each in tree_leaves(updated_by(call)) if is_tensor(each)}
+    updated = {NOW.base(each) for each in tree_leaves(updated_by(call)) if is_tensor(each)}
     return {
-        n for n, each in enumerate(_arguments(call)) if is_tensor(each) and owner(each) in updated
+        n
+        for n, each in enumerate(_arguments(call))
+        if is_tensor(each) and NOW.base(each) in updated
     }
 
 
@@ -64,16 +67,16 @@ def _part_again(graph: Graph) -> None:
 
 
 def _has_its_own_offset(copy: Node, source: Node) -> bool:
-    is_copy = views.aliased(copy) is None and is_tensor(source)
+    is_copy = NOW.source(copy) is None and is_tensor(source)
     if keep := is_copy and is_slice(traced.value(source)) and is_seen(copy):
         record.note(_NAME, copy, "stays, because its source is a slice", True)
     return keep
 
 
 def install(edit: Edit) -> None:
-    edit.hand(JOINT, _remember)
-    edit.hand(REINPLACE, _part_again)
-    edit.hand(KEEP, _has_its_own_offset)
+    edit.register(JOINT, _remember)
+    edit.register(REINPLACE, _part_again)
+    edit.register(KEEP, _has_its_own_offset)
 
 
 SYMPTOM = "wrong numbers"

@@ -13,11 +13,12 @@ from torch._inductor.virtualized import V
 from torch.fx import Graph
 from torch.utils._pytree import tree_leaves
 
+from ...base import record
+from ...base.edit import Edit, Function
+from .._analysis.aliases import NOW
 from .._hooks.passes import JOINT
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from ._graphs import is_input, is_tensor, owner
+from ._graphs import is_input, is_tensor
 
 _VIEWS = "strideguard_views"
 
@@ -27,7 +28,7 @@ def _remember(graph: Graph) -> None:
     output = graph.output_node()
     results = tree_leaves(output.args)
     output.meta[_VIEWS] = [
-        results.index(node) if is_tensor(node) and not is_input(owner(node)) else None
+        results.index(node) if is_tensor(node) and not is_input(NOW.base(node)) else None
         for node in results
     ]
 
@@ -44,7 +45,7 @@ def _output_refs(original: Function, self: Any) -> list[str]:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(JOINT, _remember)
+    edit.register(JOINT, _remember)
     edit.wrap(PythonWrapperCodegen, "get_output_refs", _output_refs)
 
 

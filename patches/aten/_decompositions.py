@@ -11,12 +11,12 @@ from torch import Tensor
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .._hooks.marks import reordered
-from .._infra import record
-from .._infra.edit import Function
-from .._strides.examples import example, is_unbacked
-from .._strides.formats import passes_on_channels_last
-from .._strides.layouts import is_strided, lies_in, order_of
+from ...base import record
+from ...base.edit import Function
+from ...base.examples import example, is_unbacked
+from ...base.formats import passes_on_channels_last
+from ...base.layouts import is_strided, lies_in, order_of
+from .._restride.copies import reordered
 from ._fakes import by_rule, has_order, why
 from ._layouts import device_of, tensors_in
 from ._table import NAMES, rule_for

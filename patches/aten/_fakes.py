@@ -11,12 +11,13 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_map
 
+from ...base import record
+from ...base.edit import Function
+from ...base.examples import example
+from ...base.formats import has_format, in_words, passes_on_channels_last
+from ...base.layouts import dense, is_strided, same_layout
 from .._hooks.fakes import corrected
-from .._hooks.marks import Why
-from .._infra.edit import Function
-from .._strides.examples import example
-from .._strides.formats import has_format, in_words, passes_on_channels_last
-from .._strides.layouts import dense, is_strided, same_layout
+from .._restride.copies import Why
 from ._layouts import Call
 from ._table import NAMES, rule_for
 from ._units import with_eagers_unit_strides
@@ -60,6 +61,7 @@ def _outs_kept(mode: Any, op: Any, kwargs: Any) -> Iterator[None]:
         if example(out.shape) == example(shape) and example(out.stride()) != example(stride):
             with mode:
                 out.as_strided_(shape, stride)
+            record.note_traced("aten.rules", op, "leaves its out= argument its strides")
 
 
 def _can_be_told_apart(a: Tensor, b: Tensor) -> bool:

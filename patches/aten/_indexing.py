@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._strides.examples import example
-from .._strides.layouts import as_reshaped, dense
+from ...base.examples import example
+from ...base.layouts import as_reshaped, dense
 from ._iterator import broadcast, iteration_order
 from ._layouts import Call
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._strides.examples import example
-from .._strides.formats import channels_last_order
-from .._strides.layouts import agree, dense, lies_in, order_of
+from ...base.examples import example
+from ...base.formats import channels_last_order
+from ...base.layouts import agree, dense, lies_in, order_of
 
 Operand = tuple[list[int], list[int]]  # sizes and strides
 

@@ -16,10 +16,10 @@ from torch._dispatch.python import no_python_dispatcher
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from .._infra.operators import named_arguments
-from .._strides.examples import example, is_unbacked
-from .._strides.formats import channels_last_order, looks_channels_last, suggests_channels_last
-from .._strides.layouts import dense, lies_in, may_overlap, order_of
+from ...base.examples import example, is_unbacked
+from ...base.formats import channels_last_order, looks_channels_last, suggests_channels_last
+from ...base.layouts import dense, lies_in, may_overlap, order_of
+from ...base.operators import named_arguments
 from ._iterator import iteration_order, operands_of
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._strides.examples import example
-from .._strides.layouts import agree, as_reshaped, is_strided, may_overlap
+from ...base.examples import example
+from ...base.layouts import agree, as_reshaped, is_strided, may_overlap
 from ._iterator import elementwise_strides
 from ._layouts import Call
 

@@ -15,14 +15,14 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...base.edit import Edit
+from ...base.examples import example
+from ...base.formats import passes_on_channels_last
+from ...base.layouts import is_strided, same_layout
+from .._analysis.updates import set_value, steps_to, value_of
 from .._hooks.functionalize import AFTER, BEFORE, Call
-from .._hooks.marks import Why, relaid, reordered
-from .._hooks.updates import set_value, steps_to, value_of
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit
-from .._strides.examples import example
-from .._strides.formats import passes_on_channels_last
-from .._strides.layouts import is_strided, same_layout
+from .._restride.copies import Why, relaid, reordered
 
 aten = torch.ops.aten
 _NAME = "aten.inplace"
@@ -60,8 +60,8 @@ def _keep_strides(call: Call) -> None:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(BEFORE, _allow_views)
-    edit.hand(AFTER, _keep_strides)
+    edit.register(BEFORE, _allow_views)
+    edit.register(AFTER, _keep_strides)
 
 
 SYMPTOM = "wrong numbers"

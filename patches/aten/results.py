@@ -11,15 +11,15 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ...base.edit import Edit
+from ...base.operators import is_custom
 from .._hooks.codegen import CONFORM, Conform
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._infra.operators import is_custom
 
 
 def install(edit: Edit) -> None:
     convolutions = ("aten::convolution", "aten::convolution_backward")  # conv.lowering has these
-    edit.hand(CONFORM, Conform(lambda op: not is_custom(op) and op.name() not in convolutions))
+    edit.register(CONFORM, Conform(lambda op: not is_custom(op) and op.name() not in convolutions))
 
 
 SYMPTOM = "crash: expected size ..., stride ..."

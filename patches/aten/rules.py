@@ -16,10 +16,10 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental import proxy_tensor
 
+from ...base.edit import Edit
 from .._hooks.fakes import need_correcting
 from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit
 from . import _decompositions as decompositions
 from . import _fakes as fakes
 from ._table import ANY_DEVICE, BY_DEVICE

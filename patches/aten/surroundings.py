@@ -14,14 +14,14 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from ...base.edit import Edit
+from ...base.examples import example
+from ...base.layouts import is_slice, is_strided
+from .._analysis.updates import base_of, set_value, steps_to, value_of
 from .._hooks.fakes import FAKE
 from .._hooks.functionalize import AFTER, BEFORE, Call
-from .._hooks.marks import Why, marked
-from .._hooks.updates import base_of, set_value, steps_to, value_of
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._strides.examples import example
-from .._strides.layouts import is_slice, is_strided
+from .._restride.copies import Why, marked
 
 aten = torch.ops.aten
 _MEMORY = "_strideguard_memory"
@@ -78,9 +78,9 @@ def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(FAKE, _fake)  # above the cache, which forgets offsets
-    edit.hand(BEFORE, _before)
-    edit.hand(AFTER, _after)
+    edit.register(FAKE, _fake)  # above the cache, which forgets offsets
+    edit.register(BEFORE, _before)
+    edit.register(AFTER, _after)
 
 
 SYMPTOM = "wrong numbers"

@@ -18,13 +18,13 @@ import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from ...base import record
+from ...base.edit import Edit
+from ...base.examples import has_unbacked
+from ...base.layouts import is_slice, lies_in
+from .._analysis.updates import Step, base_of, steps_still_hold, steps_to, value_of
 from .._hooks.functionalize import REDISPATCH, Call, Scatter, redirected
-from .._hooks.updates import Step, base_of, steps_still_hold, steps_to, value_of
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._strides.examples import has_unbacked
-from .._strides.layouts import is_slice, lies_in
 
 aten = torch.ops.aten
 
@@ -111,7 +111,7 @@ def _redispatch(call: Call) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(REDISPATCH, _redispatch)
+    edit.register(REDISPATCH, _redispatch)
 
 
 SYMPTOM = "wrong numbers"

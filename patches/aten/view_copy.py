@@ -12,10 +12,10 @@ from torch import Tensor
 from torch._subclasses import fake_impls
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 
+from ...base import record
+from ...base.edit import Edit, Function
 from .._hooks.functionalize import REDISPATCH, Call
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 aten = torch.ops.aten
 
@@ -46,7 +46,7 @@ def _fake(original: Function, fake_mode: Any, func: Any, /, *args: Any, **kwargs
 
 def install(edit: Edit) -> None:
     edit.wrap(fake_impls.op_implementations_dict, aten.view_copy.default, _fake)
-    edit.hand(REDISPATCH, _redispatch)
+    edit.register(REDISPATCH, _redispatch)
 
 
 SYMPTOM = "crash: Cannot view a tensor with shape"

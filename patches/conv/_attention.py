@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.examples import is_unbacked
+from ...base.layouts import is_strided
 from .._infra.composite import wrap_composite
-from .._infra.edit import Edit, Function
-from .._strides.examples import is_unbacked
-from .._strides.layouts import is_strided
 
 _OP = torch.ops.aten.scaled_dot_product_attention.default
 

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 from torch.utils._pytree import tree_leaves
 
-from .._infra import record
-from .._infra.edit import Edit, Function
-from .._strides.examples import is_unbacked
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.examples import is_unbacked
 
 
 def _question(error: BaseException | None) -> Any:

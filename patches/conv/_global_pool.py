@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import _prims_common
 
-from .._infra import record
-from .._infra.edit import Function
-from .._strides.examples import has_unbacked
-from .._strides.formats import FORMATS
+from ...base import record
+from ...base.edit import Function
+from ...base.examples import has_unbacked
+from ...base.formats import FORMATS
 
 
 def global_pool(original: Function, x: torch.Tensor, output_size: Sequence[Any]) -> torch.Tensor:

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._strides.examples import example
-from .._strides.formats import channels_last_order, passes_on_channels_last
-from .._strides.layouts import lies_in
+from ...base.examples import example
+from ...base.formats import channels_last_order, passes_on_channels_last
+from ...base.layouts import lies_in
 
 _OPTIONS = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import _meta_registrations
 
-from .._infra import record
-from .._infra.edit import Edit, Function
-from .._strides.examples import is_unbacked
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.examples import is_unbacked
 
 
 def _div_rtn(original: Function, x: Any, y: Any) -> Any:

@@ -13,11 +13,11 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._infra import record
-from .._infra.edit import Function
-from .._strides.examples import evaluate, example, has_unbacked, is_unbacked
-from .._strides.formats import FORMATS
-from .._strides.layouts import is_strided
+from ...base import record
+from ...base.edit import Function
+from ...base.examples import evaluate, example, has_unbacked, is_unbacked
+from ...base.formats import FORMATS
+from ...base.layouts import is_strided
 
 _WHAT = "takes the memory format of a tensor with a data-dependent size from a typical size"
 # Of the batch in training and in eval, and of the number of elements.

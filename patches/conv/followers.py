@@ -16,9 +16,9 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.sym_node import SymNode
 
+from ...base.edit import Edit
 from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit
 from . import _suggest
 from ._global_pool import global_pool
 

@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, _meta_registrations
 from torch._subclasses import fake_impls
 
+from ...base.edit import Edit, Function
+from ...base.examples import example, has_unbacked, is_unbacked
+from ...base.formats import in_words
+from ...base.layouts import dense, lies_in, order_of
+from ...base.operators import named_arguments
 from .._hooks.fakes import corrected, need_correcting
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
-from .._infra.operators import named_arguments
-from .._strides.examples import example, has_unbacked, is_unbacked
-from .._strides.formats import in_words
-from .._strides.layouts import dense, lies_in, order_of
 from ._groups import is_made_contiguous
 
 aten = torch.ops.aten

@@ -13,14 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from ...base import record
+from ...base.edit import Edit, Function
 from .._hooks.codegen import CONFORM, Conform
-from .._hooks.order import guessing, need_guessing
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
+from .._lowering.order import guessing, need_guessing
 
 aten = torch.ops.aten
 _FORWARD = (aten.convolution.default, aten._convolution.default)
@@ -48,10 +49,11 @@ def _backward(original: Function, *args: Any) -> Any:
 def install(edit: Edit) -> None:
     need_guessing(edit)
     edit.need(lowering, "fallback_handler")
+    edit.need(GraphLowering, "layout_opt")
     for op in _FORWARD:
         edit.wrap(lowering.lowerings, op, _forward)
     edit.wrap(lowering.lowerings, _BACKWARD, _backward)
-    edit.hand(CONFORM, Conform(lambda op: op in (*_FORWARD, _BACKWARD)))
+    edit.register(CONFORM, Conform(lambda op: op in (*_FORWARD, _BACKWARD)))
 
 
 SYMPTOM = (

@@ -14,11 +14,11 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import V
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.examples import example, is_unbacked
+from ...base.layouts import is_strided
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
-from .._strides.examples import example, is_unbacked
-from .._strides.layouts import is_strided
 
 
 def _has_unbacked_matrices(value: Any) -> bool:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._dynamo import utils
-from torch._dynamo.symbolic_convert import tls
+from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
 
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
 from ._emptiness import retried
 
 
@@ -33,6 +33,7 @@ def _run_node(
 
 
 def install(edit: Edit) -> None:
+    edit.need(InstructionTranslatorBase, "one_graph", "error_on_graph_break")
     edit.wrap(utils, "run_node", _run_node)
 
 

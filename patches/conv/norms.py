@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.examples import is_unbacked
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
-from .._strides.examples import is_unbacked
 
 
 def _more_than_one(first: int, original: Function, size: Sequence[Any]) -> None:

@@ -15,9 +15,9 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
 from ._suggest import guessed_meta
 
 aten = torch.ops.aten

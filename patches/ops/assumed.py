@@ -17,11 +17,11 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.kernel.flex import flex_cpu
 from torch._inductor.virtualized import V
 
+from ...base import record
+from ...base.edit import Edit, Function
+from .._analysis.stride_uses import argument, fake_of
 from .._hooks.lowering import REQUIRE, Requirement, calls_of
-from .._hooks.observers import argument, fake_of
-from .._infra import record
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 aten = torch.ops.aten
 
@@ -56,7 +56,7 @@ def _features_innermost(original: Function, x: Any) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(REQUIRE, _require)
+    edit.register(REQUIRE, _require)
     edit.wrap(flex_cpu, "contiguous_last_dim", _features_innermost)
 
 

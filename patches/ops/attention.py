@@ -15,10 +15,10 @@ from torch._inductor.pattern_matcher import ReplacementPatternEntry
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
 
-from .._hooks.observers import argument
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from .._analysis.stride_uses import argument
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 aten = torch.ops.aten
 _OPERANDS = ("query", "key", "value")

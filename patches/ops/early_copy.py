@@ -15,9 +15,9 @@ from torch._inductor.virtualized import V
 from torch._library.utils import is_builtin, zip_schema
 from torch.utils._pytree import tree_leaves
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit, Function
 
 
 def _init(

@@ -17,12 +17,12 @@ from torch._library import utils
 from torch.fx import map_arg
 from torch.utils._pytree import tree_leaves
 
-from .._hooks import traced
-from .._hooks.force import is_in_memory
+from ...base import record
+from ...base.edit import Edit, Function
+from .._analysis import traced
 from .._hooks.lowering import REQUIRE
-from .._infra import record
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit, Function
+from .._lowering.force import is_in_memory
 
 
 def _constraint(op: Any) -> Any:
@@ -63,7 +63,7 @@ def install(edit: Edit) -> None:
     edit.need(lowering, "tag_to_layout_constraint")
     edit.need(lowering, "constrain_to_fake_tensor", "constrain_to_fake_tensors")
     edit.wrap(lowering.lowerings, torch.ops.higher_order.with_effects, _with_effects)
-    edit.hand(REQUIRE, _restore_eager_arguments)
+    edit.register(REQUIRE, _restore_eager_arguments)
 
 
 SYMPTOM = "wrong numbers"

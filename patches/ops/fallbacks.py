@@ -21,12 +21,12 @@ from torch._library import utils
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map
 
-from .._hooks import traced
-from .._hooks.force import force, need_forcing
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_strided, lies_in
+from .._analysis import traced
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_strided, lies_in
+from .._lowering.force import force, need_forcing
 
 _implicit: set[Any] = set()
 

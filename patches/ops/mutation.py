@@ -15,10 +15,10 @@ from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from .._hooks.force import expr
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit
+from .._lowering.force import expr
 
 
 def _storage_offset(x: ir.TensorBox) -> Any:

@@ -14,11 +14,11 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from .._hooks.force import expr, has_strides, is_in_memory, need_forcing, placed
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_strided
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_strided
+from .._lowering.force import expr, has_strides, is_in_memory, need_forcing, placed
 
 
 def _offset(x: ir.TensorBox) -> Any:

@@ -8,14 +8,14 @@ https://github.com/NVIDIA/cuEquivariance/issues/223
 
 from __future__ import annotations
 
+from ...base.edit import Edit
+from ...base.operators import is_custom
 from .._hooks.codegen import CONFORM, Conform
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit
-from .._infra.operators import is_custom
 
 
 def install(edit: Edit) -> None:
-    edit.hand(CONFORM, Conform(is_custom, warn=True))
+    edit.register(CONFORM, Conform(is_custom, warn=True))
 
 
 SYMPTOM = "crash: expected size ..., stride ..."

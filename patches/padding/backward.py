@@ -13,10 +13,10 @@ from torch import Tensor
 from torch._inductor import config
 from torch._inductor.graph import GraphLowering
 
+from ...base.edit import Edit
+from ...base.layouts import is_strided
 from .._hooks.lowering import REQUIRE, Requirement, of_use
 from .._infra.demo import PADDING, Demo, rand
-from .._infra.edit import Edit
-from .._strides.layouts import is_strided
 
 
 def _require(graph: GraphLowering) -> Iterator[Requirement]:
@@ -30,7 +30,8 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(REQUIRE, _require)
+    edit.need(GraphLowering, "is_inference", "is_backward")
+    edit.register(REQUIRE, _require)
 
 
 SYMPTOM = "crash: expected size ..., stride ..."

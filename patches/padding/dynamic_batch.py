@@ -13,10 +13,10 @@ from typing import Any
 
 from torch._inductor import config
 
-from .._hooks.force import expr
+from ...base.edit import Edit
 from .._hooks.padding import SIZES
 from .._infra.demo import PADDING, Demo, any_batch, rand
-from .._infra.edit import Edit
+from .._lowering.force import expr
 
 
 def with_static_batch(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]:
@@ -36,7 +36,7 @@ def _under_pad_outputs(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[
 
 
 def install(edit: Edit) -> None:
-    edit.hand(SIZES, _under_pad_outputs)
+    edit.register(SIZES, _under_pad_outputs)
 
 
 SYMPTOM = "wrong strides"

@@ -10,14 +10,14 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from ...base.edit import Edit
 from .._hooks.padding import SIZES
 from .._infra.demo import PADDING, WIDE, Demo, any_batch, rand
-from .._infra.edit import Edit
 from .dynamic_batch import with_static_batch
 
 
 def install(edit: Edit) -> None:
-    edit.hand(SIZES, with_static_batch)
+    edit.register(SIZES, with_static_batch)
 
 
 SYMPTOM = "wasteful layout"

@@ -13,10 +13,10 @@ from typing import Any
 
 from torch._inductor import config
 
-from .._hooks.force import expr
+from ...base.edit import Edit
 from .._hooks.padding import SIZES
 from .._infra.demo import PADDING, Demo, any_batch, rand
-from .._infra.edit import Edit
+from .._lowering.force import expr
 
 
 def _as_plain_ints(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]:
@@ -26,7 +26,7 @@ def _as_plain_ints(strides: Sequence[Any], size: Sequence[Any]) -> Sequence[Any]
 
 
 def install(edit: Edit) -> None:
-    edit.hand(SIZES, _as_plain_ints)
+    edit.register(SIZES, _as_plain_ints)
 
 
 SYMPTOM = "wrong strides"

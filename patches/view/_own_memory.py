@@ -5,13 +5,14 @@ Under CUDA graphs, and for an input that is not aligned, it would get a copy of 
 
 from __future__ import annotations
 
-from torch._inductor.graph import GraphLowering
+from torch._inductor.graph import GraphLowering, SubgraphLowering
 from torch._inductor.utils import is_gpu
 from torch.fx import Node
 
-from .._hooks import traced
-from .._infra import record
-from .._strides.layouts import is_slice, is_strided
+from ...base import record
+from ...base.edit import Edit
+from ...base.layouts import is_slice, is_strided
+from .._analysis import traced
 
 _REASON = "an as_strided view reaches beyond the elements of an input"
 
@@ -28,7 +29,7 @@ def keep_in_place(graph: GraphLowering, given: Node, window: Node) -> None:
     if not is_gpu(traced.value(given).device.type):
         return
     kept = [given]
-    while hasattr(graph, "parent"):  # any slice may be what a subgraph is given
+    while isinstance(graph, SubgraphLowering):  # any slice may be what a subgraph is given
         graph.unaligned_buffers.update(graph.qualify_name(node.target) for node in kept)
         graph = graph.parent
         kept = list(filter(_is_a_slice, _inputs(graph)))
@@ -38,3 +39,8 @@ def keep_in_place(graph: GraphLowering, given: Node, window: Node) -> None:
         to_align[:] = [n for n in to_align if _inputs(graph)[n] not in kept]
     what = "needs the memory around its input, which keeps the graph out of CUDA graphs"
     record.note("view.as_strided", window, what)
+
+
+def need_own_memory(edit: Edit) -> None:
+    edit.need(GraphLowering, "unaligned_buffers", "disable_cudagraphs_reason", "inputs_to_check")
+    edit.need(SubgraphLowering, "parent", "qualify_name")

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from .._infra import record
-from .._infra.edit import Edit, Function
+from ...base import record
+from ...base.edit import Edit, Function
 
 
 def _init(original: Function, self: Any, *args: Any, **kwargs: Any) -> None:

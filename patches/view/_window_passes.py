@@ -10,12 +10,13 @@ from torch._inductor.fx_passes import reinplace
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .._hooks import traced
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_slice, is_strided
+from .._analysis import traced
+from .._analysis.stride_uses import argument
+from .._analysis.traced import EAGER
 from .._hooks.noops import KEEP
-from .._hooks.observers import argument
-from .._infra import record
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_slice, is_strided
 from ._windows import READ, windows_on
 
 
@@ -31,7 +32,7 @@ def _has_its_own_offset(node: Node, origin: Node) -> bool:
     ):
         return False
     # A mutating op's stand-in later becomes windows on a copy of its argument.
-    updated = any(_is_functionalized(user.target) for _, user in traced.readers(node))
+    updated = any(_is_functionalized(user.target) for _, user in EAGER.readers(node))
     if keep := updated or bool(windows_on(node)):
         record.note("view.as_strided", node, "stays, because a view counts from its start", True)
     return keep
@@ -54,7 +55,7 @@ def _as_scatters(original: Function, graph: Graph, node: Node) -> Any:
 
 
 def restrain_passes(edit: Edit) -> None:
-    edit.hand(KEEP, _has_its_own_offset)
+    edit.register(KEEP, _has_its_own_offset)
     edit.wrap(reinplace, "scatter_always_uses_mutation", _by_mutating_a_clone)
     edit.wrap(reinplace, "_decompose_scatter_functional", _as_scatters)
     # Its copy of the direct input would hide the base, whose pin does the same job.

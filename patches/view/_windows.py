@@ -9,24 +9,29 @@ import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
 
-from .._hooks import traced
-from .._hooks.force import end_of, expr
-from .._hooks.observers import argument
-from .._strides.examples import example
-from .._strides.layouts import is_slice
-from .._strides.overlap import Window, lies_within
+from ...base.examples import example
+from ...base.layouts import is_slice
+from ...base.overlap import Window, lies_within
+from .._analysis import traced
+from .._analysis.stride_uses import argument
+from .._analysis.traced import EAGER
+from .._analysis.traits import Trait, has
+from .._lowering.force import end_of, expr
 
 aten = torch.ops.aten
 READ, COPY = aten.as_strided.default, aten.as_strided_copy.default
 SCATTER = aten.as_strided_scatter.default
-WINDOWS = (READ, COPY, SCATTER, aten.resize.default, aten.resize_as.default)
+
+
+def is_window(node: Node) -> bool:
+    return has(node.target, Trait.ADDRESSES_STORAGE) and not has(node.target, Trait.WRITES)
 
 
 def windows_on(base: Node) -> list[Node]:
-    if traced.source(base) is not None:
+    if EAGER.source(base) is not None:
         return []
-    pairs = traced.readers(base)
-    return [user for view, user in pairs if user.target in WINDOWS and user.args[0] is view]
+    pairs = EAGER.readers(base)
+    return [user for view, user in pairs if is_window(user) and user.args[0] is view]
 
 
 def seen_by(window: Node, node: Node) -> Tensor:
@@ -72,7 +77,7 @@ def sees_around(base: Node) -> bool:
         if window.target in (READ, COPY, SCATTER) and not _stays_in(window, seen_by(window, base)):
             return True
         if window.target is SCATTER and is_slice(traced.value(window)):
-            is_returned = any(user.op == "output" for _, user in traced.readers(window))
+            is_returned = any(user.op == "output" for _, user in EAGER.readers(window))
             if is_returned or sees_around(window):
                 return True
     return False

@@ -18,22 +18,22 @@ from torch._inductor import ir, lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from .._hooks import traced
-from .._hooks.force import expr, force, placed, view_of, write
-from .._hooks.lowering import REQUIRE, Requirement, calls_of, held
-from .._hooks.observers import argument
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_slice
+from .._analysis.stride_uses import argument
+from .._analysis.traced import EAGER
+from .._hooks.lowering import REQUIRE, Requirement, held
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_slice
-from ._own_memory import keep_in_place
+from .._lowering.force import expr, force, placed, view_of, write
+from ._own_memory import keep_in_place, need_own_memory
 from ._window_passes import restrain_passes
-from ._windows import COPY, READ, SCATTER, WINDOWS, reach, seen_by, sees_around, windows_on
+from ._windows import COPY, READ, SCATTER, is_window, reach, seen_by, sees_around, windows_on
 
 
 def _require(graph: GraphLowering) -> Iterator[Requirement]:
-    for window in calls_of(graph, *WINDOWS):
-        base = traced.base(argument(window, 0))
+    for window in filter(is_window, graph.module.graph.nodes):
+        base = EAGER.base(argument(window, 0))
         direct = base is window.args[0]  # torch holds that to its strides
         reason = "an as_strided view counts in them"
         yield Requirement(base, seen_by(window, base), reason, window, routine=direct)
@@ -43,7 +43,7 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
 
 def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any) -> Any:
     node = V.graph.current_node
-    base = traced.base(node.args[0]) if node.target in WINDOWS else None
+    base = EAGER.base(node.args[0]) if is_window(node) else None
     if kwargs or base is None or held(base) is None:
         extra = {} if storage_offset is None else {"storage_offset": storage_offset}
         return original(*args, **extra, **kwargs)
@@ -74,8 +74,9 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
 
 
 def install(edit: Edit) -> None:
+    need_own_memory(edit)
     restrain_passes(edit)
-    edit.hand(REQUIRE, _require)
+    edit.register(REQUIRE, _require)
     for op in (READ, COPY, SCATTER):
         edit.wrap(lowering.lowerings, op, _lower)
 

@@ -19,17 +19,17 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import GraphModule, Node, map_arg
 from torch.utils._pytree import tree_leaves
 
+from ...base import record
+from ...base.compat import branching_ops
+from ...base.edit import Edit, Function
+from ...base.examples import example
+from ...base.formats import in_words
+from ...base.layouts import is_dense, is_strided, lies_in, order_of
 from .. import torch_version
-from .._hooks.marks import in_order
-from .._hooks.observers import fake_of, set_value
+from .._analysis.stride_uses import fake_of, set_value
 from .._hooks.tracing import TRACED
-from .._infra import record
-from .._infra.compat import branching_ops
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.examples import example
-from .._strides.formats import in_words
-from .._strides.layouts import is_dense, is_strided, lies_in, order_of
+from .._restride.copies import in_order
 
 _NAME = "view.branches"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
@@ -138,7 +138,7 @@ def install(edit: Edit) -> None:
     cond = import_module("torch._higher_order_ops.cond")  # also the name of a function there
     edit.wrap(cond, "_merge_output", _merge)
     edit.wrap(torch.ops.higher_order.cond.python_key_table, FakeTensorMode, _fake)
-    edit.hand(TRACED, _conform_branches)
+    edit.register(TRACED, _conform_branches)
 
 
 SYMPTOM = "crash: make the two branches have the same contiguousness"

@@ -15,14 +15,14 @@ from torch import Tensor
 from torch._higher_order_ops import utils
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 
-from .._hooks.marks import in_order
-from .._infra import record
-from .._infra.compat import fake_rule_of
+from ...base import record
+from ...base.compat import fake_rule_of
+from ...base.edit import Edit, Function
+from ...base.examples import example
+from ...base.formats import in_words
+from ...base.layouts import is_dense, is_strided, lies_in, may_overlap, order_of
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.examples import example
-from .._strides.formats import in_words
-from .._strides.layouts import is_dense, is_strided, lies_in, may_overlap, order_of
+from .._restride.copies import in_order
 
 _NAME = "view.carries"
 

@@ -15,18 +15,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._inductor import ir
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen, pexpr
 from torch._inductor.graph import GraphLowering
 from torch._ops import HigherOrderOperator
 from torch.fx import Node
 
+from ...base import record
+from ...base.compat import branching_ops
+from ...base.edit import Edit, Function
+from .._analysis.stride_uses import argument
 from .._hooks.codegen import CONFORM, Conform
 from .._hooks.lowering import REQUIRE, Requirement, calls_of, of_use
-from .._hooks.observers import argument
-from .._infra import record
-from .._infra.compat import branching_ops
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 
 def _require(graph: GraphLowering) -> Iterator[Requirement]:
@@ -47,10 +48,11 @@ def _select(original: Function, self: Any, node: Any, *args: Any, **kwargs: Any)
 
 
 def install(edit: Edit) -> None:
+    edit.need(ir.DynamicSelectStorageOffset, "base_dim_stride")
     edit.wrap(PythonWrapperCodegen, "codegen_dynamic_select_index", _select)
-    edit.hand(REQUIRE, _require)
+    edit.register(REQUIRE, _require)
     stacks = Conform(lambda op: op.name() == "while_loop_stack_output", kind=HigherOrderOperator)
-    edit.hand(CONFORM, stacks)
+    edit.register(CONFORM, stacks)
 
 
 SYMPTOM = "crash: expected size ..., stride ..."

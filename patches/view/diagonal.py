@@ -15,9 +15,9 @@ from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._sympy.functions import Max, Min
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
 
 aten = torch.ops.aten
 _OPS = (aten.diagonal.default, aten.diagonal_copy.default, aten.diagonal_scatter.default)

@@ -15,13 +15,13 @@ from torch._inductor.graph import GraphLowering
 from torch.fx import Node
 from torch.fx.passes.fake_tensor_prop import FakeTensorProp
 
-from .._hooks import traced
+from ...base.edit import Edit, Function
+from ...base.examples import example
+from ...base.layouts import dense, is_strided, order_of
+from .._analysis import traced
+from .._analysis.stride_uses import argument
 from .._hooks.lowering import REQUIRE, Requirement, calls_of, of_use
-from .._hooks.observers import argument
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.examples import example
-from .._strides.layouts import dense, is_strided, order_of
 
 aten = torch.ops.aten
 
@@ -55,7 +55,7 @@ def _fake_again(original: Function, self: Any, n: Node) -> Any:
 
 def install(edit: Edit) -> None:
     edit.wrap(FakeTensorProp, "run_node", _fake_again)
-    edit.hand(REQUIRE, _require)
+    edit.register(REQUIRE, _require)
 
 
 SYMPTOM = "crash: self.stride(-1) must be 1 to view"

@@ -11,14 +11,15 @@ from typing import Any
 from torch import Tensor
 from torch._inductor import config, ir
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
+from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
 
-from .._hooks.conform import CPP
-from .._hooks.order import guess
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import overlaps
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import overlaps
+from .._lowering.conform import CPP
+from .._lowering.order import guess
 
 _INPUT = """
 #ifndef STRIDEGUARD_INPUT
@@ -84,6 +85,7 @@ def _codegen_inputs(original: Function, self: Any, *args: Any, **kwargs: Any) ->
 
 def install(edit: Edit) -> None:
     edit.need(CppWrapperCpu, "codegen_shape_tuple")
+    edit.need(GraphLowering, "aot_mode", "is_const_graph", "graph_inputs", "mutated_inputs")
     edit.wrap(CppWrapperCpu, "codegen_inputs", _codegen_inputs)
 
 

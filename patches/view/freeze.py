@@ -14,9 +14,9 @@ from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.virtualized import V
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import PADDING, Demo, rand
-from .._infra.edit import Edit, Function
 
 
 def _create(original: Function, cls: type, x: ir.TensorBox, new_size: Any) -> Any:

@@ -14,13 +14,13 @@ from torch import Tensor
 from torch._inductor.fx_passes import joint_graph
 from torch.fx import Graph, GraphModule, Node
 
-from .._hooks import traced
-from .._hooks.restride import is_seen, reads_strides
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.examples import example
+from ...base.layouts import is_strided, same_layout
+from .._analysis.traced import EAGER
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.examples import example
-from .._strides.layouts import is_strided, same_layout
+from .._restride.removal import is_seen, reads_strides
 
 aten = torch.ops.aten
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
@@ -43,8 +43,8 @@ def _matters(node: Node, operand: Node, identities: dict[Node, Node]) -> bool:
     result, source = node.meta.get("val"), operand.meta.get("val")
     if not (is_strided(result) and is_strided(source)):
         return False
-    users = [user for each in (node, operand) for _, user in traced.readers(each)]
-    if traced.source(operand) is not None and any(map(reads_strides, users)):
+    users = [user for each in (node, operand) for _, user in EAGER.readers(each)]
+    if EAGER.source(operand) is not None and any(map(reads_strides, users)):
         return True  # a window on the operand may reach into its base
     if same_layout(result, source) and example([source.storage_offset()]) == [0]:
         return False

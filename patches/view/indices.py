@@ -13,10 +13,11 @@ from torch import Tensor
 from torch._inductor import ir
 from torch._inductor.codegen.cpp import TilingSelect
 from torch._inductor.codegen.cpp_utils import _get_loop_body
+from torch._inductor.virtualized import V
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
 
 
 class _Thread(threading.local):
@@ -66,6 +67,9 @@ def _select_tiling(original: Function, self: Any, fn_list: Any, var_sizes_list: 
     outer = range(len(kept), len(kept) + len(reduced) - 1)
     if any(loop in outer for loop in loops) and any(map(_is_counted, _get_loop_body(fn_list))):
         factors, loops = [], []
+        buffer = V.graph.scheduler.current_node.get_nodes()[0].node
+        kernel = next(iter(buffer.origins), "a reduction")
+        record.note("view.indices", kernel, "counts its index without vector code")
     return factors, loops, *rest
 
 

@@ -15,11 +15,11 @@ from typing import Any
 
 from torch.fx import GraphModule, Node
 
+from ...base.edit import Edit
+from ...base.layouts import is_strided, may_overlap
 from .._hooks.dynamo import GUARDS, Compiled, calls_in, depend_on_offset, is_written
 from .._infra.cache import KEYS
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit
-from .._strides.layouts import is_strided, may_overlap
 
 
 def _windows(calls: Iterable[tuple[str, Node]]) -> list[tuple[str, Node]]:
@@ -70,8 +70,8 @@ def _offsets(gm: GraphModule, inputs: Sequence[Any]) -> list[str]:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(GUARDS, _guard)
-    edit.hand(KEYS, _offsets)
+    edit.register(GUARDS, _guard)
+    edit.register(KEYS, _offsets)
 
 
 SYMPTOM = "wrong numbers"

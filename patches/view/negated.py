@@ -13,11 +13,11 @@ from torch._inductor import lowering
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_strided
 from .._hooks.noops import KEEP
-from .._infra import record
 from .._infra.demo import Demo
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_strided
 
 aten = torch.ops.aten
 _SOURCE = {aten.clone.default: 0, aten.copy.default: 1, aten.copy_.default: 1}
@@ -41,7 +41,7 @@ def _lower(op: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.hand(KEEP, _changes_sign)
+    edit.register(KEEP, _changes_sign)
     for op in _SOURCE:
         edit.wrap(lowering.lowerings, op, partial(_lower, op))
 

@@ -18,18 +18,20 @@ from torch._inductor.graph import GraphLowering
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
-from .._hooks import traced, views
+from ...base.edit import Edit, Function
+from ...base.examples import is_unbacked
+from ...base.layouts import is_dense, is_slice, is_strided, same_layout
+from .._analysis import traced
+from .._analysis.aliases import NOW
+from .._analysis.traced import EAGER
 from .._hooks.lowering import REQUIRE, Requirement, of_use
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
-from .._strides.examples import is_unbacked
-from .._strides.layouts import is_dense, is_slice, is_strided, same_layout
 
 
 def _lies_otherwise_in_its_argument(node: Node, like: Tensor) -> bool:
     """Inductor may have made the op, and those before it, updates of a slice."""
     while isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
-        if (home := views.aliased(node)) is None:
+        if (home := NOW.source(node)) is None:
             break
         if not same_layout(like, home.meta["val"]):
             return True
@@ -42,7 +44,7 @@ def _for_the_caller(graph: GraphLowering, node: Node, output: Node) -> Iterator[
         # Gradients may come in any order of strides, in eager too: autograd lays them out again.
         return each.meta.get("val") if graph.is_backward else traced.value(each)
 
-    like, base, reason = layout(node), traced.base(node), "it is returned"
+    like, base, reason = layout(node), EAGER.base(node), "it is returned"
     unbacked = is_unbacked(like.stride())
     if config.pad_outputs:
         if unbacked:
@@ -53,7 +55,7 @@ def _for_the_caller(graph: GraphLowering, node: Node, output: Node) -> Iterator[
         if not usual or _lies_otherwise_in_its_argument(node, like):
             yield Requirement(node, like, reason, output, one_use=True)
         return
-    alone = sum(user is output for _, user in traced.readers(base)) == 1
+    alone = sum(user is output for _, user in EAGER.readers(base)) == 1
     usual = usual and alone and is_dense(like) and not is_slice(like)
     for each in of_use(node, output, reason, layout):
         yield each._replace(routine=usual)
@@ -85,8 +87,9 @@ def _before_freezing(original: Function, gm: GraphModule) -> None:
 
 
 def install(edit: Edit) -> None:
+    edit.need(GraphLowering, "is_backward", "is_const_graph")
     edit.wrap(freezing, "enforce_output_layout", _before_freezing)
-    edit.hand(REQUIRE, _require)
+    edit.register(REQUIRE, _require)
 
 
 SYMPTOM = "wrong strides"

@@ -11,11 +11,11 @@ from typing import Any
 from torch._inductor import ir
 from torch._inductor.scheduler import SchedulerNode
 
-from .._hooks.order import guess
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import overlaps
 from .._infra.demo import Demo, ops, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import overlaps
+from .._lowering.order import guess
 
 
 def _may_overlap(layout: Any) -> bool:

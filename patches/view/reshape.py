@@ -22,10 +22,10 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._sympy.functions import FloorDiv, ModularIndexing
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import dense
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import dense
 
 
 def _through_flat_position(old_size: Sequence[Any], new_size: Sequence[Any]) -> Function:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch._functorch._aot_autograd.schemas import MemoryFormatMeta
 
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_strided, may_overlap
 from .._infra.demo import Demo, rand
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_strided, may_overlap
 
 
 def _from_tensor(original: Function, t: Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from .._hooks.force import need_forcing, view_of
-from .._hooks.order import guessing, need_guessing
-from .._hooks.views import readers
-from .._infra import record
+from ...base import record
+from ...base.edit import Edit, Function
+from .._analysis.aliases import NOW
 from .._infra.demo import Demo, masks, rand
-from .._infra.edit import Edit, Function
+from .._lowering.force import need_forcing, view_of
+from .._lowering.order import guessing, need_guessing
 
 
 def _unfold(original: Function, x: ir.TensorBox, *args: Any, **kwargs: Any) -> Any:
@@ -28,7 +28,7 @@ def _unfold(original: Function, x: ir.TensorBox, *args: Any, **kwargs: Any) -> A
     if kwargs or not settled or not x.get_size():
         return windows
     node = V.graph.current_node
-    if any(user.op == "output" for _, user in readers(node)):
+    if any(user.op == "output" for _, user in NOW.readers(node)):
         record.note("view.unfold", node, "states its strides, so that it is returned as a view")
     dimension, _, step = args
     strides = [*x.get_stride(), x.get_stride()[dimension]]

@@ -11,13 +11,13 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import TYPE_CHECKING, NamedTuple
 
-from .. import patches
+from .. import base, patches
 from ..patches import CHOSEN, OLDEST, PATCHES, SUPPORT, TORCH, torch_version
 from . import log, selection
 from .importhook import Watcher
 
 if TYPE_CHECKING:
-    from ..patches._infra.edit import Edit
+    from ..base.edit import Edit
 
 ACTIVE, WAITING, OFF = "active", "waiting for torch", "off"
 UNAVAILABLE, NOT_NEEDED = "unavailable", "not needed"
@@ -31,7 +31,8 @@ class Status(NamedTuple):
 
 _ALL = {**SUPPORT, **PATCHES}
 _STAGES = {patch.stage for patch in _ALL.values()}
-_OURS = f"{patches.__name__}."
+_PATCHES = f"{patches.__name__}."
+_OURS = (_PATCHES, f"{base.__name__}.")
 _lock = RLock()
 _wanted: frozenset[str] = frozenset()
 _edits: dict[str, Edit] = {}
@@ -106,7 +107,7 @@ def _switch(names: frozenset[str], recompile: bool = True) -> None:
     if recompile and changed and _watcher.imported("torch._dynamo"):
         sys.modules["torch._dynamo"].reset_code_caches()
         if sys.modules["torch._dynamo"].config.caching_precompile:
-            import_module(f"{_OURS}_infra.precompile").drop_foreign_entries()
+            import_module(f"{_PATCHES}_infra.precompile").drop_foreign_entries()
 
 
 def _obstacle(name: str) -> Status | None:
@@ -174,15 +175,15 @@ def _apply(wanted: list[str]) -> None:
             edit.apply()
             _edits[name] = edit
     if before != set(_edits):
-        import_module(f"{_OURS}_infra.compat").clear_fake_cache()
+        import_module("..base.compat", __package__).clear_fake_cache()
 
 
 def _prepare(name: str) -> Edit | None:
-    from ..patches._infra.edit import Edit, SeamError
+    from ..base.edit import Edit, SeamError
 
     edit = Edit(name, list(_ALL).index(name))
     try:
-        import_module(_OURS + name).install(edit)
+        import_module(_PATCHES + name).install(edit)
     except (SeamError, AttributeError, ImportError) as error:
         _failures[name] = str(error)
         return None

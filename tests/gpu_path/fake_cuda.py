@@ -17,8 +17,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _triton
 
-from strideguard.patches._strides.formats import channels_last_order
-from strideguard.patches._strides.layouts import dense
+from strideguard.base.formats import channels_last_order
+from strideguard.base.layouts import dense
 
 H100 = types.SimpleNamespace(
     name="H100",

@@ -9,8 +9,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 import strideguard
-from strideguard.patches._strides.formats import channels_last_order
-from strideguard.patches._strides.layouts import lies_in
+from strideguard.base.formats import channels_last_order
+from strideguard.base.layouts import lies_in
 from tests.gpu_path.fake_cuda import Tensors, an_h100, built_for_sm_90, source_of, sources_of
 from tests.support import allocations, assert_expected_inline
 

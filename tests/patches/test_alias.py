@@ -9,8 +9,8 @@ from torch import nn
 from torch._inductor.utils import fresh_cache
 
 import strideguard
+from strideguard.base.overlap import Window, lies_within, meet
 from strideguard.patches._infra.demo import ops, rand
-from strideguard.patches._strides.overlap import Window, lies_within, meet
 from tests.support import code_of, same
 
 

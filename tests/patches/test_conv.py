@@ -7,11 +7,11 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from strideguard.base.formats import channels_last_order
+from strideguard.base.layouts import dense
 from strideguard.harness.core.fakes import first_difference, layout_of_fake
 from strideguard.harness.core.report import Layout
 from strideguard.patches._infra.demo import masks, rand
-from strideguard.patches._strides.formats import channels_last_order
-from strideguard.patches._strides.layouts import dense
 from tests.support import code_of, same
 
 

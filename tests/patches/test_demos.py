@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from strideguard.activation import selection
+from strideguard.base import record
 from strideguard.harness.compiled.demos import symptom
 from strideguard.patches import PATCHES, torch_version
-from strideguard.patches._infra import record
 
 
 @pytest.mark.short

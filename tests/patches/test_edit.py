@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from strideguard.patches._infra.edit import Edit, SeamError
+from strideguard.base.edit import Edit, SeamError
 
 
 def owner():

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import strideguard
+from strideguard.base import edit, record
 from strideguard.patches import PATCHES
 from strideguard.patches._hooks import (
     codegen,
@@ -19,7 +20,6 @@ from strideguard.patches._hooks import (
     tracing,
 )
 from strideguard.patches._hooks.lowering import REQUIRE, Requirement, calls_of
-from strideguard.patches._infra import edit, record
 from strideguard.patches._infra.demo import rand
 from tests.support import allocations, code_of
 
@@ -77,7 +77,7 @@ def lowered_with(*wishes):
 
     edits = [edit.Edit(f"test.{n}", n) for n in range(len(wishes))]
     for each, wish in zip(edits, wishes, strict=True):
-        each.hand(REQUIRE, rule_for(*wish))
+        each.register(REQUIRE, rule_for(*wish))
         each.apply()
     try:
         with record.listening() as actions:

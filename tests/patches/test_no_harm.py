@@ -12,8 +12,8 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 
 import strideguard
+from strideguard.base import edit
 from strideguard.harness.compiled.demos import symptom
-from strideguard.patches._infra import edit
 from strideguard.patches._infra.demo import ops, rand
 from tests.support import define
 

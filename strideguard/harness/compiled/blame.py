@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from ...patches._infra import lines
-from ...patches._infra.operators import is_custom
+from ...base import lines
+from ...base.operators import is_custom
 from ..core import source
 from ..core.calls import Call
 from ..core.dropout import graph_without_dropout

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch._inductor.graph import GraphLowering
 
+from ...base.edit import Edit
 from ...patches._infra.demo import Demo
-from ...patches._infra.edit import Edit
 from ..core.program import Program
 from .runners import Compiled
 from .setting import Setting

@@ -13,11 +13,11 @@ from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
 from torch.fx import GraphModule, Node
 
-from ...patches._hooks.force import expr
-from ...patches._hooks.order import guess
-from ...patches._infra.edit import Edit, Function
-from ...patches._infra.operators import is_custom, named_arguments
-from ...patches._strides.layouts import is_strided
+from ...base.edit import Edit, Function
+from ...base.layouts import is_strided
+from ...base.operators import is_custom, named_arguments
+from ...patches._lowering.force import expr
+from ...patches._lowering.order import guess
 from ..core import fakes
 from ..core.calls import Call
 from ..core.copies import copied

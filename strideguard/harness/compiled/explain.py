@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from ...activation import registry
-from ...patches._infra import record
-from ...patches._infra.edit import Edit, Function
-from ...patches._infra.record import Action
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.record import Action
 from ..core.busy import checking
 from ..core.calls import Call, as_call
 from ..core.errors import Unchecked

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from ...patches._infra import lines
-from ...patches._infra.operators import is_custom_namespace
-from ...patches._strides.examples import is_unbacked
+from ...base import lines
+from ...base.examples import is_unbacked
+from ...base.operators import is_custom_namespace
 from ..core.calls import Call
 from ..core.copies import copied
 from ..core.program import Program

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...patches._infra.compat import call_with_known
+from ...base.compat import call_with_known
 from ..core.calls import Call
 from ..core.errors import Unchecked
 from ..core.trees import map_tensors, named_tensors, tensors

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from ...patches._infra.edit import Edit
+from ...base.edit import Edit
 
 _DROPOUTS = [name for name in vars(F) if "dropout" in name and not name.startswith("_")]
 _ATTENTION = "scaled_dot_product_attention"

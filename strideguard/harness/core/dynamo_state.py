@@ -12,7 +12,7 @@ from typing import Any
 from torch._dynamo import convert_frame, eval_frame, pgo
 from torch._dynamo.mutation_guard import GenerationTracker
 
-from ...patches._infra.edit import Edit, Function
+from ...base.edit import Edit, Function
 
 # These compile their bodies in eager too, and need that.
 _OWN_COMPILES = (

@@ -21,9 +21,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...patches._infra.operators import is_custom
-from ...patches._strides.formats import looks_channels_last
-from ...patches._strides.layouts import is_strided
+from ...base.formats import looks_channels_last
+from ...base.layouts import is_strided
+from ...base.operators import is_custom
 from . import source
 from .report import TORCH, YOUR_FAKE, Fault, Layout
 from .trees import map_tensors, named_tensors, tensors

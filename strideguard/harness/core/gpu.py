@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ...patches._infra.edit import Edit, Function
+from ...base.edit import Edit, Function
 from .errors import Unchecked
 from .limits import is_out_of_memory
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patches._strides.formats import channels_last_order
-from ...patches._strides.layouts import dense
+from ...base.formats import channels_last_order
+from ...base.layouts import dense
 from .copies import with_marks
 from .limits import need_room
 from .report import Layout

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...patches._strides.layouts import is_strided
+from ...base.layouts import is_strided
 from .trees import tensors
 
 PRODUCT = re.compile(

@@ -12,9 +12,9 @@ from torch._C._autograd import _unsafe_set_version_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...patches._infra import lines
-from ...patches._infra.operators import is_custom, named_arguments, written_arguments
-from ...patches._strides.layouts import is_strided
+from ...base import lines
+from ...base.layouts import is_strided
+from ...base.operators import is_custom, named_arguments, written_arguments
 from . import fakes, repro
 from .blanks import is_blank
 from .gpu import may_use_tf32

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ...patches._strides.formats import channels_last_order
-from ...patches._strides.layouts import agree, dense
+from ...base.formats import channels_last_order
+from ...base.layouts import agree, dense
 
 FORMAT = 1
 KINDS = ("values", "gradient", "mutation", "strides", "aliasing", "fake", "crash", "hang")

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patches._infra.operators import is_custom
+from ...base.operators import is_custom
 from . import source, standalone
 from .calls import Call
 from .layouts import places_of

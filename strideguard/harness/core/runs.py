@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patches._strides.layouts import is_strided
+from ...base.layouts import is_strided
 from .trees import named_leaves
 
 Key = tuple[str, str]  # the kind of fault, and a name

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...patches._infra.lines import first_of_user
+from ...base.lines import first_of_user
 
 _PASSES_ALL_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CPP = (".cpp", ".cc", ".cu")

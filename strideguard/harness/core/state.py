@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...patches._strides.layouts import is_strided
+from ...base.layouts import is_strided
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:

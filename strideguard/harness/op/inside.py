@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from ...patches._infra.operators import is_custom, named_arguments, written_arguments
+from ...base.operators import is_custom, named_arguments, written_arguments
 from ..core.layouts import derive
 from ..core.trees import tensors
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patches._infra.operators import is_custom, named_arguments, written_arguments
+from ...base.operators import is_custom, named_arguments, written_arguments
 from ..core import source
 from ..core.calls import Call
 from ..core.layouts import GIVEN, derive, layout_for

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 import torch
 
-from ...patches._infra import lines
+from ...base import lines
 from ..core import fakes, repro
 from ..core.forking import can_fork
 from ..core.isolate import Died, isolated

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ...patches._infra.edit import Edit
+from ...base.edit import Edit
 from ..core import budget, fakes, gpu, isolate, repro, schema, source
 from ..core.dynamo_state import really_eager
 from ..core.errors import BROKEN, REFUSES, Unchecked

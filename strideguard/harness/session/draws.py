@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...base.layouts import order_of
+from ...base.operators import named_arguments
 from ...patches import torch_version
-from ...patches._infra.operators import named_arguments
-from ...patches._strides.layouts import order_of
 from ..core import state
 from ..core.observer import Observer
 

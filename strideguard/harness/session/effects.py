@@ -19,8 +19,8 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...patches._infra.edit import Edit, Function
-from ...patches._infra.operators import is_custom, named_arguments, written_arguments
+from ...base.edit import Edit, Function
+from ...base.operators import is_custom, named_arguments, written_arguments
 from ..core.blanks import Blanks
 from ..core.calls import Call, overload_of
 from ..core.copies import PLAIN, Copier, Variation

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from ...activation.importhook import Watcher
-from ...patches._infra.edit import Edit, Function
+from ...base.edit import Edit, Function
 from ..core import forking
 from ..core.busy import is_checking
 from ..triton import launches

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from ...patches._infra import lines
-from ...patches._infra.operators import is_custom
+from ...base import lines
+from ...base.operators import is_custom
 from ..core import limits
 from ..core.busy import checking, is_checking
 from ..core.calls import Call, overload_of

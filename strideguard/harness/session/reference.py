@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...patches._infra.operators import is_custom
+from ...base.operators import is_custom
 from ..core import closeness, limits, state
 from ..core.blanks import Blanks
 from ..core.busy import checking

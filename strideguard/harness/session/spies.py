@@ -13,8 +13,8 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.jit import _builtins
 
-from ...patches._infra.edit import Edit, Function
-from ...patches._infra.operators import is_custom_namespace
+from ...base.edit import Edit, Function
+from ...base.operators import is_custom_namespace
 
 OnCall = Callable[["Spy", tuple[Any, ...], dict[str, Any]], Any]
 _spies: dict[int, Spy] = {}  # by the id of the function; TorchScript remembers a spy's own id

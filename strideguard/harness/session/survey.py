@@ -14,9 +14,9 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...activation import registry
-from ...patches._infra import lines
-from ...patches._strides.examples import example, has_unbacked
-from ...patches._strides.layouts import is_strided
+from ...base import lines
+from ...base.examples import example, has_unbacked
+from ...base.layouts import is_strided
 from ..compiled.graphs import (
     Captured,
     is_opaque,

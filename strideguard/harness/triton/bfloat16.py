@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from ...patches._infra.edit import Edit, Function
+from ...base.edit import Edit, Function
 
 _UPPER = np.uint32(0xFFFF0000)
 

@@ -12,8 +12,8 @@ from unittest import mock
 
 import torch
 
-from ...patches._infra.edit import Edit, Function
-from ...patches._infra.operators import is_custom_namespace
+from ...base.edit import Edit, Function
+from ...base.operators import is_custom_namespace
 from ..core.errors import Unchecked
 from . import placement
 from .callers import for_users, put

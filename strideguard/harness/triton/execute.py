@@ -14,7 +14,7 @@ from triton.runtime import interpreter
 from triton.runtime.autotuner import Autotuner
 from triton.runtime.jit import JITFunction
 
-from ...patches._infra.edit import Edit
+from ...base.edit import Edit
 from ..core import budget
 from ..core.errors import Unchecked
 from ..core.report import brief

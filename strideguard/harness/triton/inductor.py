@@ -16,8 +16,8 @@ from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch.utils import _triton
 
+from ...base.edit import Edit
 from ...patches._infra.demo import PADDING
-from ...patches._infra.edit import Edit
 from ..core.errors import Unchecked
 
 _BLOCK = 128

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import triton
 
-from ...patches._infra.edit import Edit
+from ...base.edit import Edit
 from . import bfloat16, device, execute, inductor, memory
 
 _state = threading.local()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...patches._infra.edit import Edit, Function
+from ...base.edit import Edit, Function
 from ..core import source
 from ..core.layouts import contiguous
 from ..core.report import YOUR_KERNEL, Fault, Layout

@@ -16,9 +16,9 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from ...patches._infra import lines
-from ...patches._infra.edit import Edit, Function
-from ...patches._strides.layouts import is_dense
+from ...base import lines
+from ...base.edit import Edit, Function
+from ...base.layouts import is_dense
 from ..core import budget
 from ..core.schema import memory_of
 from .launches import Launch, Miss

@@ -6,17 +6,16 @@ graph, padded matmuls, frozen weights and re-laid the activations that backward 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import compile_fx
 from torch.fx import Node
 
-from .._infra.edit import Edit, Function
-from .._strides.examples import example
-from .._strides.layouts import is_strided
-from . import views
+from ...base.edit import Edit, Function
+from ...base.examples import example
+from ...base.layouts import is_strided
+from .aliases import NOW, Aliases
 
 _KEY = "strideguard_traced"
 
@@ -46,28 +45,18 @@ def was_traced_as_view(node: Node) -> bool:
 
 
 def _aliased(node: Node) -> Node | None:
-    first = views.aliased(node)
+    first = NOW.source(node)
     before, after = first and first.meta.get("val"), node.meta.get("val")
     if is_strided(before) and is_strided(after) and before.itemsize != after.itemsize:
         return None  # strides count other units from here on
     return first
 
 
-def source(node: Node) -> Node | None:
-    """The node whose memory this one shares in eager, if it is a view or an in-place result."""
+def _source_in_eager(node: Node) -> Node | None:
     return None if is_known(node) and not node.meta[_KEY].is_alias else _aliased(node)
 
 
-def base(node: Node) -> Node:
-    """The start of the node's chain of views."""
-    while (parent := source(node)) is not None:
-        node = parent
-    return node
-
-
-def readers(node: Node) -> Iterator[tuple[Node, Node]]:
-    """Each (view, user) pair, for the node itself and every view that it has in eager."""
-    return views.readers(node, source)
+EAGER = Aliases(_source_in_eager)
 
 
 def _record(original: Function, gm: torch.fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -27,7 +27,7 @@ def _strideguard_conform(
     pairs = zip(size, tensor.stride(), stride, strict=False)
     if tensor.shape != size or 0 in size or all(n == 1 or a == b for n, a, b in pairs):
         return tensor
-    if tell := getattr(sys.modules.get("strideguard.patches._infra.record"), "fired", None):
+    if tell := getattr(sys.modules.get("strideguard.base.record"), "fired", None):
         tell(*action)
     if op is not None and not hasattr(op, "strideguard_warned"):
         op.strideguard_warned = True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import math
@@ -152,6 +153,19 @@ def _check_signature(slot: _Slot, original: Function, wrapper: Function) -> None
         raise SeamError(f"{slot} takes ({', '.join(names)}), not ({', '.join(expected)})")
 
 
+def _instances_have(owner: Any, name: str) -> bool:
+    """Whether it is a class that declares this attribute, or assigns it in a method."""
+    for cls in owner.__mro__ if isinstance(owner, type) else ():
+        methods = (inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each))
+        codes = (method.__code__ for method in methods if inspect.isfunction(method))
+        steps = (step for code in codes if name in code.co_names for step in dis.Bytecode(code))
+        if name in getattr(cls, "__dataclass_fields__", ()) or any(
+            (step.opname, step.argval) == ("STORE_ATTR", name) for step in steps
+        ):
+            return True
+    return False
+
+
 class Rules(Generic[R]):
     """What the patches have handed to a hook, in the catalogue's order."""
 
@@ -185,22 +199,26 @@ class Edit:
         self._refreshers: list[Callable[[], object]] = []
 
     def need(self, owner: Any, *keys: Any) -> None:
-        """Declare attributes, or table entries, that the patch uses without wrapping them."""
+        """Declare what the patch uses without wrapping it.
+
+        That is an entry of a table, or an attribute of a module, of a class or of its instances.
+        """
         for key in keys:
-            if _Slot(owner, key).visible() is _MISSING:
+            if _Slot(owner, key).visible() is _MISSING and not _instances_have(owner, key):
                 raise SeamError(f"{_Slot(owner, key)} is missing")
 
     def wrap(self, owner: Any, key: Any, wrapper: Function) -> None:
         """Route calls through `wrapper(original, ...)`, whose parameters have torch's names."""
-        self.need(owner, key)
         slot = _Slot(owner, key)
+        if slot.visible() is _MISSING:
+            raise SeamError(f"{slot} is missing")
         original = _function(slot.visible())
         if not callable(original):
             raise SeamError(f"{slot} is not a function")
         _check_signature(slot, original, wrapper)
         self._wraps.append((slot, wrapper))
 
-    def hand(self, rules: Rules[R], rule: R) -> None:
+    def register(self, rules: Rules[R], rule: R) -> None:
         """Give a hook a rule. The hook wraps torch for as long as it has any."""
         rules.hook(self)
         self._rules.append((rules, rule))

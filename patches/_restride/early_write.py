@@ -13,11 +13,13 @@ import torch
 from torch._functorch._aot_autograd import graph_compile
 from torch.fx import Graph, Node
 
-from .._infra import record
-from .._infra.edit import Edit, Function
-from .._strides.layouts import is_slice, is_strided
-from . import marks, views
-from .observers import argument, root
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import is_slice, is_strided
+from .._analysis.aliases import NOW
+from .._analysis.stride_uses import argument, root
+from .._analysis.traits import Trait, has
+from . import copies
 
 aten = torch.ops.aten
 
@@ -35,17 +37,17 @@ def last_write(node: Node) -> Node | None:
 def _reads(view: Node, user: Node) -> bool:
     if user.target in (aten.copy.default, aten.copy_.default):
         return user.args[1] is view
-    return user.target not in (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
+    return not has(user.target, Trait.READS_NO_ELEMENTS)
 
 
 def _is_free(node: Node, write: Node) -> bool:
     """Whether the input's memory can hold the node's value for as long as that is read."""
-    old = views.readers(argument(write, 0), lambda n: None if n is write else views.aliased(n))
+    old = NOW.readers(argument(write, 0), until=write)
     if node > write or any(user > node and _reads(view, user) for view, user in old):
         return False
     if write.args[1] is node:
         return True
-    return all(user < write for _, user in views.readers(node))
+    return all(user < write for _, user in NOW.readers(node))
 
 
 def write_early(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
@@ -64,18 +66,18 @@ def write_early(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
 
 
 def _inference_graph(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """For other backends, once AOTAutograd has checked the graph. `restride` serves Inductor."""
-    before, marks.thread.in_inference = marks.thread.in_inference, True
+    """For other backends, once AOTAutograd has checked the graph. `removal` serves Inductor."""
+    before, copies.thread.in_inference = copies.thread.in_inference, True
     try:
         result = original(*args, **kwargs)
     finally:
-        marks.thread.in_inference = before
+        copies.thread.in_inference = before
     if not record.thread.in_inductor:
         gm = result[0]
-        kept = (n for n in gm.graph.nodes if marks.is_marked(n))
+        kept = (n for n in gm.graph.nodes if copies.is_marked(n))
         if in_place := write_early(gm.graph, kept):
             gm.recompile()
-        marks.close(gm, in_place)
+        copies.close(gm, in_place)
     return result
 
 

@@ -15,8 +15,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
-from .._infra.operators import named_arguments, written_arguments
-from .._strides.layouts import is_strided, same_place
+from ...base.layouts import is_strided, same_place
+from ...base.operators import named_arguments, written_arguments
+from .traits import Trait, has
 
 _ORIGIN, _UPDATED = "_strideguard_origin", "_strideguard_updated"
 
@@ -100,8 +101,7 @@ def steps_still_hold(tensor: FunctionalTensor) -> bool:
 
 
 def track_views(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
-    is_view = getattr(op, "is_view", False) or op is torch.ops.aten._unsafe_view.default
-    if is_view and isinstance(args[0], FunctionalTensor):
+    if has(op, Trait.VIEW) and isinstance(args[0], FunctionalTensor):
         base, steps = _origin(args[0])
         for piece, view in enumerate(result if isinstance(result, (list, tuple)) else [result]):
             if isinstance(view, FunctionalTensor) and view is not base:

@@ -9,10 +9,10 @@ from __future__ import annotations
 from torch._inductor.fx_passes import reinplace
 from torch.fx import Graph, Node
 
-from .._infra.edit import Edit
-from .._strides.layouts import is_slice, is_strided, same_layout
-from . import traced
-from .passes import REINPLACE, Repair
+from ...base.edit import Edit
+from ...base.layouts import is_slice, is_strided, same_layout
+from .._analysis import traced
+from .._hooks.passes import REINPLACE, Repair
 
 
 def _lies_otherwise(node: Node) -> bool:
@@ -45,4 +45,4 @@ def _keep_users(graph: Graph) -> Repair:
 
 def install(edit: Edit) -> None:
     edit.need(reinplace, "inplaceable_ops")
-    edit.hand(REINPLACE, _keep_users)
+    edit.register(REINPLACE, _keep_users)

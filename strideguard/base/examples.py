@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._infra import compat
+from . import compat
 
 # Stands in for an unbacked size where only the order of strides matters.
 LARGE = 8192

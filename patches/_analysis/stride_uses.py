@@ -15,43 +15,16 @@ from torch.fx.passes.shape_prop import _extract_tensor_metadata
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from .._infra import record
-from .._infra.operators import named_arguments
-from .._strides.examples import example
-from .._strides.formats import passes_on_channels_last
-from .._strides.layouts import is_dense, is_slice, is_strided, same_layout, same_place
+from ...base import record
+from ...base.examples import example
+from ...base.formats import passes_on_channels_last
+from ...base.layouts import is_dense, is_slice, is_strided, same_layout, same_place
+from ...base.operators import named_arguments
+from .traits import Trait, has
 from .updates import was_updated
 
 aten = torch.ops.aten
-_KEEP_LAYOUT = (
-    aten.copy.default,
-    aten.slice_scatter.default,
-    aten.select_scatter.default,
-    aten.diagonal_scatter.default,
-    aten.as_strided_scatter.default,
-)
-_SEE_STRIDES = ("as_strided", "resize", "set", "sym_stride", "sym_storage_offset", "is_")
-# A kernel that users do not call themselves may count on a `.contiguous()` that left no node.
-_PRIVATE = ("_", "native_", "cudnn_", "miopen_", "mkldnn_")
-_TAKE_ANY = (
-    "_softmax",
-    "_log_softmax",
-    "_to_copy",
-    "_unsafe_",
-    "_foreach_",
-    "_assert_async",
-    "native_layer_norm",
-    "native_batch_norm",
-    "_native_batch_norm",
-    "_upsample_",
-    "_adaptive_avg_pool",
-    "_prelu_kernel",
-    "_fused_rms_norm",
-    "_low_memory_max_pool",
-)
-# Their results do not follow the layout of their arguments.
-_SIZES_ONLY = (aten.sym_size.int, aten.sym_numel.default, aten._local_scalar_dense.default)
-_CONTIGUOUS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default)
+_CAN_TELL = Trait.ADDRESSES_STORAGE | Trait.REPORTS_LAYOUT | Trait.WRITES | Trait.MAY_ASSUME_LAYOUT
 
 
 def argument(node: Node, position: int) -> Any:
@@ -60,7 +33,7 @@ def argument(node: Node, position: int) -> Any:
 
 def root(node: Node) -> Node:
     """The first value of the tensor that this node is an updated value of."""
-    while node.target in _KEEP_LAYOUT:
+    while has(node.target, Trait.KEEPS_LAYOUT):
         node = argument(node, 0)
     return node
 
@@ -99,11 +72,8 @@ def _can_tell(user: Node, node: Node, value: Any) -> bool:
         return not _stays_inside(user, node.meta["val"], value)
     if op is aten.as_strided_scatter.default or op is aten.copy_.default:
         return user.args[0] is node
-    name = op.__name__
     return (
-        op._schema.is_mutable
-        or name.startswith(_SEE_STRIDES)
-        or (name.startswith(_PRIVATE) and not name.startswith(_TAKE_ANY))
+        has(op, _CAN_TELL)  # an op that needs a unit stride raises when it is computed again
         or torch.Tag.nondeterministic_seeded in op.tags  # numbers are drawn in memory order
         or "unbacked_bindings" in user.meta  # its fake cannot be computed twice
     )
@@ -164,7 +134,7 @@ def _followed(node: Node, value: Any) -> dict[Node, Any] | None:
     known: dict[Any, Any] = {}
     while waiting:
         waiting.remove(user := min(waiting))
-        if user.target in _SIZES_ONLY or user.target in _CONTIGUOUS:
+        if has(user.target, Trait.IGNORES_LAYOUT):
             continue
         if any(_can_tell(user, n, changed[n]) for n in user.all_input_nodes if n in changed):
             return None

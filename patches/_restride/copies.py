@@ -17,15 +17,16 @@ from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manag
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
-from .._infra import record
-from .._infra.edit import Edit
-from .._infra.record import Action
-from .._strides.examples import example
-from .._strides.formats import FORMATS, has_format, leads_to_channels_last, looks_channels_last
-from .._strides.layouts import dense, is_dense, is_slice, is_strided, order_of
-from . import observers, views
-from .fakes import FAKE
-from .tracing import TRACED
+from ...base import record
+from ...base.edit import Edit
+from ...base.examples import example
+from ...base.formats import FORMATS, has_format, leads_to_channels_last, looks_channels_last
+from ...base.layouts import dense, is_dense, is_slice, is_strided, order_of
+from ...base.record import Action
+from .._analysis import stride_uses
+from .._analysis.aliases import NOW
+from .._hooks.fakes import FAKE
+from .._hooks.tracing import TRACED
 
 _KEY = "strideguard_restride"
 aten = torch.ops.aten
@@ -51,7 +52,7 @@ def is_marked(node: Node) -> bool:
 
 def source_of(node: Node) -> Node:
     """What a marked node is a copy of."""
-    return observers.argument(node, 0 if node.target is aten.clone.default else 1)
+    return stride_uses.argument(node, 0 if node.target is aten.clone.default else 1)
 
 
 def tell(node: Node, copies: bool) -> None:
@@ -126,13 +127,13 @@ def _drop(node: Node, source: Node) -> bool:
     value: Any = source.meta.get("val")
     # The fake of aten.copy has memory around a slice, but Inductor's result has none.
     surrounds = node.target is aten.as_strided_scatter.default and is_slice(value)
-    if surrounds and any("as_strided" in str(user.target) for _, user in views.readers(node)):
+    if surrounds and any("as_strided" in str(user.target) for _, user in NOW.readers(node)):
         return False
-    changed = observers.consequences(node, value)
+    changed = stride_uses.consequences(node, value)
     if changed is None:
         return False
     for each, value in changed.items():
-        observers.set_value(each, value)
+        stride_uses.set_value(each, value)
     users = node.replace_all_uses_with(source)
     node.graph.erase_node(node)
     for user in users if source.target is aten.permute.default else ():
@@ -143,9 +144,9 @@ def _drop(node: Node, source: Node) -> bool:
 def _drop_permutes(there: Node, back: Node) -> None:
     """Those that `in_order` puts around its copy, once that is gone."""
     if back.target is aten.permute.default and len(there.users) == 1:
-        first, second = (observers.argument(each, 1) for each in (there, back))
+        first, second = (stride_uses.argument(each, 1) for each in (there, back))
         if [first[d] for d in second] == list(range(len(first))):
-            back.replace_all_uses_with(observers.argument(there, 0))
+            back.replace_all_uses_with(stride_uses.argument(there, 0))
             back.graph.erase_node(back)
             there.graph.erase_node(there)
 
@@ -154,7 +155,7 @@ def _earlier_copy(node: Node) -> Node | None:
     """One that a decomposition ends with, to give a layout that this node now replaces."""
     found = source_of(node)
     while found.target is aten.permute.default and len(found.users) == 1:
-        found = observers.argument(found, 0)
+        found = stride_uses.argument(found, 0)
     only_a_layout = found.target is aten.clone.default and "memory_format" in found.kwargs
     return found if only_a_layout and len(found.users) == 1 and not is_marked(found) else None
 
@@ -175,15 +176,15 @@ def _settle(gm: GraphModule) -> bool:
         return False
     for node in nodes:
         if node.target is aten.copy.default:  # of its first argument, only the layout counts
-            node.update_arg(0, observers.root(node))
+            node.update_arg(0, stride_uses.root(node))
     for node in reversed(nodes):
         if not _drop(node, source_of(node)) and (earlier := _earlier_copy(node)):
-            _drop(earlier, observers.argument(earlier, 0))
+            _drop(earlier, stride_uses.argument(earlier, 0))
     if not (record.thread.in_inductor or thread.in_inference):
         close(gm, in_place=())
     return True
 
 
 def install(edit: Edit) -> None:
-    edit.hand(TRACED, _settle)
-    edit.hand(FAKE, _view_of_relaid)
+    edit.register(TRACED, _settle)
+    edit.register(FAKE, _view_of_relaid)

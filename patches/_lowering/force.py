@@ -10,7 +10,7 @@ import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from .._infra.edit import Edit
+from ...base.edit import Edit
 
 
 def need_forcing(edit: Edit) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-_OURS = str(Path(os.path.abspath(__file__)).parents[2])
+_OURS = str(Path(os.path.abspath(__file__)).parents[1])
 _FRAMEWORK = (os.path.dirname(torch.__file__) + os.sep, _OURS + os.sep, "<")
 _STANDARD = sysconfig.get_path("stdlib")
 _TRITON = r"(?:\w+-packages|python)[\\/]triton"  # libraries have folders of that name too

@@ -1,4 +1,4 @@
-"""Takes the copies of `marks` out of Inductor's graph where a pin does the same for less.
+"""Takes the restride copies out of Inductor's graph where a pin does the same for less.
 
 By now each node remembers its traced layout, so the copy has done its work. Left in, it could
 stand between an update and the input that Inductor would have made it on in place.
@@ -15,22 +15,19 @@ from torch._library.utils import is_builtin
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 
-from .._infra.edit import Edit, Function
-from . import early_write, marks, traced
-from .noops import KEEP
-from .observers import argument
+from ...base.edit import Edit, Function
+from .._analysis.stride_uses import argument
+from .._analysis.traced import EAGER
+from .._analysis.traits import OBSERVES_STRIDES, has
+from .._hooks.noops import KEEP
+from . import copies, early_write
 
 aten = torch.ops.aten
-# Their fake values are computed again from their inputs', which would fail on other strides.
-_BY_STRIDES = (aten.as_strided, aten.as_strided_scatter, aten.view_as_complex, aten.resize)
 
 
 def reads_strides(node: Node) -> bool:
-    return (
-        isinstance(node.target, HigherOrderOperator)
-        or node.target is aten.view.dtype
-        or getattr(node.target, "overloadpacket", None) in _BY_STRIDES
-    )
+    """Its fake value is computed again from its inputs', which would fail on other strides."""
+    return isinstance(node.target, HigherOrderOperator) or has(node.target, OBSERVES_STRIDES)
 
 
 def is_seen(node: Node) -> bool:
@@ -39,7 +36,7 @@ def is_seen(node: Node) -> bool:
         user.op == "output"
         or reads_strides(user)
         or (isinstance(user.target, OpOverload) and not is_builtin(user.target))
-        for _, user in traced.readers(node)
+        for _, user in EAGER.readers(node)
     )
 
 
@@ -53,14 +50,14 @@ def _drop_copies(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node in upstream or reads_strides(node):
             upstream.update(node.all_input_nodes)
-        if not marks.is_marked(node):
+        if not copies.is_marked(node):
             continue
-        source, update = marks.source_of(node), _is_seen_update(node)
-        if node in upstream or update or any(u.op == "output" for _, u in traced.readers(node)):
+        source, update = copies.source_of(node), _is_seen_update(node)
+        if node in upstream or update or any(u.op == "output" for _, u in EAGER.readers(node)):
             if not update:
-                marks.tell(node, copies=not _is_computed(traced.base(source)))
+                copies.tell(node, copies=not _is_computed(EAGER.base(source)))
         else:
-            marks.tell(node, copies=False)
+            copies.tell(node, copies=False)
             node.replace_all_uses_with(source)
             graph.erase_node(node)
 
@@ -82,19 +79,19 @@ def _retraced(gm: GraphModule) -> Iterator[str]:
 
 def _post_grad(original: Function, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     for name in _retraced(gm):
-        marks.close(getattr(gm, name), in_place=())
-    if any(map(marks.is_marked, gm.graph.nodes)):
+        copies.close(getattr(gm, name), in_place=())
+    if any(map(copies.is_marked, gm.graph.nodes)):
         _drop_copies(gm.graph)
     result = original(gm, *args, **kwargs)
-    copies = gm.graph.find_nodes(op="call_function", target=aten.copy.default)
-    if updates := list(filter(_is_seen_update, copies)):
+    candidates = gm.graph.find_nodes(op="call_function", target=aten.copy.default)
+    if updates := list(filter(_is_seen_update, candidates)):
         in_place = early_write.write_early(gm.graph, updates)
-        for node in filter(marks.is_marked, updates):
-            marks.tell(node, copies=node not in in_place)
+        for node in filter(copies.is_marked, updates):
+            copies.tell(node, copies=node not in in_place)
         gm.recompile()
     return result
 
 
 def install(edit: Edit) -> None:
-    edit.hand(KEEP, _is_seen_update)
+    edit.register(KEEP, _is_seen_update)
     edit.wrap(compile_fx, "_recursive_post_grad_passes", _post_grad)

@@ -17,9 +17,9 @@ from torch._inductor.sizevars import SizeVarAllocator
 from torch._inductor.virtualized import V
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from .._infra import compat, record
-from .._infra.edit import Edit, Function, SeamError
-from .._strides.examples import evaluate, example, is_unbacked
+from ...base import compat, record
+from ...base.edit import Edit, Function, SeamError
+from ...base.examples import evaluate, example, is_unbacked
 
 
 def guess(expr: Any) -> int:

@@ -1,0 +1,1 @@
+"""Facts about ops and graphs. Nothing here changes what a graph computes."""

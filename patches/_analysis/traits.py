@@ -1,0 +1,104 @@
+"""What each built-in op does with the layout of its arguments."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+
+
+class Trait(enum.Flag):
+    NONE = 0
+    # These three observe strides or offsets.
+    ADDRESSES_STORAGE = enum.auto()  # it counts in the storage of its first argument
+    REPORTS_LAYOUT = enum.auto()  # its result says or takes over how its argument lies
+    NEEDS_UNIT_STRIDE = enum.auto()  # it raises unless the last dimension is innermost
+    READS_NO_ELEMENTS = enum.auto()
+    IGNORES_LAYOUT = enum.auto()  # its result is the same, and lies alike, for any strides
+    KEEPS_LAYOUT = enum.auto()  # its result is a new value of its first argument
+    VIEW = enum.auto()
+    MAY_OVERLAP = enum.auto()  # a view that can show an element twice, with no stride of 0
+    WRITES = enum.auto()
+    # A kernel that users do not call themselves may count on a `.contiguous()` that left no node.
+    MAY_ASSUME_LAYOUT = enum.auto()
+
+
+OBSERVES_STRIDES = Trait.ADDRESSES_STORAGE | Trait.REPORTS_LAYOUT | Trait.NEEDS_UNIT_STRIDE
+
+# By the name of an op, or of one overload. VIEW and WRITES come from the schema.
+_TABLE = {
+    "as_strided": Trait.ADDRESSES_STORAGE | Trait.MAY_OVERLAP,
+    "as_strided_": Trait.ADDRESSES_STORAGE,
+    "as_strided_copy": Trait.ADDRESSES_STORAGE,
+    "as_strided_scatter": Trait.ADDRESSES_STORAGE | Trait.KEEPS_LAYOUT,
+    "resize": Trait.ADDRESSES_STORAGE,
+    "resize_": Trait.ADDRESSES_STORAGE,
+    "resize_as": Trait.ADDRESSES_STORAGE,
+    "resize_as_": Trait.ADDRESSES_STORAGE,
+    "set": Trait.REPORTS_LAYOUT,
+    "set_": Trait.REPORTS_LAYOUT,
+    "is_contiguous": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "is_non_overlapping_and_dense": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "is_set_to": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "is_strides_like_format": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "sym_is_contiguous": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "sym_storage_offset": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "sym_stride": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "sym_numel": Trait.IGNORES_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "sym_size": Trait.IGNORES_LAYOUT | Trait.READS_NO_ELEMENTS,
+    "view.dtype": Trait.NEEDS_UNIT_STRIDE,
+    "view_as_complex": Trait.NEEDS_UNIT_STRIDE,
+    "unfold": Trait.MAY_OVERLAP,
+    "_unsafe_view": Trait.VIEW,
+    "copy": Trait.KEEPS_LAYOUT,
+    "diagonal_scatter": Trait.KEEPS_LAYOUT,
+    "select_scatter": Trait.KEEPS_LAYOUT,
+    "slice_scatter": Trait.KEEPS_LAYOUT,
+    "_local_scalar_dense": Trait.IGNORES_LAYOUT,
+    "addmm.default": Trait.IGNORES_LAYOUT,
+    "baddbmm.default": Trait.IGNORES_LAYOUT,
+    "bmm.default": Trait.IGNORES_LAYOUT,
+    "mm.default": Trait.IGNORES_LAYOUT,
+}
+# How the names of private kernels start, and of those among them that take any layout.
+_PRIVATE = ("_", "native_", "cudnn_", "miopen_", "mkldnn_")
+_TAKE_ANY = (
+    "_softmax",
+    "_log_softmax",
+    "_to_copy",
+    "_unsafe_",
+    "_foreach_",
+    "_assert_async",
+    "native_layer_norm",
+    "native_batch_norm",
+    "_native_batch_norm",
+    "_upsample_",
+    "_adaptive_avg_pool",
+    "_prelu_kernel",
+    "_fused_rms_norm",
+    "_low_memory_max_pool",
+)
+
+
+@functools.cache
+def _traits(op: OpOverload) -> Trait:
+    name, found = op.__name__, Trait.NONE
+    if op.namespace == "aten":
+        found = _TABLE.get(name) or _TABLE.get(name.partition(".")[0], found)
+    if op.is_view:
+        found |= Trait.VIEW
+    if op._schema.is_mutable:
+        found |= Trait.WRITES
+    if name.startswith(_PRIVATE) and not name.startswith(_TAKE_ANY):
+        found |= Trait.MAY_ASSUME_LAYOUT
+    return found
+
+
+def has(op: Any, traits: Trait) -> bool:
+    """Whether it is an operator with any of these traits."""
+    return isinstance(op, OpOverload) and bool(_traits(op) & traits)

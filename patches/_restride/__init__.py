@@ -1,0 +1,1 @@
+"""Copies that only set strides right: they are put in a trace, and taken out where they can be."""

@@ -1,1 +1,0 @@
-"""Arithmetic on sizes and strides that may be symbolic. Nothing here adds a guard."""

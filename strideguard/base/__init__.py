@@ -1,0 +1,1 @@
+"""What the patches and the harness share: edits, the record of actions, arithmetic on strides."""
