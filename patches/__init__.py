@@ -42,8 +42,11 @@ SUPPORT = {
     "_restride.reinplaced": Patch(requires=("_analysis.traced",), broken_from=(2, 16)),
     "_restride.copies": Patch(TORCH),
     "_restride.early_write": Patch("torch._functorch._aot_autograd.graph_compile"),
+    "alias._parts": Patch("torch._dynamo.backends.common"),
+    "alias._inductor_parts": Patch(),
+    "alias._merging": Patch("torch._functorch._aot_autograd.graph_compile"),
     "conv._attention": Patch(TORCH, fixed_in=(2, 15)),
-    "conv._emptiness": Patch("torch._export.non_strict_utils"),
+    "conv._exported_emptiness": Patch("torch._export.non_strict_utils"),
     "conv._pooled_size": Patch(TORCH, fixed_in=(2, 13)),
     "view._scan_gradients": Patch(TORCH, fixed_in=(2, 13)),
     "_restride.removal": Patch(requires=("_analysis.traced",)),
@@ -61,13 +64,14 @@ _RESTRIDE = (
     "aten.results",
     *_RETRACE,
 )
+_PARTS = ("alias._parts", "alias._inductor_parts")
 
 PATCHES = {
     "conv.lowering": Patch(requires=("_lowering.order",)),
     "conv.followers": Patch(TORCH, ("_lowering.order", *_RETRACE)),
     "conv.format": Patch(TORCH, ("conv.lowering", "conv.followers", "view.outputs")),
     "conv.matmul": Patch(requires=("conv._attention",)),
-    "conv.nonempty": Patch(DYNAMO, ("conv._emptiness",)),
+    "conv.nonempty": Patch(DYNAMO, ("conv._exported_emptiness",)),
     "conv.norms": Patch(DYNAMO, ("conv.nonempty",)),
     "conv.pools": Patch(requires=("conv.followers", "conv._pooled_size")),
     "view.freeze": Patch(fixed_in=(2, 15)),
@@ -111,7 +115,8 @@ PATCHES = {
     "alias.snapshots": Patch(requires=("_analysis.traced",)),
     "alias.results": Patch(requires=("alias.old_values",)),
     "alias.donation": Patch(),
-    "alias.inputs": Patch(DYNAMO, ("view.input_offset",)),
+    "alias.inputs": Patch(DYNAMO, ("view.input_offset", "alias._merging", *_PARTS)),
+    "alias.outer_write": Patch(DYNAMO, ("view.input_offset", "aten.surroundings", *_PARTS)),
     "alias.returned_views": Patch("torch._functorch._aot_autograd.graph_compile"),
     "alias.broadcast": Patch(TORCH, ("aten.inplace",)),
     "alias.repeated": Patch(fixed_in=(2, 14)),

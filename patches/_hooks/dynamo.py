@@ -1,4 +1,4 @@
-"""Lets rules add guards for what a backend has built into a graph, once it has compiled it."""
+"""Lets rules see each graph of Dynamo's before a backend does, and add guards afterwards."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch._dynamo.symbolic_convert import tls
-from torch._dynamo.utils import ExactWeakKeyDictionary
+from torch._dynamo.utils import ExactWeakKeyDictionary, get_current_node
 from torch._guards import CompileContext, TracingContext
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
@@ -29,13 +29,13 @@ _WRITTEN = "strideguard_written"
 _guarded = ExactWeakKeyDictionary()
 
 
-class Compiled(NamedTuple):
-    """A graph that has gone through AOTAutograd."""
-
+class Captured(NamedTuple):
+    gm: GraphModule
     code: CodeType
     calls: list[tuple[str, Node]]
     inputs: list[Any]  # Dynamo's GraphArgs, of those that are tensors
-    by_inductor: bool
+    may_break: bool
+    by_inductor: bool = False  # known once it is compiled
 
 
 def calls_in(gm: GraphModule) -> Iterator[tuple[str, Node]]:
@@ -50,6 +50,23 @@ def is_written(fake: torch.Tensor) -> bool:
     return hasattr(fake.untyped_storage(), _WRITTEN)
 
 
+def written_by(node: Node) -> list[torch.Tensor]:
+    """The fakes that a node updates, in a subgraph too. A Triton kernel may update all of its."""
+    given = node.all_input_nodes
+    if getattr(node.target, "__name__", None) == "triton_kernel_wrapper_mutation":
+        return [value for each in given for value in values_of(each)]
+    names = (str(each.target) for each in given if each.op == "get_attr")
+    bodies = (getattr(node.graph.owning_module, name, None) for name in names)
+    inner = (n for body in bodies if isinstance(body, GraphModule) for n in body.graph.nodes)
+    return [*node.meta.get(_WRITTEN, ()), *(fake for n in inner for fake in written_by(n))]
+
+
+def values_of(node: Node) -> list[torch.Tensor]:
+    """The fakes of its results, as far as they have a storage."""
+    values = filter(is_strided, tree_leaves(node.meta.get("example_value")))
+    return [value for value in values if torch._C._has_storage(value)]
+
+
 def _mark_writes(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """A fake's version does not tell: making one that shares a storage counts as an update."""
     names = written_arguments(op) if isinstance(op, OpOverload) else None
@@ -58,28 +75,34 @@ def _mark_writes(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
         for tensor in tree_leaves([named.get(name) for name in names]):
             if is_strided(tensor) and torch._C._has_storage(tensor):
                 setattr(tensor.untyped_storage(), _WRITTEN, True)
+                if (node := get_current_node()) is not None:
+                    node.meta.setdefault(_WRITTEN, []).append(tensor)
     return NotImplemented
 
 
 def _compile(original: Function, self: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    calls = list(calls_in(gm))
+    tx = self.root_tx
     inputs = [arg for arg in self.graphargs if is_strided(arg.fake_tensor) and arg.source]
-    result = original(self, gm, *args, **kwargs)
-    by_inductor = bool(record.current().stack_traces)
-    if by_inductor or self.tracing_context.fw_metadata is not None:
-        for _, rule in GUARDS:
-            rule(Compiled(self.root_tx.f_code, calls, inputs, by_inductor))
+    may_break = not (tx.one_graph or tx.error_on_graph_break)
+    graph = Captured(gm, tx.f_code, list(calls_in(gm)), inputs, may_break)
+    guards = [rule(graph) for _, rule in CAPTURED]
+    try:
+        result = original(self, gm, *args, **kwargs)
+        by_inductor = bool(record.current().stack_traces)
+        if by_inductor or self.tracing_context.fw_metadata is not None:
+            for guard in filter(None, guards):
+                guard(graph._replace(by_inductor=by_inductor))
+    finally:
+        for _, node in graph.calls:
+            node.meta.pop(_WRITTEN, None)
     return result
 
 
-def depend_on_offset(
-    patch: str, graph: Compiled, arg: Any, op: object, for_good: bool = False
-) -> None:
+def depend_on_offset(patch: str, graph: Captured, arg: Any, op: object) -> None:
     """As with sizes: a guard at first, and once that has failed, a symbol for every offset."""
     offset = arg.fake_tensor.storage_offset()
     if isinstance(offset, int):
-        if not for_good:
-            _guarded[graph.code] = {arg.source: offset, **_guarded.get(graph.code, {})}
+        _guarded[graph.code] = {arg.source: offset, **_guarded.get(graph.code, {})}
         guard = TensorPropertySource(arg.source, TensorProperty.STORAGE_OFFSET)
         install_guard(guard.make_guard(GuardBuilder.EQUALS_MATCH))
     how = "is guarded on" if isinstance(offset, int) else "is computed at run time from"
@@ -112,4 +135,6 @@ def _hook(edit: Edit) -> None:
     edit.wrap(ShapeEnv, "create_symbol", _create_symbol)
 
 
-GUARDS = Rules[Callable[[Compiled], None]](_hook)
+Guard = Callable[[Captured], None] | None
+# A rule may return what is to add guards, if the graph turns out to go through AOTAutograd.
+CAPTURED = Rules[Callable[[Captured], Guard]](_hook)

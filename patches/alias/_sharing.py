@@ -1,84 +1,167 @@
-"""The guard on how a graph's inputs share memory. It runs at every call."""
+"""The guard on how a graph's inputs share memory. It runs at every call.
+
+It asks three questions, each only if the one before leaves it open: does every written input have
+its storage to itself; are these the places of an earlier call; which inputs overlap?
+"""
 
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...base.overlap import Window, meet
+from ...base.examples import example
+from ...base.overlap import Window, meeting
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+_users_of = torch._C._storage_Use_Count
+_REMEMBERED = 8
+Inputs = Callable[[Any], Sequence[Tensor]]  # picks tensors from a frame's locals
 
 
-class Base(NamedTuple):
-    """What AOTAutograd passes in place of inputs that overlap."""
-
-    offset: Any
-    sizes: tuple[Any, ...]
-    strides: tuple[Any, ...]
-
-    @property
-    def is_symbolic(self) -> bool:
-        return not all(isinstance(n, int) for n in (self.offset, *self.sizes, *self.strides))
-
-
-def base_of(tensors: Sequence[Tensor]) -> Base:
-    base = next((t._base for t in tensors if t._base is not None), None)
-    if base is None:
-        return Base(0, (tensors[0].untyped_storage().nbytes() // tensors[0].itemsize,), (1,))
-    return Base(base.storage_offset(), tuple(base.shape), base.stride())
-
-
-def _window(tensor: Tensor) -> Window:
-    return Window(int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
+def window_of(tensor: Tensor) -> Window:
+    """In bytes, and at the example's sizes."""
+    width, numbers = tensor.itemsize, (tensor.storage_offset(), *tensor.stride())
+    offset, *strides = (n * width for n in example(numbers))
+    return Window(offset, (*example(tensor.shape), width), (*strides, 1))
 
 
 def groups_in(tensors: Sequence[Tensor]) -> list[list[int]]:
     """The positions of the tensors in each storage that has several."""
     found = collections.defaultdict(list)
-    for n, tensor in enumerate(tensors):
-        found[storage_of(tensor)].append(n)
+    for n, storage in enumerate(map(storage_of, tensors)):
+        found[storage].append(n)
     return [group for group in found.values() if len(group) > 1]
 
 
-def overlapping(tensors: Sequence[Tensor], group: list[int]) -> Iterator[tuple[int, int]]:
-    """The pairs in one storage that have an element in common."""
-    earlier: list[tuple[int, int, Window]] = []
-    for window, n in sorted((_window(tensors[n]), n) for n in group):
-        earlier = [each for each in earlier if each[0] >= window.offset]
-        for _, m, other in earlier:
-            if meet(other._replace(offset=0), window._replace(offset=window.offset - other.offset)):
-                yield m, n
-        steps = zip(window.sizes, window.strides, strict=True)
-        earlier.append((window.offset + sum((size - 1) * s for size, s in steps), n, window))
+def overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
+    """Of tensors in one storage, the positions of each pair that has a byte in common."""
+    return meeting(list(map(window_of, tensors)))
+
+
+def base_layout(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
+    """That of what AOTAutograd passes in place of inputs that it has merged."""
+    base = next((t._base for t in tensors if t._base is not None), None)
+    if base is None:
+        return (tensors[0].untyped_storage().nbytes(),)
+    return base.dtype, base.storage_offset(), *base.shape, *base.stride()
+
+
+def _relative(storages: Sequence[int]) -> list[int]:
+    """For each, the last position that has the same storage."""
+    last = dict(zip(storages, itertools.count()))
+    return list(map(last.__getitem__, storages))
+
+
+@dataclass
+class History:
+    """What has become of one function's graphs."""
+
+    refused: bool = False  # this guard alone has turned the present call away
+    extra: int = 0  # the graphs that were compiled for that reason
+    merged: bool = False
+    in_parts: bool = False
+
+
+@dataclass
+class Merged:
+    members: list[int]
+    base: tuple[Any, ...]  # a number that is symbolic in the graph is None
+    offsets: list[int | None]
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        members = [tensors[n] for n in self.members]
+        found = *base_layout(members), *map(Tensor.storage_offset, members)
+        wanted = *self.base, *self.offsets
+        return (
+            len(set(map(storage_of, members))) == 1
+            and len(found) == len(wanted)
+            and all(want is None or want == have for want, have in zip(wanted, found, strict=True))
+        )
 
 
 @dataclass
 class Sharing:
-    """Each input is named by its position."""
+    """Inputs are named by their positions: first the written ones, last the model's state."""
 
-    written: set[int]
-    together: list[list[int]]  # those that overlapped when the graph was compiled
-    merged: list[tuple[list[int], Base | None]]  # and of these, those that it reads from their base
-    accepted: Any = None  # the last places: the layers of a cache are often slices of one pool
+    history: History
+    written: int  # how many
+    moving: int  # how many are written, or passed anew at each call
+    symbolic: list[int]  # those whose sizes and strides Dynamo's own guards leave open
+    reaching: set[int]  # those through which as_strided may see all of their storage
+    merged: list[Merged] = field(default_factory=list)
+    in_order: set[int] = field(default_factory=set)  # these may overlap each other anyhow
+    only_for_overlap: bool = False  # other calls are better served by a graph in one piece
+    _places: list[tuple[Any, bool]] = field(default_factory=list)
+    _patterns: list[tuple[Any, bool]] = field(default_factory=list)
 
-    def holds(self, *tensors: Tensor) -> bool:
-        for group, base in self.merged:
-            members = [tensors[n] for n in group]
-            if len({*map(storage_of, members)}) > 1 or base not in (None, base_of(members)):
-                return False
-        places = [(tensor.data_ptr(), tensor.shape, tensor.stride()) for tensor in tensors]
-        if places != self.accepted:
-            pairs = (pair for group in groups_in(tensors) for pair in overlapping(tensors, group))
-            if any(self._is_new({*pair}) for pair in pairs):
-                return False
-            self.accepted = places
-        return True
+    def guard(self, written: Inputs, passed: Inputs, state: Inputs) -> Callable[[Any], bool]:
+        may_be_alone = not (self.merged or self.only_for_overlap)
 
-    def _is_new(self, pair: set[int]) -> bool:
-        return bool(pair & self.written) and not any(pair <= {*each} for each in self.together)
+        def holds(scope: Any) -> bool:
+            tensors = written(scope)
+            # A storage's Python object counts as a user, so each is given one.
+            storages = [tensor.untyped_storage()._cdata for tensor in tensors[:1]]
+            if may_be_alone and _users_of(storages[0]) == 2:
+                storages = [tensor.untyped_storage()._cdata for tensor in tensors]
+                if sum(map(_users_of, storages)) == 2 * len(storages):
+                    self.history.refused = False
+                    return True
+            answer = self._at_these_places([*tensors, *passed(scope)], lambda: state(scope))
+            self.history.refused = not answer
+            return answer
+
+        return holds
+
+    def _at_these_places(self, tensors: list[Tensor], state: Callable[[], Any]) -> bool:
+        """State that has come to lie in a written storage shows in the count of its users."""
+        storages = list(map(storage_of, tensors))
+        written = set(storages[: self.written])
+        places = (
+            storages[: self.written],
+            [each in written and each for each in storages[self.written :]],
+            list(map(_users_of, written)),
+            list(map(Tensor.storage_offset, tensors)),
+            [(tensors[n].shape, tensors[n].stride()) for n in self.symbolic if n < self.moving],
+            [base_layout([tensors[n] for n in each.members]) for each in self.merged],
+        )
+        return _recalled(self._places, places, lambda: self._in_this_pattern([*tensors, *state()]))
+
+    def _in_this_pattern(self, tensors: list[Tensor]) -> bool:
+        if not all(each.holds(tensors) for each in self.merged):
+            return False
+        pattern = (
+            _relative(list(map(storage_of, tensors))),
+            list(map(Tensor.storage_offset, tensors)),
+            [(tensors[n].shape, tensors[n].stride()) for n in self.symbolic],
+        )
+        return _recalled(self._patterns, pattern, lambda: self._allows(tensors))
+
+    def _allows(self, tensors: list[Tensor]) -> bool:
+        clashes = [group for group in groups_in(tensors) if self.clash(tensors, group)]
+        merged = [set(each.members) for each in self.merged]
+        allowed = all(self.in_order.issuperset(group) or set(group) in merged for group in clashes)
+        return allowed and (bool(clashes) or not self.only_for_overlap)
+
+    def clash(self, tensors: Sequence[Tensor], group: list[int]) -> bool:
+        """Whether a write to one of these, which lie in one storage, can show in another."""
+        if group[0] >= self.written:
+            return False
+        pairs = overlapping([tensors[n] for n in group])
+        return not self.reaching.isdisjoint(group) or any(
+            group[min(pair)] < self.written for pair in pairs
+        )
+
+
+def _recalled(known: list[tuple[Any, bool]], question: Any, ask: Callable[[], bool]) -> bool:
+    for earlier, answer in known:
+        if earlier == question:
+            return answer
+    answer = ask()
+    known[:] = [(question, answer), *known[: _REMEMBERED - 1]]
+    return answer

@@ -1,13 +1,16 @@
 """A function that updates an input is wrong once its inputs overlap otherwise than at first.
 
 AOTAutograd builds into the graph which inputs overlap, and at which offsets, but neither guards nor
-cache keys hold that. Here both do, for a graph that writes to an input.
+cache keys hold that. Here both do, for a graph that writes to an input. Inputs that it cannot merge
+into their base, or whose overlap keeps changing, get a graph that is right for any: see `_parts`.
+These further graphs do not count towards the recompile limit.
 
 https://github.com/pytorch/pytorch/issues/139789
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -15,23 +18,35 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C._dynamo.guards import compute_overlapping_tensors
-from torch._dynamo import guards
+from torch._dynamo import convert_frame, guards
 from torch._dynamo.source import GradSource, is_from_optimizer_source
+from torch._dynamo.utils import ExactWeakKeyDictionary
+from torch._guards import CompileContext
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule
 
-from ...base.edit import Edit
+from ...base import record
+from ...base.edit import Edit, Function
 from ...base.layouts import is_strided
-from .._hooks.dynamo import GUARDS, Compiled, depend_on_offset, is_written
+from .._hooks.dynamo import CAPTURED, Captured, Guard, written_by
 from .._infra.cache import KEYS
 from .._infra.demo import Demo, rand
-from ._sharing import Sharing, base_of, groups_in, overlapping, storage_of
+from ._merging import can_merge, leave_apart
+from ._parts import update_in_order
+from ._sharing import History, Merged, Sharing, base_layout, groups_in, storage_of
+from ._windows import stays_in, windows_on_inputs
 
 _NAME = "alias.inputs"
+_histories = ExactWeakKeyDictionary()  # by code object
 
 
-def _is_plain(fake: Any) -> bool:
-    return type(fake) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(fake)
+def _can_be_guarded(arg: Any) -> bool:
+    """Not a tensor that the frame makes itself, as it does a new parameter."""
+    fake, origin = arg.fake_tensor, arg.source.guard_source.name
+    is_plain = type(fake) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(
+        fake
+    )
+    return is_plain and not arg.pass_arg_as_tensor and origin.startswith(("LOCAL", "GLOBAL"))
 
 
 def _is_state(arg: Any) -> bool:
@@ -46,60 +61,99 @@ def _is_state(arg: Any) -> bool:
     )
 
 
-def _handed_to_triton(graph: Compiled) -> set[int]:
-    """Dynamo does not know which of these a kernel writes to."""
-    kernels = (node for name, node in graph.calls if name == "triton_kernel_wrapper_mutation")
-    values = (each.meta.get("example_value") for node in kernels for each in node.all_input_nodes)
-    return {storage_of(value) for value in values if is_strided(value) and _is_plain(value)}
+def _numbers(values: Sequence[Any]) -> list[Any]:
+    return [None if isinstance(value, torch.SymInt) else value for value in values]
 
 
-def _is_merged(tensors: list[Tensor]) -> bool:
-    """Whether AOTAutograd passes their base in their place. It errs on the side of overlap."""
-    exact = overlapping(tensors, [*range(len(tensors))])
-    return len(compute_overlapping_tensors(tensors)) > 1 or any(exact)
+def _sorted_inputs(graph: Captured, history: History) -> tuple[list[Any], Sharing]:
+    """In the order that `Sharing` counts them in."""
+    written = {storage_of(fake) for node in graph.gm.graph.nodes for fake in written_by(node)}
+
+    def rank(arg: Any) -> int:
+        return 0 if storage_of(arg.fake_tensor) in written else 1 + _is_state(arg)
+
+    args = sorted(filter(_can_be_guarded, graph.inputs if written else ()), key=rank)
+    ranks, fakes = list(map(rank, args)), [arg.fake_tensor for arg in args]
+    windows = windows_on_inputs(graph) if 0 in ranks and len(args) > 1 else []
+    reaching = {id(given) for view, given in windows if not stays_in(view, given)}
+    return args, Sharing(
+        history,
+        written=ranks.count(0),
+        moving=len(args) - ranks.count(2),
+        symbolic=[n for n, fake in enumerate(fakes) if fake._has_symbolic_sizes_strides],
+        reaching={n for n, fake in enumerate(fakes) if id(fake) in reaching},
+    )
 
 
-def _guard(graph: Compiled) -> None:
-    args = [a for a in graph.inputs if _is_plain(a.fake_tensor) and not a.pass_arg_as_tensor]
-    kernels = _handed_to_triton(graph)
+def _is_tracked(fakes: list[Tensor]) -> bool:
+    """Whether autograd records updates of their base, and so changes the history of them all."""
+    return any(fake._base is not None and fake._base.grad_fn is not None for fake in fakes)
 
-    def may_be_written(arg: Any) -> bool:
-        return is_written(arg.fake_tensor) or storage_of(arg.fake_tensor) in kernels
 
-    kinds = {(a.fake_tensor.dtype, a.fake_tensor.device) for a in args if may_be_written(a)}
-    args = [a for a in args if (a.fake_tensor.dtype, a.fake_tensor.device) in kinds]
-    shared = {n for group in groups_in([a.example for a in args]) for n in group}
-    args = [a for n, a in enumerate(args) if n in shared or may_be_written(a) or not _is_state(a)]
-    if len(args) < 2 or all(map(_is_state, args)):
-        return
-    merged, together = [], []
-    for group in groups_in([a.example for a in args]):
-        members = [args[n] for n in group]
-        if _is_merged([a.example for a in members]):
-            together.append(group)
-            if any(is_written(a.fake_tensor) for a in members):
-                fixed = not base_of([a.fake_tensor for a in members]).is_symbolic
-                merged.append((group, base_of([a.example for a in members]) if fixed else None))
-                # Without a base, AOTAutograd makes one of their storage, and needs its size.
-                for_good = all(a.example._base is None for a in members)
-                for arg in members:
-                    depend_on_offset(_NAME, graph, arg, "inputs that overlap", for_good)
-    written = {n for n, arg in enumerate(args) if may_be_written(arg)}
-    check = Sharing(written, together, merged)
-    build = partial(_build, names=[a.source.name for a in args], check=check)
+def _plan(graph: Captured) -> Guard:
+    compile_id = CompileContext.current_compile_id()
+    if not (compile_id and compile_id.frame_compile_id):
+        _histories[graph.code] = History()
+    history = _histories[graph.code] = _histories.get(graph.code) or History()
+    refused, history.refused = history.refused, False
+    args, sharing = _sorted_inputs(graph, history)
+    if not sharing.written or len(args) < 2:
+        return None
+    examples, needed = [arg.example for arg in args], False
+    needs_grad = any(arg.fake_tensor.requires_grad for arg in graph.inputs)
+    for group in (group for group in groups_in(examples) if group[0] < sharing.written):
+        fakes, real = [args[n].fake_tensor for n in group], [examples[n] for n in group]
+        clash, tracked = sharing.clash(examples, group), _is_tracked(fakes)
+        is_settled = not (refused and history.merged) and sharing.reaching.isdisjoint(group)
+        if is_settled and not tracked and can_merge(fakes, needs_grad):
+            if clash or len(compute_overlapping_tensors(real)) > 1:
+                offsets = _numbers([fake.storage_offset() for fake in fakes])
+                sharing.merged.append(Merged(group, (*_numbers(base_layout(fakes)),), offsets))
+        elif clash or tracked:
+            sharing.in_order.update(group)
+            needed |= not clash
+        else:
+            leave_apart(real[0])
+    if sharing.in_order:
+        if refused and history.in_parts:  # other inputs overlap than last time
+            sharing.in_order.update(range(sharing.moving))
+            sharing.merged.clear()
+        sharing.only_for_overlap = not needed
+        fakes = [args[n].fake_tensor for n in sharing.in_order]
+        update_in_order(graph.gm, fakes, _NAME, "inputs share its memory")
+    return lambda _: _guard(args, sharing, refused)
+
+
+def _guard(args: list[Any], sharing: Sharing, refused: bool) -> None:
+    history = sharing.history
+    history.extra += refused
+    history.merged |= bool(sharing.merged)
+    history.in_parts |= bool(sharing.in_order)
+    if refused or sharing.merged:
+        record.note(_NAME, "the inputs", "are guarded on how they share memory")
+    build = partial(_build, names=[arg.source.name for arg in args], sharing=sharing)
     guards.install_guard(args[0].source.make_guard(build))
 
 
-def _build(builder: Any, guard: Any, names: list[str], check: Sharing) -> None:
-    code = f"___inputs_overlap_as_before({', '.join(names)})"
-    if not check.merged:  # the usual answer, without a call
-        storages = ", ".join(f"{name}.untyped_storage()" for name in names)
-        code = f"({{{storages}}}.__len__() == {len(names)} or {code})"
-    scope = {**guards._get_closure_vars(), "___inputs_overlap_as_before": check.holds}
-    scope["G"] = builder.scope["G"]
-    builder.guard_manager.root.add_epilogue_lambda_guard(
-        eval(f"lambda L: {code}", scope), [code], None
+def _build(builder: Any, guard: Any, names: list[str], sharing: Sharing) -> None:
+    scope = {**guards._get_closure_vars(), "G": builder.scope["G"]}
+    kinds = (
+        names[: sharing.written],
+        names[sharing.written : sharing.moving],
+        names[sharing.moving :],
     )
+    pickers = (eval(f"lambda L: [{', '.join(kind)}]", scope) for kind in kinds)
+    text = f"___inputs_overlap_as_before({', '.join(names[: min(sharing.moving, 8)])})"
+    builder.guard_manager.root.add_epilogue_lambda_guard(sharing.guard(*pickers), [text], None)
+
+
+def _cache_size(original: Function, frame: Any, /, *args: Any, **kwargs: Any) -> Any:
+    size, history = original(frame, *args, **kwargs), _histories.get(frame.f_code)
+    count = size.num_cache_entries_with_same_id_matched_objs
+    if history is None or count < 2:
+        return size
+    counted = max(count - history.extra - history.refused, 1)
+    return dataclasses.replace(size, num_cache_entries_with_same_id_matched_objs=counted)
 
 
 def _key(gm: GraphModule, inputs: Sequence[Any]) -> object:
@@ -112,7 +166,8 @@ def _key(gm: GraphModule, inputs: Sequence[Any]) -> object:
 
 def install(edit: Edit) -> None:
     edit.need(guards, "_get_closure_vars")
-    edit.register(GUARDS, _guard)
+    edit.wrap(convert_frame, "compute_cache_size", _cache_size)
+    edit.register(CAPTURED, _plan)
     edit.register(KEYS, _key)
 
 

@@ -29,6 +29,7 @@ from ._graphs import after, copy_of, input_writes, is_read, is_tensor
 from ._in_place import may_go_in_place
 
 _WRITTEN_LATER = "strideguard_written_later"
+_WRITTEN_IN_BACKWARD = "strideguard_written_in_backward"
 _WHAT = "is copied, because it is read after its memory has been updated"
 
 
@@ -41,12 +42,24 @@ def _mark_inputs(graph: Graph) -> None:
             node.meta[_WRITTEN_LATER] = True
 
 
+def _mark_written_in_backward(graph: Graph) -> None:
+    """Backward has to be saved such an input itself, not a copy."""
+    for write in input_writes(graph):
+        if write.meta.get("partitioner_tag") == "must_be_in_backward":
+            argument(write, 0).meta[_WRITTEN_IN_BACKWARD] = True
+
+
+def _is_handed_on(view: Node, user: Node) -> bool:
+    return user.op == "output" and _WRITTEN_IN_BACKWARD in view.meta
+
+
 def _late_reads(target: Node, write: Node) -> list[tuple[Node, Node]]:
     held, new = NOW.of(target, until=write), argument(write, 1)
     both = is_tensor(new) and is_tensor(target)
     if both and new in held and same_place(new.meta["val"], target.meta["val"]):
         return []  # the write changes nothing
     late = [(view, user) for view in held for user in view.users if view < write < user]
+    late = [pair for pair in late if not _is_handed_on(*pair)]
     return [(view, user) for view, user in late if is_tensor(view) and is_read(user)]
 
 
@@ -103,6 +116,7 @@ def _around_reinplacing(graph: Graph) -> Repair:
 
 def install(edit: Edit) -> None:
     edit.register(JOINT, _mark_inputs)
+    edit.register(JOINT, _mark_written_in_backward)
     edit.register(REINPLACE, _around_reinplacing)
 
 

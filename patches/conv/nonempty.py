@@ -2,7 +2,7 @@
 
 Each asks whether its input is empty, to take a short cut or to raise an error. Where the trace may
 not break, as with `fullgraph=True` and in `torch.export`, it then fails. Here the op is traced for
-an input that is not empty, and the compiled code asserts that.
+an input that is not empty, in a way that is right for an empty one too.
 """
 
 from __future__ import annotations
@@ -13,28 +13,42 @@ import torch
 from torch import Tensor
 from torch._dynamo import utils
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
+from torch.fx import Interpreter, Node
+from torch.fx.experimental.sym_node import SymNode
 
 from ...base.edit import Edit, Function
+from .._hooks.interpreter import AROUND, Run, run_with
+from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, masks, rand
-from ._emptiness import retried
+from ._emptiness import guard_bool, traced, without_short_cut
+from ._empty_batch_norm import batch_norm
 
 
 def _run_node(
     original: Function, tracer: Any, node: Any, args: Any, kwargs: Any, nnmodule: Any
 ) -> Any:
-    def call() -> Any:
-        return original(tracer, node, args, kwargs, nnmodule)
-
     tx = getattr(tls, "current_tx", None)
     # After a graph break the op runs eagerly, and takes an empty input.
     if tx is None or not (tx.one_graph or tx.error_on_graph_break):
-        return call()
-    return retried(node, (args, kwargs), call)
+        return original(tracer, node, args, kwargs, nnmodule)
+    return traced(node, (args, kwargs), lambda given: original(tracer, node, *given, nnmodule))
+
+
+def _traced_again(interpreter: Interpreter, node: Node, run: Run) -> Any:
+    values = {each: interpreter.env[each] for each in node.all_input_nodes}
+    if not node.op.startswith("call"):
+        return run()
+    return traced(node, values, lambda given: run_with(interpreter, given, run))
 
 
 def install(edit: Edit) -> None:
     edit.need(InstructionTranslatorBase, "one_graph", "error_on_graph_break")
     edit.wrap(utils, "run_node", _run_node)
+    edit.wrap(SymNode, "guard_bool", guard_bool)
+    edit.register(AROUND, _traced_again)
+    wrap_composite(edit, torch.ops.aten.batch_norm.default, batch_norm)
+    for norm in (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default):
+        wrap_composite(edit, norm, without_short_cut)
 
 
 SYMPTOM = "crash: Could not guard on data-dependent expression"
@@ -45,4 +59,4 @@ def demo(device: str) -> Demo:
         return torch.nn.functional.batch_norm(x[..., keep], mean, variance)
 
     x, statistics = rand(device, 2, 4, 8), (rand(device, 4), rand(device, 4).exp())
-    return Demo(fn, [(x, keep, *statistics) for keep in masks(device, 8, 5, 3)])
+    return Demo(fn, [(x, keep, *statistics) for keep in masks(device, 8, 5, 0)])

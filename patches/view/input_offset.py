@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 
 from ...base.edit import Edit
 from ...base.layouts import is_strided, may_overlap
-from .._hooks.dynamo import GUARDS, Compiled, calls_in, depend_on_offset, is_written
+from .._hooks.dynamo import CAPTURED, Captured, calls_in, depend_on_offset, is_written
 from .._infra.cache import KEYS
 from .._infra.demo import Demo, rand
 
@@ -46,7 +46,7 @@ def _storage(node: Node) -> int | None:
     return value.untyped_storage()._cdata if is_strided(value) else None
 
 
-def _guard(graph: Compiled) -> None:
+def _guard(graph: Captured) -> None:
     """Other backends hand the op the input itself, unless AOTAutograd has used its offset."""
     calls = _windows(graph.calls)
     counted = {_storage(node): node for name, node in calls if _counts_from_storage(name, node)}
@@ -70,7 +70,7 @@ def _offsets(gm: GraphModule, inputs: Sequence[Any]) -> list[str]:
 
 
 def install(edit: Edit) -> None:
-    edit.register(GUARDS, _guard)
+    edit.register(CAPTURED, lambda graph: _guard)
     edit.register(KEYS, _offsets)
 
 

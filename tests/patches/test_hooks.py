@@ -27,7 +27,7 @@ pytestmark = pytest.mark.short
 RULES = [
     *(functionalize.REDISPATCH, functionalize.BEFORE, functionalize.AFTER),
     *(lowering.REQUIRE, codegen.CONFORM, padding.SIZES, noops.KEEP, tracing.TRACED),
-    *(passes.JOINT, passes.POST_GRAD, passes.REINPLACE, dynamo.GUARDS, fakes.FAKE),
+    *(passes.JOINT, passes.POST_GRAD, passes.REINPLACE, dynamo.CAPTURED, fakes.FAKE),
 ]
 
 

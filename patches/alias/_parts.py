@@ -1,0 +1,174 @@
+"""Compiles a graph in parts, between which updates are made in the caller's own memory.
+
+A functional graph puts off its writes to its end, and makes them only to its inputs' elements. That
+cannot be right for inputs that overlap at any offset, or for a write that lands outside them.
+
+    total = source.sum()         compiled
+    target.add_(total)           by ATen's kernel, here and now
+    return source * target       compiled
+
+The parts only read the memory in question, so it does not matter to them who else lives there.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._dynamo.utils import to_fake_tensor
+from torch._guards import TracingContext, tracing
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
+from torch.fx.passes.split_module import split_module
+from torch.utils._pytree import tree_map_only
+
+from ...base import record
+from ...base.edit import Edit, Function
+from .._hooks.dynamo import values_of, written_by
+from ._sharing import storage_of
+
+_ROLE, _SHARED = "strideguard_role", "strideguard_in_shared_memory"
+_VIEW, _UPDATE = "view", "update"
+
+
+def _storages(tensors: Sequence[Tensor]) -> set[int]:
+    return set(map(storage_of, tensors))
+
+
+def _role(node: Node, memory: Collection[int]) -> str | None:
+    if not _storages(written_by(node)).isdisjoint(memory):
+        return _UPDATE
+    own = _storages(values_of(node)).intersection(memory)
+    if not any(own & _storages(values_of(each)) for each in node.all_input_nodes):
+        return None
+    changes_its_shape = str(getattr(node.target, "__name__", node.target)).endswith("_")
+    return _UPDATE if changes_its_shape else _VIEW
+
+
+def _calls(gm: GraphModule) -> list[Node]:
+    return [node for node in gm.graph.nodes if node.op.startswith("call")]
+
+
+def _places(gm: GraphModule) -> dict[Node, int]:
+    """An odd number for the nodes of each part, and an even one for what runs between them."""
+    places, now = {}, 0
+    for node in _calls(gm):
+        places[node] = now = now + (now % 2 == (_ROLE in node.meta))
+    return places
+
+
+def _take_views_early(gm: GraphModule) -> None:
+    """So that they end no part. They do not pass a call that may switch a mode, such as no_grad."""
+    part: list[Node] = []
+    for node in _calls(gm):
+        if _ROLE not in node.meta:
+            part.append(node)
+        elif (
+            node.meta[_ROLE] == _VIEW
+            and part
+            and all("example_value" in each.meta and node not in each.users for each in part)
+        ):
+            part[0].prepend(node)
+        else:
+            part = []
+
+
+def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: str) -> None:
+    """Have the graph compiled in parts, around each update of these fakes' storages."""
+    given = {s for n in gm.graph.find_nodes(op="placeholder") for s in _storages(values_of(n))}
+    memory: set[int] = set()
+    more = _storages(inputs)
+    while more:
+        memory |= more
+        for node in _calls(gm):
+            if role := _role(node, memory):
+                node.meta[_ROLE] = role
+        _take_views_early(gm)
+        # What one part makes and another updates would be inputs that overlap all over again.
+        places = _places(gm)
+        born = {s: places[n] for n in reversed(places) for s in _storages(values_of(n))}
+        later = {s for n in places for s in _storages(written_by(n)) if born.get(s) != places[n]}
+        more = later - given - memory
+    for node in gm.graph.nodes:
+        if _role(node, memory) or not _storages(values_of(node)).isdisjoint(memory):
+            node.meta[_SHARED] = patch, f"is made between compiled parts, because {why}"
+
+
+class _Part(torch.nn.Module):
+    def __init__(self, compiled: Callable[..., Any], copied: Collection[int]) -> None:
+        super().__init__()
+        self.compiled, self.copied = compiled, copied
+
+    def forward(self, *args: Any) -> Any:
+        return self.compiled(*(x.clone() if n in self.copied else x for n, x in enumerate(args)))
+
+
+class _Compiler(Interpreter):
+    """Runs the split graph on fakes, and compiles each part for those that reach it."""
+
+    def __init__(self, split: GraphModule, backend: Function, shared: Collection[str]) -> None:
+        super().__init__(split)
+        self.backend, self.shared = backend, shared
+        self.context = TracingContext.get()
+        self.parts: dict[str, _Part] = {}
+
+    def call_module(self, target: Any, args: Any, kwargs: Any) -> Any:
+        part = self.fetch_attr(target)
+        if int(target.rpartition("_")[2]) % 2 and any(map(values_of, _calls(part))):
+            self.parts[target] = self._compiled(copy.deepcopy(part), args)
+        mode = self.context.fake_mode
+        mode.epoch += 1  # or a data-dependent size would be recalled, and not bound anew
+        with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), record.muted():
+            return PropagateUnbackedSymInts(part).run(*args)
+
+    def _compiled(self, part: GraphModule, args: Sequence[Any]) -> _Part:
+        # Backward may be saved any argument, and a later update must not reach that.
+        names = (node.name for node in part.graph.find_nodes(op="placeholder"))
+        saves = any(getattr(each, "requires_grad", False) for each in args)
+        copied = [n for n, name in enumerate(names) if saves and name in self.shared]
+        with self.context.fake_mode:
+            args = [x.clone() if n in copied else x for n, x in enumerate(args)]
+        context = copy.copy(self.context)  # backward is compiled later, with its forward's
+        with tracing(context):
+            compiled = self.backend(part, args)
+        self.context.fw_metadata = context.fw_metadata
+        return _Part(compiled, copied)
+
+
+def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
+    """What the backend makes of the graph, in parts if it is marked for that."""
+    nodes = gm.graph.nodes if isinstance(gm, GraphModule) else ()
+    updates = [node for node in nodes if node.meta.get(_ROLE) == _UPDATE]
+    if not updates:
+        return backend(gm, inputs)
+    for node in updates:
+        record.note(node.meta[_SHARED][0], node, node.meta[_SHARED][1])
+    places, shared = _places(gm), {node.name for node in nodes if _SHARED in node.meta}
+    gm.recompile()
+    split = split_module(gm, gm, places.__getitem__, keep_original_order=True, tuple_return=True)
+    compiler = _Compiler(split, backend, shared)
+    mode = compiler.context.fake_mode
+    fakes = tree_map_only(
+        Tensor, lambda x: x if isinstance(x, FakeTensor) else to_fake_tensor(x, mode), inputs
+    )
+    with torch.set_grad_enabled(torch.is_grad_enabled()):
+        compiler.run(*fakes)
+    for name, part in compiler.parts.items():
+        setattr(split, name, part)
+    return split.forward
+
+
+def _aot_autograd(
+    original: Function, self: Any, gm: Any, example_inputs: Any, **kwargs: Any
+) -> Any:
+    return in_parts(gm, example_inputs, lambda *args: original(self, *args, **kwargs))
+
+
+def install(edit: Edit) -> None:
+    from torch._dynamo.backends.common import AotAutograd
+
+    edit.wrap(AotAutograd, "__call__", _aot_autograd)
