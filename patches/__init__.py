@@ -48,6 +48,7 @@ SUPPORT = {
     "conv._attention": Patch(TORCH, fixed_in=(2, 15)),
     "conv._exported_emptiness": Patch("torch._export.non_strict_utils"),
     "conv._pooled_size": Patch(TORCH, fixed_in=(2, 13)),
+    "view._layout_breaks": Patch(DYNAMO),
     "view._scan_gradients": Patch(TORCH, fixed_in=(2, 13)),
     "_restride.removal": Patch(requires=("_analysis.traced",)),
 }
@@ -64,6 +65,7 @@ _RESTRIDE = (
     "aten.results",
     *_RETRACE,
 )
+_CONTROL = ("view.control_flow", "view._layout_breaks")
 _PARTS = ("alias._parts", "alias._inductor_parts")
 
 PATCHES = {
@@ -81,8 +83,8 @@ PATCHES = {
     "view.input_offset": Patch(DYNAMO, ("view.as_strided",)),
     "view.dtype": Patch(requires=_PINS),
     "view.control_flow": Patch(requires=_PINS),
-    "view.branches": Patch(TORCH, ("view.control_flow",)),
-    "view.carries": Patch(TORCH, ("view.control_flow", "view._scan_gradients")),
+    "view.branches": Patch(TORCH, _CONTROL),
+    "view.carries": Patch(TORCH, (*_CONTROL, "view._scan_gradients")),
     "view.outputs": Patch(requires=_PINS),
     "view.overlap": Patch(),
     "view.identity": Patch(requires=("view.outputs",)),
@@ -91,6 +93,11 @@ PATCHES = {
     "view.indices": Patch(fixed_in=(2, 15)),
     "view.negated": Patch(),
     "view.exported_inputs": Patch(),
+    "view.differences": Patch(DYNAMO, broken_from=(2, 13)),
+    "view.size_one": Patch(fixed_in=(2, 16)),
+    "view.branch_sizes": Patch(requires=("_lowering.order",), fixed_in=(2, 16)),
+    "view.input_shape": Patch(DYNAMO, fixed_in=(2, 16)),
+    "view.window_gradient": Patch(DYNAMO),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),
     "ops.early_copy": Patch(),
@@ -99,6 +106,7 @@ PATCHES = {
     "ops.wrong_fake": Patch(),
     "ops.assumed": Patch(requires=("_analysis.traced",)),
     "ops.attention": Patch(fixed_in=(2, 15)),
+    "ops.unseen_update": Patch(TORCH),
     "padding.threshold": Patch(requires=_VIEWS),
     "padding.backward": Patch(requires=_PINS, fixed_in=(2, 15)),
     "padding.dynamic_batch": Patch(requires=_VIEWS),
@@ -122,6 +130,10 @@ PATCHES = {
     "alias.repeated": Patch(fixed_in=(2, 14)),
     "alias.set_data": Patch(requires=("alias.old_values",), fixed_in=(2, 14)),
     "alias.loop_results": Patch(broken_from=(2, 15)),
+    "alias.loop_updates": Patch(broken_from=(2, 13), fixed_in=(2, 16)),
+    "alias.loop_operands": Patch(DYNAMO),
+    "alias.maybe_view": Patch(DYNAMO),
+    "alias.subclass_views": Patch(DYNAMO, _PARTS),
     "alias.twins": Patch(fixed_in=(2, 15)),
 }
 

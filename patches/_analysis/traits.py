@@ -23,6 +23,7 @@ class Trait(enum.Flag):
     KEEPS_LAYOUT = enum.auto()  # its result is a new value of its first argument
     VIEW = enum.auto()
     MAY_OVERLAP = enum.auto()  # a view that can show an element twice, with no stride of 0
+    MAYBE_VIEW = enum.auto()  # a view or a copy, by the strides of its argument
     WRITES = enum.auto()
     # A kernel that users do not call themselves may count on a `.contiguous()` that left no node.
     MAY_ASSUME_LAYOUT = enum.auto()
@@ -55,15 +56,22 @@ _TABLE = {
     "view_as_complex": Trait.NEEDS_UNIT_STRIDE,
     "unfold": Trait.MAY_OVERLAP,
     "_unsafe_view": Trait.VIEW,
+    "contiguous": Trait.MAYBE_VIEW,
+    "flatten": Trait.MAYBE_VIEW,
+    "ravel": Trait.MAYBE_VIEW,
+    "reshape": Trait.MAYBE_VIEW,
+    "reshape_as": Trait.MAYBE_VIEW,
     "copy": Trait.KEEPS_LAYOUT,
     "diagonal_scatter": Trait.KEEPS_LAYOUT,
     "select_scatter": Trait.KEEPS_LAYOUT,
     "slice_scatter": Trait.KEEPS_LAYOUT,
     "_local_scalar_dense": Trait.IGNORES_LAYOUT,
-    "addmm.default": Trait.IGNORES_LAYOUT,
-    "baddbmm.default": Trait.IGNORES_LAYOUT,
-    "bmm.default": Trait.IGNORES_LAYOUT,
-    "mm.default": Trait.IGNORES_LAYOUT,
+    "addmm": Trait.IGNORES_LAYOUT,
+    "baddbmm": Trait.IGNORES_LAYOUT,
+    "bmm": Trait.IGNORES_LAYOUT,
+    "linear": Trait.IGNORES_LAYOUT,
+    "matmul": Trait.IGNORES_LAYOUT,
+    "mm": Trait.IGNORES_LAYOUT,
 }
 # How the names of private kernels start, and of those among them that take any layout.
 _PRIVATE = ("_", "native_", "cudnn_", "miopen_", "mkldnn_")
@@ -102,3 +110,8 @@ def _traits(op: OpOverload) -> Trait:
 def has(op: Any, traits: Trait) -> bool:
     """Whether it is an operator with any of these traits."""
     return isinstance(op, OpOverload) and bool(_traits(op) & traits)
+
+
+def named_has(name: str, traits: Trait) -> bool:
+    """The same for a method or a function of torch's, as far as the table has it."""
+    return bool(_TABLE.get(name, Trait.NONE) & traits)

@@ -20,11 +20,6 @@ from ...base.edit import Edit, Function, Rules
 Run = Callable[[], Any]
 
 
-def name_of(node: Node) -> str:
-    """The same for a method, a function of torch's and an operator."""
-    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-
-
 def _run_node(original: Function, self: Any, n: Node) -> Any:
     if _detect_infra_mode(torch._C._TorchDispatchModeKey.FUNCTIONAL) is None:
         return original(self, n)

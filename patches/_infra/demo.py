@@ -47,7 +47,7 @@ def any_batch(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def ops() -> Any:
-    """The probes, one of them with effects too, and an op whose fake is wrong."""
+    """The probes, one with effects too, an op with a wrong fake, and one without autograd."""
     from .probes import sense
 
     def define(name: str, kernel: Any, fake: Any) -> None:
@@ -55,8 +55,14 @@ def ops() -> Any:
         op = torch.library.custom_op(qualified, kernel, mutates_args=(), schema=schema)
         op.register_fake(fake)
 
+    def bump_(x: torch.Tensor) -> None:
+        x.data.add_(1)
+
     define("wrong_fake", lambda x: x.contiguous() * 2, torch.empty_like)
     define("sense_in_order", lambda x: sense(x), lambda x: x.new_empty(x.shape))
+    torch.library.define("strideguard_demo::bump_", "(Tensor(a!) x) -> ()")
+    torch.library.impl("strideguard_demo::bump_", "default", bump_)
+    torch.library.register_fake("strideguard_demo::bump_", lambda x: None)
     namespace = torch.ops.strideguard_demo
     effects = torch._higher_order_ops.effects
     effects._register_effectful_op(namespace.sense_in_order.default, effects._EffectType.ORDERED)

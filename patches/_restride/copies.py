@@ -98,9 +98,9 @@ def reordered(tensor: Tensor, order: Sequence[int], why: Why) -> Tensor:
     return tensor if has_format(tensor, order) else in_order(tensor, order, call)
 
 
-def relaid(tensor: Tensor, like: Tensor, why: Why) -> Tensor:
+def relaid(tensor: Tensor, like: Tensor, why: Why, with_offset: bool = False) -> Tensor:
     """The tensor with the strides of `like`, a tensor of the same trace that may have gaps."""
-    if is_dense(like):
+    if is_dense(like) and not with_offset:
         return reordered(tensor, order_of(like), why)
     copy = marked(why, aten.copy.default, like, tensor)
     if isinstance(copy, FakeTensor) and not copy._has_symbolic_sizes_strides:

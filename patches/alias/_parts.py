@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import to_fake_tensor
 from torch._guards import TracingContext, tracing
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.fx.passes.split_module import split_module
@@ -31,7 +31,7 @@ from ...base.edit import Edit, Function
 from .._hooks.dynamo import values_of, written_by
 from ._sharing import storage_of
 
-_ROLE, _SHARED = "strideguard_role", "strideguard_in_shared_memory"
+_ROLE, _SHARED, _WHY = "strideguard_role", "strideguard_in_shared_memory", "strideguard_why"
 _VIEW, _UPDATE = "view", "update"
 
 
@@ -94,8 +94,15 @@ def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: 
         later = {s for n in places for s in _storages(written_by(n)) if born.get(s) != places[n]}
         more = later - given - memory
     for node in gm.graph.nodes:
-        if _role(node, memory) or not _storages(values_of(node)).isdisjoint(memory):
-            node.meta[_SHARED] = patch, f"is made between compiled parts, because {why}"
+        if not _storages(values_of(node)).isdisjoint(memory):
+            node.meta[_SHARED] = True
+        if node.meta.get(_ROLE) == _UPDATE:
+            keep_outside(node, patch, f"is made between compiled parts, because {why}")
+
+
+def keep_outside(node: Node, patch: str, what: str) -> None:
+    node.meta.setdefault(_ROLE, _VIEW)
+    node.meta.setdefault(_WHY, (patch, what))
 
 
 class _Part(torch.nn.Module):
@@ -142,19 +149,17 @@ class _Compiler(Interpreter):
 def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
     """What the backend makes of the graph, in parts if it is marked for that."""
     nodes = gm.graph.nodes if isinstance(gm, GraphModule) else ()
-    updates = [node for node in nodes if node.meta.get(_ROLE) == _UPDATE]
-    if not updates:
+    outside = [node for node in nodes if _WHY in node.meta]
+    if not outside:
         return backend(gm, inputs)
-    for node in updates:
-        record.note(node.meta[_SHARED][0], node, node.meta[_SHARED][1])
+    for node in outside:
+        record.note(node.meta[_WHY][0], node, node.meta[_WHY][1])
     places, shared = _places(gm), {node.name for node in nodes if _SHARED in node.meta}
     gm.recompile()
     split = split_module(gm, gm, places.__getitem__, keep_original_order=True, tuple_return=True)
     compiler = _Compiler(split, backend, shared)
     mode = compiler.context.fake_mode
-    fakes = tree_map_only(
-        Tensor, lambda x: x if isinstance(x, FakeTensor) else to_fake_tensor(x, mode), inputs
-    )
+    fakes = tree_map_only(Tensor, lambda x: x if is_fake(x) else to_fake_tensor(x, mode), inputs)
     with torch.set_grad_enabled(torch.is_grad_enabled()):
         compiler.run(*fakes)
     for name, part in compiler.parts.items():

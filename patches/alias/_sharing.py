@@ -15,20 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.examples import example
-from ...base.overlap import Window, meeting
+from ...base.layouts import window_of
+from ...base.overlap import meeting
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _users_of = torch._C._storage_Use_Count
 _REMEMBERED = 8
 Inputs = Callable[[Any], Sequence[Tensor]]  # picks tensors from a frame's locals
-
-
-def window_of(tensor: Tensor) -> Window:
-    """In bytes, and at the example's sizes."""
-    width, numbers = tensor.itemsize, (tensor.storage_offset(), *tensor.stride())
-    offset, *strides = (n * width for n in example(numbers))
-    return Window(offset, (*example(tensor.shape), width), (*strides, 1))
 
 
 def groups_in(tensors: Sequence[Tensor]) -> list[list[int]]:

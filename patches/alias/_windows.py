@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.fx import Node
 
 from ...base.examples import has_unbacked, is_unbacked
-from ...base.layouts import is_dense
+from ...base.layouts import is_dense, window_of
 from ...base.overlap import lies_within
 from .._hooks.dynamo import Captured, values_of
-from ._sharing import storage_of, window_of
+from ._sharing import storage_of
 
 
 def stays_in(view: Tensor, given: Tensor) -> bool:

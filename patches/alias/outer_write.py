@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
 from ...base import record
 from ...base.edit import Edit
+from ...base.layouts import window_of
 from ...base.overlap import lies_within
 from .._analysis.traits import Trait, has
 from .._analysis.updates import base_of, steps_to, value_of
@@ -19,7 +20,7 @@ from .._hooks.dynamo import CAPTURED, Captured, is_written, written_by
 from .._hooks.functionalize import BEFORE, Call
 from .._infra.demo import Demo, rand
 from ._parts import update_in_order
-from ._sharing import storage_of, window_of
+from ._sharing import storage_of
 from ._windows import stays_in, windows_on_inputs
 
 _IS_INPUT = "_strideguard_is_input"

@@ -1,7 +1,8 @@
 """After an in-place update, a tensor has other strides in the trace than in eager.
 
 The trace replaces `x.op_()` by `op(x)`, whose result has no gaps, and for many ops is contiguous.
-In eager an update never moves a tensor, so here the result is given the strides that it had.
+In eager an update never moves a tensor, so here the result is given the strides that it had,
+and an input its storage offset.
 
 https://github.com/pytorch/pytorch/issues/133512
 """
@@ -54,9 +55,11 @@ def _keep_strides(call: Call) -> None:
         if not is_strided(target) or example(before.shape) != example(after.shape):
             continue
         same_format = passes_on_channels_last(before) == passes_on_channels_last(after)
-        if not (same_format and same_layout(before, after)):
+        # A view gets its offset back from its base.
+        has_offset = not steps_to(target) and example([before.storage_offset()]) != [0]
+        if has_offset or not (same_format and same_layout(before, after)):
             why = Why(_NAME, call.op, "leaves the tensor its strides")
-            set_value(target, relaid(after, before, why))
+            set_value(target, relaid(after, before, why, has_offset))
 
 
 def install(edit: Edit) -> None:

@@ -32,7 +32,7 @@ def _lower(original: Function, *args: Any, **kwargs: Any) -> Any:
     values = {n: v for n, v in values.items() if _has_unbacked_matrices(v)}
     for each, value in values.items():
         with _disable_current_modes():
-            layout = example(value.shape), example(value.stride())
+            layout = ([abs(n) for n in example(part)] for part in (value.shape, value.stride()))
             each.meta["val"] = torch.empty_strided(*layout, dtype=value.dtype, device="meta")
         record.note("conv.matmul", node, "takes its operands' layout from a typical size")
     try:

@@ -2,7 +2,8 @@
 
 `flex_attention` on a CPU wants the features innermost, but torch checks that only for tensors that
 are in memory already. The backward of `adaptive_max_pool3d` wants its indices contiguous, as its
-own forward returns them, and a decomposition's are not.
+own forward returns them, and a decomposition's are not. `matrix_exp` raises for a batch that it
+cannot view as one dimension.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from torch._inductor.virtualized import V
 from ...base import record
 from ...base.edit import Edit, Function
 from .._analysis.stride_uses import argument, fake_of
-from .._hooks.lowering import REQUIRE, Requirement, calls_of
+from .._hooks.lowering import REQUIRE, Requirement, calls_of, of_use
 from .._infra.demo import Demo, rand
 
 aten = torch.ops.aten
@@ -31,6 +32,11 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
         value = (indices := argument(node, 2)).meta["val"]
         like = fake_of(value.fake_mode, value.new_empty, value.shape)
         yield Requirement(indices, like, "its kernel takes them for granted", node, one_use=True)
+
+
+def _as_in_eager(graph: GraphLowering) -> Iterator[Requirement]:
+    for node in calls_of(graph, aten.linalg_matrix_exp.default):
+        yield from of_use(argument(node, 0), node, "its kernel takes a view of its batch")
 
 
 def _innermost_will_be_last(x: Any) -> bool | None:
@@ -57,6 +63,7 @@ def _features_innermost(original: Function, x: Any) -> Any:
 
 def install(edit: Edit) -> None:
     edit.register(REQUIRE, _require)
+    edit.register(REQUIRE, _as_in_eager)
     edit.wrap(flex_cpu, "contiguous_last_dim", _features_innermost)
 
 

@@ -30,6 +30,7 @@ from .._analysis.stride_uses import fake_of, set_value
 from .._hooks.tracing import TRACED
 from .._infra.demo import Demo, rand
 from .._restride.copies import in_order
+from . import _several_layouts as several
 
 _NAME = "view.branches"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
@@ -74,6 +75,8 @@ def _merge(original: Function, a: Any, b: Any, mode: FakeTensorMode) -> Any:
         sizes = a.shape if shared else original(*flat, mode).shape
         what = f"takes branches whose results lie differently, and is {in_words(order)}"
         record.note_traced(_NAME, "cond", what)
+        if not (lies_in(a, order) and lies_in(b, order)):
+            several.mark()
         return torch.empty_permuted(sizes, order, dtype=a.dtype, device=a.device)
 
 
@@ -131,7 +134,8 @@ def _conform_branches(gm: GraphModule) -> bool:
                 branch = getattr(gm, name)
                 if isinstance(branch, GraphModule) and _end_in_copies(branch, node):
                     branch.recompile()
-    return False
+                    several.mark(node)
+    return several.refuse_in_export(gm)
 
 
 def install(edit: Edit) -> None:

@@ -6,6 +6,7 @@ to have same metadata". Here it ends in a copy to those strides, where its own a
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -21,8 +22,11 @@ from ...base.edit import Edit, Function
 from ...base.examples import example
 from ...base.formats import in_words
 from ...base.layouts import is_dense, is_strided, lies_in, may_overlap, order_of
+from .._analysis.names import name_of
+from .._hooks.tracing import TRACED
 from .._infra.demo import Demo, rand
 from .._restride.copies import in_order
+from . import _several_layouts as several
 
 _NAME = "view.carries"
 
@@ -47,7 +51,9 @@ def _in_order(loop: str, value: Any, order: list[int]) -> Any:
     return in_order(value, order, lambda op, *args, **kwargs: op(*args, **kwargs))
 
 
-def _keeping_layouts(loop: str, body: Callable[..., Any], count: int) -> Callable[..., Any]:
+def _keeping_layouts(
+    loop: str, body: Callable[..., Any], count: int, changed: list[bool]
+) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         results = utils._maybe_run_with_interpreter(body)(*args)
         if not isinstance(results, (tuple, list)):
@@ -58,6 +64,7 @@ def _keeping_layouts(loop: str, body: Callable[..., Any], count: int) -> Callabl
             else new
             for old, new in zip(args[:count], results, strict=False)
         ]
+        changed.extend(map(operator.is_not, carries, results))
         return type(results)([*carries, *results[len(carries) :]])
 
     return run
@@ -75,14 +82,20 @@ def _rule_for(loop: str) -> Function:
                     _in_order(loop, x, order_of(x)) if is_strided(x) and not is_dense(x) else x
                     for x in carries
                 )
-        body = _keeping_layouts(loop, args[at - 1], len(carries))
-        return original(*args[: at - 1], body, carries, *args[at + 1 :], **kwargs)
+        changed: list[bool] = []
+        body = _keeping_layouts(loop, args[at - 1], len(carries), changed)
+        result = original(*args[: at - 1], body, carries, *args[at + 1 :], **kwargs)
+        if any(changed):
+            nodes = reversed(args[0].tracer.graph.nodes) if hasattr(args[0], "tracer") else ()
+            several.mark(next((n for n in nodes if name_of(n).startswith(loop)), None))
+        return result
 
     return rule
 
 
 def install(edit: Edit) -> None:
     edit.need(utils, "_maybe_run_with_interpreter")
+    edit.register(TRACED, several.refuse_in_export)
     edit.wrap(utils, "diff_tensor_meta", _diff_meta)
     for loop, names in {
         "while_loop": ("while_loop", "while_loop_stack_output"),

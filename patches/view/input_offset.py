@@ -17,7 +17,17 @@ from torch.fx import GraphModule, Node
 
 from ...base.edit import Edit
 from ...base.layouts import is_strided, may_overlap
-from .._hooks.dynamo import CAPTURED, Captured, calls_in, depend_on_offset, is_written
+from ...base.operators import is_custom
+from .._analysis.names import is_in_place
+from .._hooks.dynamo import (
+    CAPTURED,
+    Captured,
+    calls_in,
+    depend_on_offset,
+    is_written,
+    values_of,
+    written_by,
+)
 from .._infra.cache import KEYS
 from .._infra.demo import Demo, rand
 
@@ -46,24 +56,46 @@ def _storage(node: Node) -> int | None:
     return value.untyped_storage()._cdata if is_strided(value) else None
 
 
+def _is_opaque(name: str, node: Node) -> bool:
+    """A custom op or a Triton kernel, which may read the offset of what it is handed."""
+    op = getattr(node.target, "default", node.target)
+    return is_custom(op) or name.startswith(("triton_kernel_wrapper", "auto_functionalized"))
+
+
+def _handed_after_updates(graph: Captured) -> dict[int | None, Node]:
+    """An input's new value has the offset that was traced, unless it is written back at once."""
+    updated: set[int] = set()
+    found: dict[int | None, Node] = {}
+    for name, node in graph.calls:
+        if not _is_opaque(name, node):
+            updated.update(x.untyped_storage()._cdata for x in written_by(node))
+        elif updated:
+            given = (x for each in node.all_input_nodes for x in values_of(each))
+            found |= dict.fromkeys(updated & {x.untyped_storage()._cdata for x in given}, node)
+    return found
+
+
 def _guard(graph: Captured) -> None:
     """Other backends hand the op the input itself, unless AOTAutograd has used its offset."""
     calls = _windows(graph.calls)
     counted = {_storage(node): node for name, node in calls if _counts_from_storage(name, node)}
     recut = {_storage(node): node for name, node in calls if _may_be_cut_again(name, node)}
-    for arg in graph.inputs if calls else ():
+    handed = _handed_after_updates(graph)
+    for arg in graph.inputs if calls or handed else ():
         fake = arg.fake_tensor
         storage = fake.untyped_storage()._cdata
         node = counted.get(storage) if graph.by_inductor or fake.requires_grad else None
         if is_written(fake):
-            node = counted.get(storage) or recut.get(storage)
+            node = counted.get(storage) or recut.get(storage) or handed.get(storage)
         if node:
             depend_on_offset("view.input_offset", graph, arg, node)
 
 
 def _offsets(gm: GraphModule, inputs: Sequence[Any]) -> list[str]:
-    if any(
-        _counts_from_storage(*call) or _may_be_cut_again(*call) for call in _windows(calls_in(gm))
+    calls = list(calls_in(gm))
+    updates_and_hands = any(is_in_place(n) for _, n in calls) and any(_is_opaque(*c) for c in calls)
+    if updates_and_hands or any(
+        _counts_from_storage(*call) or _may_be_cut_again(*call) for call in _windows(calls)
     ):
         return [str(each.storage_offset()) for each in inputs if is_strided(each)]
     return []

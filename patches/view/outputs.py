@@ -2,7 +2,7 @@
 
 Inductor holds a result to eager's strides unless they have an unbacked size in them. For a view it
 keeps only their order, and leaves the base free. And it takes "eager's" from a graph that
-padding of matmuls may have changed already.
+padding of matmuls may have changed already. Here a product that is returned is not padded.
 
 https://github.com/pytorch/pytorch/pull/180495
 """
@@ -14,10 +14,12 @@ from typing import Any
 
 from torch import Tensor
 from torch._inductor import config, freezing
+from torch._inductor.fx_passes import pad_mm
 from torch._inductor.graph import GraphLowering
 from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
+from ...base import record
 from ...base.edit import Edit, Function
 from ...base.examples import is_unbacked
 from ...base.layouts import is_dense, is_slice, is_strided, same_layout
@@ -86,7 +88,27 @@ def _before_freezing(original: Function, gm: GraphModule) -> None:
         original(gm)
 
 
+def _should_pad(
+    original: Function, match: Any, mat1: Any, mat2: Any, *args: Any, **kwargs: Any
+) -> bool:
+    """A product with padded rows would have to be copied out of them, and be held twice."""
+    node, width = match.output_node(), pad_mm.get_alignment_size(mat2)
+    inner = [mat2.size(-1), *mat1.shape[1:-1]]  # padding the outermost size moves no element
+    if (
+        config.pad_outputs
+        or node.meta.get("partitioner_tag") == "is_backward"
+        or not any(pad_mm.get_padded_length(size, width) for size in inner)
+        or not any(user.op == "output" for _, user in EAGER.readers(node))
+    ):
+        return original(match, mat1, mat2, *args, **kwargs)
+    if pad_mm.can_pad(mat1, mat2, *args, **kwargs):
+        record.note("view.outputs", node, "is not padded, because it is returned")
+    return False
+
+
 def install(edit: Edit) -> None:
+    edit.need(pad_mm, "can_pad", "get_alignment_size", "get_padded_length")
+    edit.wrap(pad_mm, "should_pad", _should_pad)
     edit.need(GraphLowering, "is_backward", "is_const_graph")
     edit.wrap(freezing, "enforce_output_layout", _before_freezing)
     edit.register(REQUIRE, _require)

@@ -8,6 +8,7 @@ from typing import Any, TypeGuard
 import torch
 
 from .examples import example
+from .overlap import Window
 
 
 def dense(sizes: Sequence[Any], order: Sequence[int]) -> list[Any]:
@@ -85,3 +86,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
 def same_place(a: torch.Tensor, b: torch.Tensor) -> bool:
     """The same layout, and the same storage offset."""
     return same_layout(a, b) and example([a.storage_offset()]) == example([b.storage_offset()])
+
+
+def window_of(tensor: torch.Tensor) -> Window:
+    """In bytes, and at the example's sizes."""
+    width, numbers = tensor.itemsize, (tensor.storage_offset(), *tensor.stride())
+    offset, *strides = (n * width for n in example(numbers))
+    return Window(offset, (*example(tensor.shape), width), (*strides, 1))
