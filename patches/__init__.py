@@ -93,7 +93,7 @@ PATCHES = {
     "view.indices": Patch(fixed_in=(2, 15)),
     "view.negated": Patch(),
     "view.exported_inputs": Patch(),
-    "view.differences": Patch(DYNAMO, broken_from=(2, 13)),
+    "view.differences": Patch(DYNAMO, ("aten.inplace",), broken_from=(2, 13)),
     "view.size_one": Patch(fixed_in=(2, 16)),
     "view.branch_sizes": Patch(requires=("_lowering.order",), fixed_in=(2, 16)),
     "view.input_shape": Patch(DYNAMO, fixed_in=(2, 16)),
@@ -130,7 +130,9 @@ PATCHES = {
     "alias.repeated": Patch(fixed_in=(2, 14)),
     "alias.set_data": Patch(requires=("alias.old_values",), fixed_in=(2, 14)),
     "alias.loop_results": Patch(broken_from=(2, 15)),
-    "alias.loop_updates": Patch(broken_from=(2, 13), fixed_in=(2, 16)),
+    "alias.loop_updates": Patch(
+        requires=("alias.loop_results",), broken_from=(2, 13), fixed_in=(2, 16)
+    ),
     "alias.loop_operands": Patch(DYNAMO),
     "alias.maybe_view": Patch(DYNAMO),
     "alias.subclass_views": Patch(DYNAMO, _PARTS),

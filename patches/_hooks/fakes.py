@@ -21,6 +21,13 @@ def corrected(fake: Tensor, patch: str, op: object, what: str) -> Tensor:
     return fake
 
 
+def in_same_place(mode: Any, x: Tensor) -> Tensor:
+    """A new fake that lies in its storage as `x` does. torch's cache would forget the offset."""
+    with mode:
+        memory = x.new_empty([x.untyped_storage().nbytes() // x.itemsize])
+        return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+
+
 def _make_cache_entry(
     original: Function,
     self: Any,

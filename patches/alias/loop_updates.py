@@ -14,8 +14,9 @@ from torch._inductor.virtualized import V
 
 from ...base import record
 from ...base.edit import Edit, Function
-from .. import torch_version
+from .. import PATCHES, torch_version
 from .._infra.demo import Demo, rand
+from . import loop_results
 from ._graphs import input_writes
 
 
@@ -53,6 +54,8 @@ def install(edit: Edit) -> None:
     edit.need(ir, "MutationOutput")
     edit.need(ir.WhileLoop, "additional_inputs", "mutation_outputs")
     edit.wrap(ir.WhileLoop, "create", _create)
+    if torch_version() < PATCHES["alias.loop_results"].broken_from:
+        loop_results.install(edit)  # its fault shows as soon as Inductor knows of these updates
 
 
 SYMPTOM = "wrong numbers"
@@ -61,7 +64,7 @@ SYMPTOM = "wrong numbers"
 def demo(device: str) -> Demo:
     updates = torch_version() >= (2, 13)  # before, a loop may update nothing
 
-    def fn(visits: Tensor) -> Tensor:
+    def fn(visits: Tensor) -> tuple[Tensor, Tensor]:
         visits.add_(10)
 
         def more(n: Tensor) -> Tensor:
@@ -72,9 +75,9 @@ def demo(device: str) -> Demo:
         n = torch.zeros((), dtype=torch.long, device=visits.device)
         if torch.compiler.is_compiling():  # the loop would trace in eager too
             with torch.no_grad():
-                return torch.while_loop(more, lambda n: (n + 1,), (n,))[0] + visits
+                return torch.while_loop(more, lambda n: (n + 1,), (n,))[0], visits.clone()
         while more(n):
             n = n + 1
-        return n + visits
+        return n, visits.clone()
 
     return Demo(fn, [(rand(device, 3),)])

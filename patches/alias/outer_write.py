@@ -72,10 +72,10 @@ SYMPTOM = "wrong numbers"
 
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> tuple[Tensor, Tensor]:
-        x.as_strided((4,), (2,), 1).fill_(7)
-        return x + 1, x
+        x.as_strided((8,), (1,)).mul_(2)
+        return x.add_(1) + 1, x
 
     def caller(result: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         return result, x.as_strided((8,), (1,)).clone()
 
-    return Demo(fn, [(rand(device, 15)[::2],)], then=caller)
+    return Demo(fn, [(rand(device, 8)[:6],)], then=caller)

@@ -19,8 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...base.edit import Edit
 from ...base.examples import example
 from ...base.formats import passes_on_channels_last
-from ...base.layouts import is_strided, same_layout
+from ...base.layouts import is_strided, may_overlap, same_layout
 from .._analysis.updates import set_value, steps_to, value_of
+from .._hooks.fakes import FAKE, in_same_place
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._infra.demo import Demo, ops, rand
 from .._restride.copies import Why, relaid, reordered
@@ -49,6 +50,10 @@ def _allow_views(call: Call) -> None:
         call.around.append(_CopyToView())
 
 
+def _has_offset(x: Any) -> bool:
+    return is_strided(x) and example([x.storage_offset()]) != [0]
+
+
 def _keep_strides(call: Call) -> None:
     for target, before in zip(call.updated, call.old_values, strict=True):
         after = value_of(target)
@@ -56,13 +61,20 @@ def _keep_strides(call: Call) -> None:
             continue
         same_format = passes_on_channels_last(before) == passes_on_channels_last(after)
         # A view gets its offset back from its base.
-        has_offset = not steps_to(target) and example([before.storage_offset()]) != [0]
+        has_offset = not steps_to(target) and _has_offset(before)
         if has_offset or not (same_format and same_layout(before, after)):
             why = Why(_NAME, call.op, "leaves the tensor its strides")
             set_value(target, relaid(after, before, why, has_offset))
 
 
+def _fake_copy(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    if op is aten.copy.default and _has_offset(args[0]) and not may_overlap(args[0]):
+        return in_same_place(mode, args[0])
+    return NotImplemented
+
+
 def install(edit: Edit) -> None:
+    edit.register(FAKE, _fake_copy)
     edit.register(BEFORE, _allow_views)
     edit.register(AFTER, _keep_strides)
 

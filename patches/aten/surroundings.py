@@ -18,7 +18,7 @@ from ...base.edit import Edit
 from ...base.examples import example
 from ...base.layouts import is_slice, is_strided
 from .._analysis.updates import base_of, set_value, steps_to, value_of
-from .._hooks.fakes import FAKE
+from .._hooks.fakes import FAKE, in_same_place
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._infra.demo import Demo, rand
 from .._restride.copies import Why, marked
@@ -72,13 +72,11 @@ def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
     """torch's fake takes the number of a slice's elements for the size of its storage."""
     if func is not aten.as_strided_scatter.default or not is_slice(x := args[0]):
         return NotImplemented
-    with mode:
-        memory = x.new_empty([x.untyped_storage().nbytes() // x.itemsize])
-        return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
+    return in_same_place(mode, x)
 
 
 def install(edit: Edit) -> None:
-    edit.register(FAKE, _fake)  # above the cache, which forgets offsets
+    edit.register(FAKE, _fake)
     edit.register(BEFORE, _before)
     edit.register(AFTER, _after)
 

@@ -34,7 +34,7 @@ def install(edit: Edit) -> None:
     edit.wrap(fake_impls, "_optimization_hint_or_none", _hint)
 
 
-SYMPTOM = "crash: RuntimeError: ...u1 < ...u0"
+SYMPTOM = "crash: u1 < ...u0"
 
 
 def demo(device: str) -> Demo:
