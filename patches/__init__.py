@@ -94,8 +94,8 @@ PATCHES = {
     "view.negated": Patch(),
     "view.exported_inputs": Patch(),
     "view.differences": Patch(DYNAMO, ("aten.inplace",), broken_from=(2, 13)),
-    "view.size_one": Patch(fixed_in=(2, 16)),
-    "view.branch_sizes": Patch(requires=("_lowering.order",), fixed_in=(2, 16)),
+    "view.size_one": Patch(fixed_in=(2, 15)),
+    "view.branch_sizes": Patch(requires=("_lowering.order",), fixed_in=(2, 14)),
     "view.input_shape": Patch(DYNAMO, fixed_in=(2, 16)),
     "view.window_gradient": Patch(DYNAMO),
     "ops.offsets": Patch(),
@@ -130,9 +130,7 @@ PATCHES = {
     "alias.repeated": Patch(fixed_in=(2, 14)),
     "alias.set_data": Patch(requires=("alias.old_values",), fixed_in=(2, 14)),
     "alias.loop_results": Patch(broken_from=(2, 15)),
-    "alias.loop_updates": Patch(
-        requires=("alias.loop_results",), broken_from=(2, 13), fixed_in=(2, 16)
-    ),
+    "alias.loop_updates": Patch(broken_from=(2, 13), fixed_in=(2, 15)),
     "alias.loop_operands": Patch(DYNAMO),
     "alias.maybe_view": Patch(DYNAMO),
     "alias.subclass_views": Patch(DYNAMO, _PARTS),

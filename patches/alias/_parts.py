@@ -106,12 +106,22 @@ def keep_outside(node: Node, patch: str, what: str) -> None:
 
 
 class _Part(torch.nn.Module):
-    def __init__(self, compiled: Callable[..., Any], copied: Collection[int]) -> None:
+    def __init__(self, compiled: Callable[..., Any], copied: Collection[int], bare: bool) -> None:
         super().__init__()
-        self.compiled, self.copied = compiled, copied
+        self.compiled, self.copied, self.bare = compiled, copied, bare
 
     def forward(self, *args: Any) -> Any:
-        return self.compiled(*(x.clone() if n in self.copied else x for n, x in enumerate(args)))
+        results = self.compiled(*(x.clone() if n in self.copied else x for n, x in enumerate(args)))
+        return results[0] if self.bare else results
+
+
+def _return_a_tuple(part: GraphModule) -> bool:
+    """As backends want. Says whether it returned one bare value."""
+    output = part.graph.output_node()
+    if bare := not isinstance(output.args[0], (tuple, list)):
+        output.args = (output.args,)
+        part.recompile()
+    return bare
 
 
 class _Compiler(Interpreter):
@@ -139,11 +149,12 @@ class _Compiler(Interpreter):
         copied = [n for n, name in enumerate(names) if saves and name in self.shared]
         with self.context.fake_mode:
             args = [x.clone() if n in copied else x for n, x in enumerate(args)]
+        bare = _return_a_tuple(part)
         context = copy.copy(self.context)  # backward is compiled later, with its forward's
         with tracing(context):
             compiled = self.backend(part, args)
         self.context.fw_metadata = context.fw_metadata
-        return _Part(compiled, copied)
+        return _Part(compiled, copied, bare)
 
 
 def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
@@ -156,7 +167,7 @@ def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
         record.note(node.meta[_WHY][0], node, node.meta[_WHY][1])
     places, shared = _places(gm), {node.name for node in nodes if _SHARED in node.meta}
     gm.recompile()
-    split = split_module(gm, gm, places.__getitem__, keep_original_order=True, tuple_return=True)
+    split = split_module(gm, gm, places.__getitem__, keep_original_order=True)
     compiler = _Compiler(split, backend, shared)
     mode = compiler.context.fake_mode
     fakes = tree_map_only(Tensor, lambda x: x if is_fake(x) else to_fake_tensor(x, mode), inputs)

@@ -14,7 +14,7 @@ from torch._inductor.virtualized import V
 
 from ...base import record
 from ...base.edit import Edit, Function
-from .. import PATCHES, torch_version
+from .. import torch_version
 from .._infra.demo import Demo, rand
 from . import loop_results
 from ._graphs import input_writes
@@ -54,8 +54,7 @@ def install(edit: Edit) -> None:
     edit.need(ir, "MutationOutput")
     edit.need(ir.WhileLoop, "additional_inputs", "mutation_outputs")
     edit.wrap(ir.WhileLoop, "create", _create)
-    if torch_version() < PATCHES["alias.loop_results"].broken_from:
-        loop_results.install(edit)  # its fault shows as soon as Inductor knows of these updates
+    loop_results.install(edit)  # its fault shows as soon as Inductor knows of these updates
 
 
 SYMPTOM = "wrong numbers"

@@ -53,4 +53,7 @@ SYMPTOM = "crash: list index out of range"
 
 
 def demo(device: str) -> Demo:
-    return Demo(lambda x: x.contiguous().unsqueeze_(1) * 2, [(rand(device, 3, 5),)])
+    def fn(x: torch.Tensor) -> tuple[torch.Tensor]:
+        return (x.contiguous().unsqueeze_(1) * 2,)
+
+    return Demo(fn, [(rand(device, 3, 5),)], then=lambda y: y)  # a newer torch breaks the graph
