@@ -60,6 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     ops.add_argument("--dtype", default="float32")
     ops.add_argument("--samples", type=_positive, default=12, help="for each op (default: 12)")
 
+    fuzz.add_argument(
+        "--harm",
+        action="store_true",
+        help="look for programs that only the patches get wrong",
+    )
     fuzz.add_argument("--count", type=_positive, default=100, help="programs (default: 100)")
     fuzz.add_argument("--seed", type=int, default=0, help="that of the first program (default: 0)")
     fuzz.add_argument(

@@ -15,7 +15,8 @@ from ._device import device_for
 
 def main(options: argparse.Namespace) -> int:
     options.device = device_for(options.device)
-    journal = Journal(options.out, {"torch": str(torch.__version__), "device": options.device})
+    run = {"torch": str(torch.__version__), "device": options.device}
+    journal = Journal(options.out, {**run, "harm": True} if options.harm else run)
     options.edition = journal.edition
     seeds = range(options.seed, options.seed + options.count)
     if can_fork():

@@ -89,6 +89,11 @@ class Builder(random.Random):
         inset = any(each.within or each.layout == "offset" for each in self.case.inputs)
         return not (self._is_first or self.case.sliced or inset)
 
+    @property
+    def _may_overlap(self) -> bool:
+        """Tensors that need a gradient cannot be updated, and export refuses an overlap."""
+        return not (self.case.grad or self.case.sliced or self.case.backend == "export")
+
     def _variable(self, name: str) -> Variable:
         return Variable(name, [scope[name] for scope in self.scopes])
 
@@ -100,8 +105,7 @@ class Builder(random.Random):
         if 0 in shape:
             raise ValueError("an input cannot follow a size that changes")
         layout, case = self.choice(_LAYOUTS), self.case
-        # Tensors that need a gradient cannot be updated, and export refuses inputs that overlap.
-        if within and not (case.grad or case.sliced or case.backend == "export"):
+        if within and self._may_overlap:
             hosts = [each for each in case.inputs if each.shape and not each.within]
             self._with(
                 inputs=(Input(f"x{len(case.inputs)}", shape, within=self.choice(hosts).name),)
@@ -142,15 +146,19 @@ class Builder(random.Random):
             )
             exec(lines, scopes[-1])
             last = scopes[-1].get(f"v{len(self.case.lines) - 1}")
+            least = 0 if self.case.turns and len(scopes) > 1 else 2
             if (
                 len(self.case.lines) > 1
                 and last is not None
-                and not (1 <= last.dim() <= 5 and 2 <= last.numel() <= _MOST_ELEMENTS)
+                and not (1 <= last.dim() <= 5 and least <= last.numel() <= _MOST_ELEMENTS)
             ):
                 raise ValueError("too small or too large")
             if self.case.grad:  # an update may have spoilt what backward needs
                 torch.autograd.backward([t.sum() for n, t in scopes[-1].items() if n[0] == "v"])
         self.scopes = scopes
+
+    def _picking(self, x: str, dim: int) -> str:
+        return f"v0 = {x}[{':, ' * dim}keep]; torch._check(v0.size({dim}) >= 4)"
 
     def _start(self) -> None:
         shape = [
@@ -162,7 +170,7 @@ class Builder(random.Random):
         x = self.new_input(tuple(shape))
         if self.case.sizes == "unbacked":
             self._with(inputs=(Input("keep"),))
-            self._with(lines=(f"v0 = {x}[{':, ' * dim}keep]; torch._check(v0.size({dim}) >= 4)",))
+            self._with(lines=(self._picking(x, dim),))
         else:
             first = self.choice(["", "", "", ".sin()"] if self.updates else ["", ".sin()"])
             self._with(lines=(f"v0 = {x}{first}",))

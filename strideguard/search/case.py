@@ -9,7 +9,7 @@ import sys
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -32,6 +32,16 @@ _SHIFTS = (None, 1, 3)  # by call: how far into its host an input starts, if it 
 _SLICES = 7  # calls of a sliced case, each with its inputs further into their storage
 
 
+class Turn(NamedTuple):
+    """How the inputs of one call are made."""
+
+    batch: int
+    flag: bool
+    start: int | None = None  # how far into a larger storage each input lies
+    shift: int | None = None  # where in its host's storage an input starts, if it lies there
+    detached: bool = False  # whether those that share memory are no views of one base
+
+
 @dataclass(frozen=True)
 class Input:
     name: str
@@ -40,11 +50,11 @@ class Input:
     within: str = ""  # the input whose memory it shares, from the second call on
 
     def make(self, call: int, case: Case, device: str, dtype: torch.dtype) -> torch.Tensor:
-        batch = _BATCHES[case.sizes][call % len(_BATCHES[case.sizes])]
+        batch, flag, start, *_ = case.turn(call)
         if self.name == "keep":
             return (torch.arange(MASKED) * 3 % MASKED < batch).to(device)
         if self.name == "flag":
-            return torch.tensor(call == 0, device=device)
+            return torch.tensor(flag, device=device)
         shape = [batch if n == BATCH else n for n in self.shape]
         values = torch.randn(
             shape, generator=torch.Generator().manual_seed(sum(map(ord, self.name)))
@@ -54,10 +64,10 @@ class Input:
         tensor = derive(values.to(device, dtype), "permuted" if relaid else self.layout)
         if not tensor.is_contiguous():  # as_strided may read the gaps
             tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num_(0.5)
-        if case.sliced:
+        if start is not None:
             own = tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num(0.5)
-            memory = torch.cat([torch.arange(8 * call).to(own).sin(), own, own.new_ones(8)])
-            offset = tensor.storage_offset() + 8 * call
+            memory = torch.cat([torch.arange(start).to(own).sin(), own, own.new_ones(8)])
+            offset = tensor.storage_offset() + start
             tensor = tensor.new_empty(0).set_(
                 memory.untyped_storage(), offset, shape, tensor.stride()
             )
@@ -76,9 +86,18 @@ class Case:
     sliced: bool = False
     caller: bool = False  # whether it writes to the results
     dtype: str = "float32"
+    turns: tuple[Turn, ...] = ()  # without them, the calls follow from the rest
+
+    def turn(self, call: int) -> Turn:
+        if self.turns:
+            return self.turns[call]
+        batches, start = _BATCHES[self.sizes], 8 * call if self.sliced else None
+        return Turn(batches[call % len(batches)], call == 0, start, _SHIFTS[call % len(_SHIFTS)])
 
     @property
     def call_count(self) -> int:
+        if self.turns:
+            return len(self.turns)
         if any(each.within for each in self.inputs):
             return len(_SHIFTS)
         return _SLICES if self.sliced else len(_BATCHES[self.sizes]) + self._relays
@@ -104,13 +123,15 @@ class Case:
     def _arguments(self, call: int, device: str, dtype: torch.dtype) -> tuple[torch.Tensor, ...]:
         made = {each.name: each.make(call, self, device, dtype) for each in self.inputs}
         guests = [each for each in self.inputs if each.within in made]
-        for name in {each.within for each in guests} if guests and _SHIFTS[call] else ():
+        *_, shift, detached = self.turn(call)
+        for name in {each.within for each in guests} if shift is not None else ():
             host, sharing = made[name], [each.name for each in guests if each.within == name]
             own = host.new_empty(0).set_(host.untyped_storage()).nan_to_num(0.5)
-            pool = torch.cat([own, *(made[n].flatten() for n in sharing), own[:1].expand(8)])
-            made[name] = pool.as_strided(host.shape, host.stride(), host.storage_offset())
-            for n in sharing:
-                made[n] = pool.as_strided(made[n].shape, made[n].stride(), _SHIFTS[call])
+            others = (made[n].detach().flatten() for n in sharing)
+            pool = torch.cat([own, *others, own[:1].expand(8)])
+            for n, offset in {name: host.storage_offset(), **dict.fromkeys(sharing, shift)}.items():
+                view = pool.as_strided(made[n].shape, made[n].stride(), offset)
+                made[n] = view.detach().requires_grad_(self.grad) if detached or self.grad else view
         return tuple(made.values())
 
     def calls(self, device: str, dtype: torch.dtype | None = None) -> list[Call]:
@@ -155,6 +176,7 @@ class Case:
                 "inputs": inputs,
                 "lines": tuple(data["lines"]),
                 "outputs": tuple(data["outputs"]),
+                "turns": tuple(Turn(*each) for each in data.get("turns", ())),
             }
         )
 

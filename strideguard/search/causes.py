@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from ..harness.core.isolate import Died
 from .case import Case
 
 # A kind of failure: eager agrees with compiled code once its own gradients are made contiguous.
 EAGER_VARIES = "eager varies"
-# Another: a window reaches beyond the view it was cut from, and its memory is then updated.
-WINDOW_ESCAPES = "window escapes"
 # Another: a tiny difference, which is gone when the program is compiled for float64 inputs.
 ROUNDING = "rounding"
 _WHERE = re.compile(r", in (?:the lowering of )?[\w.]+$")
@@ -19,6 +18,10 @@ _WHERE = re.compile(r", in (?:the lowering of )?[\w.]+$")
 class Failure(NamedTuple):
     kind: str
     message: str
+
+    @classmethod
+    def of_death(cls, died: Died) -> Failure:
+        return cls(died.kind, f"the process ended: {died.how}")
 
     @property
     def signature(self) -> str:
@@ -77,7 +80,6 @@ EXCUSES = [
         r"index_add",
     ),
     Excuse("terms cancel", f"^{ROUNDING}: "),
-    Excuse("a window beyond its view has two gradients", f"^{WINDOW_ESCAPES}: "),
     Excuse(
         "no gradient of as_strided for an unbacked size",
         r"^crash: BackendCompilerFailed.*Could not extract specialized",

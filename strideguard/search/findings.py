@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import collections
 from collections.abc import Mapping
 from pathlib import Path
@@ -64,27 +65,39 @@ class Finding(NamedTuple):
 
 
 def is_checked(record: dict[str, Any]) -> bool:
-    return not any(record[side] and record[side][0] == "unchecked" for side in SIDES)
+    return not any(failure and failure[0] == "unchecked" for failure in map(record.get, SIDES))
 
 
 def report(
-    findings: Mapping[int, Finding], checked: int, unchecked: int, out: Path, device: str
+    findings: Mapping[int, Finding], checked: int, unchecked: int, options: argparse.Namespace
 ) -> int:
     """Write a repro for each finding, print the groups and the totals, and give the exit status."""
     groups: dict[tuple[str, str], list[tuple[int, Path]]] = collections.defaultdict(list)
     totals: collections.Counter[str] = collections.Counter()
     for seed, finding in findings.items():
         totals.update(name for name, holds in finding.counts().items() if holds)
-        script = out / f"repro_{seed}.py"
-        script.write_text(finding.script(device), encoding="utf-8")
+        script = options.out / f"repro_{seed}.py"
+        script.write_text(finding.script(options.device), encoding="utf-8")
         why = cause(finding.case, finding.failure, finding.shrunk)
         groups[finding.title, why].append((len(finding.case.lines), script))
     for (title, why), members in sorted(groups.items()):
         print(f"{len(members):4}  {title}: {why}\n      {min(members)[1]}")
-    print(
-        f"torch {torch.__version__}, {count(checked, 'program')}: layout faults in "
-        f"{totals['stock']} on stock torch and {totals['patched']} with the patches, which break "
-        f"{totals['broken']}; {totals['excused']} fail for other reasons"
-        + (f"; {unchecked} more could not be checked" if unchecked else "")
-    )
-    return int(bool(totals["patched"] or totals["broken"] or not checked))
+    if options.harm:
+        faults, found = (
+            totals["broken"],
+            (
+                f"the patches harm {totals['broken']}; {len(findings) - totals['broken']} fail on "
+                "stock torch too"
+            ),
+        )
+    else:
+        faults, found = (
+            totals["patched"] + totals["broken"],
+            (
+                f"layout faults in {totals['stock']} on stock torch and {totals['patched']} with the "
+                f"patches, which break {totals['broken']}; {totals['excused']} fail for other reasons"
+            ),
+        )
+    rest = f"; {unchecked} more could not be checked" if unchecked else ""
+    print(f"torch {torch.__version__}, {count(checked, 'program')}: {found}{rest}")
+    return int(bool(faults or not checked))

@@ -16,6 +16,7 @@ from .case import Case
 from .causes import Failure, is_the_same
 from .findings import SIDES, Finding, is_checked, report
 from .generate import generate
+from .harm import against_stock, with_changing_calls
 from .journal import Journal
 from .judge import failure_of
 from .shrink import shrink
@@ -34,39 +35,43 @@ def _limit_memory(gibibytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (limit if hard < 0 else min(limit, hard), hard))
 
 
-def _in_worker(options: argparse.Namespace, case: Case, side: str) -> Failure | None:
+def _program(options: argparse.Namespace, seed: int) -> Case:
+    return with_changing_calls(seed) if options.harm else generate(seed, options.edition)
+
+
+def _in_worker(options: argparse.Namespace, case: Case, side: str) -> dict[str, Failure | None]:
+    """The failure on each side that it has judged."""
     logging.disable(logging.CRITICAL)
     if options.device == "cpu":
         _limit_memory(options.memory)
     try:
-        return failure_of(case, SIDES[side], options.device)
+        if options.harm and side == "patched":
+            return against_stock(case, options.device, options.timeout)
+        return {side: failure_of(case, SIDES[side], options.device)}
     except Unchecked as why:
-        return Failure("unchecked", str(why))
+        return {side: Failure("unchecked", str(why))}
 
 
-def _try_seed(options: argparse.Namespace, task: tuple[int, str]) -> Failure | None:
-    return _in_worker(options, generate(task[0], options.edition), task[1])
+def _try_seed(options: argparse.Namespace, task: tuple[int, str]) -> dict[str, Failure | None]:
+    return _in_worker(options, _program(options, task[0]), task[1])
 
 
-def _as_failure(result: Any) -> Failure | None:
-    return (
-        Failure(result.kind, f"the process ended: {result.how}")
-        if isinstance(result, Died)
-        else result
-    )
+def _as_failures(side: str, result: Any) -> dict[str, Failure | None]:
+    return {side: Failure.of_death(result)} if isinstance(result, Died) else result
 
 
-def _shrink(options: argparse.Namespace, task: tuple[int, str, Failure]) -> tuple[Case, Failure]:
-    seed, side, failure = task
-    failures = {(whole := generate(seed, options.edition)): failure}
+def _shrink(options: argparse.Namespace, task: tuple[int, Finding]) -> tuple[Case, Failure]:
+    whole, side, failure = task[1].case, task[1].side, task[1].failure
+    failures = {whole: failure}
 
     def fails(candidate: Case) -> bool:
         work = functools.partial(_in_worker, options, side=side)
         if failure.kind == "hang" or "the process ended" in failure.message:
-            found = _as_failure(next(isolated(work, [candidate], options.timeout))[1])
+            sides = _as_failures(side, next(isolated(work, [candidate], options.timeout))[1])
         else:
-            found = work(candidate)
-        if found and is_the_same(whole, failure, candidate, found):
+            sides = work(candidate)
+        found, is_no_longer_harm = sides[side], sides.get("stock") and not task[1].stock
+        if found and not is_no_longer_harm and is_the_same(whole, failure, candidate, found):
             failures[candidate] = found
         return candidate in failures
 
@@ -74,39 +79,49 @@ def _shrink(options: argparse.Namespace, task: tuple[int, str, Failure]) -> tupl
     return case, failures[case]
 
 
-def _finished(journal: Journal, seeds: range) -> dict[int, dict[str, Any]]:
+def _sides_left(options: argparse.Namespace, record: dict[str, Any]) -> list[str]:
+    """In a search for harm, stock torch is asked only about what fails with the patches."""
+    needed = ["patched"] if options.harm and not record.get("patched") else SIDES
+    return [side for side in needed if side not in record]
+
+
+def _finished(options: argparse.Namespace, journal: Journal, seeds: range) -> dict[int, Any]:
     records = {seed: journal.records.get(seed, {}) for seed in seeds}
-    return {seed: record for seed, record in records.items() if record.keys() >= SIDES.keys()}
+    return {seed: record for seed, record in records.items() if not _sides_left(options, record)}
 
 
-def _findings(journal: Journal, seeds: range) -> dict[int, Finding]:
+def _findings(options: argparse.Namespace, journal: Journal, seeds: range) -> dict[int, Finding]:
     return {
-        seed: Finding.of(generate(seed, journal.edition), record)
-        for seed, record in _finished(journal, seeds).items()
-        if is_checked(record) and any(record[side] for side in SIDES)
+        seed: Finding.of(_program(options, seed), record)
+        for seed, record in _finished(options, journal, seeds).items()
+        if is_checked(record) and any(map(record.get, SIDES))
     }
 
 
 def search(options: argparse.Namespace, journal: Journal, seeds: range) -> None:
-    tasks = [(s, side) for s in seeds for side in SIDES if side not in journal.records.get(s, {})]
     work = functools.partial(_try_seed, options)
-    results = isolated(work, tasks, options.timeout, options.workers, _TASKS_EACH)
-    for (seed, side), result in with_progress(results, len(tasks), "compiles"):
-        journal.add(seed, **{side: _as_failure(result)})
+    while tasks := [
+        (seed, side)
+        for seed in seeds
+        for side in _sides_left(options, journal.records.get(seed, {}))
+    ]:
+        results = isolated(work, tasks, options.timeout, options.workers, _TASKS_EACH)
+        for (seed, side), result in with_progress(results, len(tasks), "compiles"):
+            journal.add(seed, **_as_failures(side, result))
     wanted = {"all": SIDES, "patched": ["patched"], "none": []}[options.shrink]
     failures = [
-        (seed, finding.side, finding.failure)
-        for seed, finding in _findings(journal, seeds).items()
+        (seed, finding)
+        for seed, finding in _findings(options, journal, seeds).items()
         if finding.side in wanted and not finding.shrunk
     ]
     shrink_one = functools.partial(_shrink, options)
     results = isolated(shrink_one, failures, 20 * options.timeout, options.workers, tasks_each=3)
-    for (seed, *_), result in with_progress(results, len(failures), "shrinking"):
+    for (seed, _), result in with_progress(results, len(failures), "shrinking"):
         if not isinstance(result, Died):
             journal.add(seed, shrunk=result[0].to_dict(), shrunk_failure=result[1])
 
 
 def summarize(options: argparse.Namespace, journal: Journal, seeds: range) -> int:
-    checked = [is_checked(record) for record in _finished(journal, seeds).values()]
-    findings = _findings(journal, seeds)
-    return report(findings, sum(checked), checked.count(False), options.out, options.device)
+    checked = [is_checked(record) for record in _finished(options, journal, seeds).values()]
+    findings = _findings(options, journal, seeds)
+    return report(findings, sum(checked), checked.count(False), options)

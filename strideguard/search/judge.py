@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from ..harness.compiled.trial import trial
-from ..harness.core.layouts import places_of
 from ..harness.core.trees import tensors
 from .case import Case
-from .causes import EAGER_VARIES, ROUNDING, WINDOW_ESCAPES, Failure, excuse_for
+from .causes import EAGER_VARIES, ROUNDING, Failure, excuse_for
 
 _MOST_COMPILES = 2  # one for the first offset, and one for any
 # Layouts are settled before C++ is generated, and without vector code that compiles faster.
@@ -42,30 +40,6 @@ def _with_contiguous_gradients(fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-class _Windows(TorchFunctionMode):
-    """Collects the results of `as_strided` that hold elements which its argument does not."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.escaped: list[tuple[torch.Tensor, int]] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        cut = func is torch.Tensor.as_strided and result.requires_grad
-        if cut and not torch.isin(places_of(result), places_of(args[0])).all():
-            self.escaped.append((result, result._version))
-        return result
-
-
-def _updates_an_escaped_window(case: Case, device: str) -> bool:
-    if "as_strided" not in case.source():
-        return False
-    with torch.enable_grad(), _Windows() as windows:
-        for args, _ in case.calls(device):
-            case.function()(*args)
-    return any(window._version > version for window, version in windows.escaped)
-
-
 def _where(error: str) -> str:
     """The place in torch that the error names after its first line."""
     if lowering := re.search(r"target: (\S+)", error):
@@ -91,14 +65,24 @@ def _explained(found: list[Failure], again: list[Failure], kind: str) -> list[Fa
     return [found[0]._replace(kind=kind), *again]
 
 
-def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | None:
-    """The first that has no excuse, if there is one. Raises Unchecked if eager fails too."""
+class Judged(NamedTuple):
+    failure: Failure | None  # the first that has no excuse, if there is one
+    calls: int = 0  # how many were made
+    graphs: int = 0
+
+
+def judged(
+    case: Case, patches: frozenset[str], device: str, ignore: Collection[str] = ()
+) -> Judged:
+    """Raises Unchecked if eager fails too."""
+    outcomes = []
 
     def attempt(fn: Callable[..., Any], dtype: torch.dtype | None = None) -> list[Failure]:
         with warnings.catch_warnings(), torch.set_grad_enabled(case.grad):
             warnings.simplefilter("ignore")
             with torch._inductor.config.patch(_QUICK):
-                outcome = trial(fn, case.calls(device, dtype), case.setting(patches))
+                outcome = trial(fn, case.calls(device, dtype), case.setting(patches), ignore)
+        outcomes.append(outcome)
         relaid = (
             case.backend == "export" and outcome.calls_made > 1
         )  # it keeps its example's strides
@@ -108,7 +92,7 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
             for fault in outcome.differences
             if not (relaid and fault.kind == "strides")
         ]
-        if case.sliced and outcome.graphs > _MOST_COMPILES:
+        if case.sliced and not case.turns and outcome.graphs > _MOST_COMPILES:
             found.append(
                 Failure("recompiles", f"{outcome.graphs} graphs for {outcome.calls_made} slices")
             )
@@ -119,9 +103,12 @@ def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | No
     if found and found[0].kind == "gradient":
         fn = _with_contiguous_gradients(case.function())
         found = _explained(found, attempt(fn), EAGER_VARIES)
-        if found[0].kind == "gradient" and _updates_an_escaped_window(case, device):
-            found = [f._replace(kind=WINDOW_ESCAPES) if f.kind == "gradient" else f for f in found]
     if found and _may_be_rounding(case, found[0]):
         again = [f for f in attempt(fn, dtype=torch.float64) if not _is_below(1e-12, f)]
         found = _explained(found, again, ROUNDING)
-    return min(found, key=lambda failure: bool(excuse_for(case, failure)), default=None)
+    first = min(found, key=lambda failure: bool(excuse_for(case, failure)), default=None)
+    return Judged(first, outcomes[-1 if len(found) > 1 else 0].calls_made, outcomes[0].graphs)
+
+
+def failure_of(case: Case, patches: frozenset[str], device: str) -> Failure | None:
+    return judged(case, patches, device).failure

@@ -49,6 +49,8 @@ def _simpler(case: Case) -> Iterator[Case]:
             operand = next(word for word in _words(line)[1:] if word != "flag")
             bypass = functools.partial(re.sub, rf"\b{name}\b", operand)
             yield change(lines=tuple(map(bypass, rest)), outputs=tuple(map(bypass, case.outputs)))
+    for n in reversed(range(len(case.turns))) if len(case.turns) > 1 else ():
+        yield change(turns=case.turns[:n] + case.turns[n + 1 :])
     if case.grad:
         yield change(grad=False)
     if case.sliced:

@@ -93,18 +93,6 @@ def test_a_tiny_difference_is_not_taken_for_rounding_if_float64_shows_it_too():
     assert _excuse("v0 = (x0 + 1)[1:].as_strided((2, 2), (5, 1), 0) * 1e-6") is None
 
 
-def test_a_window_is_excused_only_if_it_leaves_its_view_and_is_updated():
-    def case(strides, update):
-        line = f"v0 = x0.sin()[0].as_strided((2, 2), {strides}){update}"
-        return Case((Input("x0", (BATCH, 4, 8)),), (line,), ("v0",), grad=True)
-
-    escaping = case((40, 1), ".mul_(2)")
-    failure = failure_of(escaping, DEFAULT, "cpu")
-    assert excuse_for(escaping, failure) == "a window beyond its view has two gradients"
-    assert failure_of(case((40, 1), ""), DEFAULT, "cpu") is None
-    assert failure_of(case((9, 1), ".mul_(2)"), DEFAULT, "cpu") is None
-
-
 def test_a_seeded_slice_has_no_fault_with_the_patches(tmp_path, capsys):
     assert (
         cli.main(["fuzz", "--device=cpu", "--count=8", "--shrink=none", "--out", str(tmp_path)])
