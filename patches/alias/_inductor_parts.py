@@ -17,4 +17,4 @@ def _compile(
 
 
 def install(edit: Edit) -> None:
-    edit.wrap(compile_fx, "_compile_fx_main", _compile)
+    edit.wrap(compile_fx, "_maybe_wrap_and_compile_fx_main", _compile)

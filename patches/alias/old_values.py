@@ -13,7 +13,6 @@ from __future__ import annotations
 import collections
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_leaves
@@ -124,9 +123,9 @@ SYMPTOM = "wrong numbers"
 
 
 def demo(device: str) -> Demo:
-    def fn(total: Tensor, patch: Tensor) -> Tensor:
-        merged = torch.slice_scatter(total, patch, 1, 2, 4)
-        total.fill_(-1)
-        return merged
+    def fn(x: Tensor, state: Tensor) -> Tensor:
+        y = x * (state[1:] + 1).sin()
+        state.add_(1)
+        return y
 
-    return Demo(fn, [(rand(device, 3, 7), rand(device, 3, 2))])
+    return Demo(fn, [(rand(device, 4, grad=True), rand(device, 5))])

@@ -86,6 +86,6 @@ SYMPTOM = "wrong numbers"
 
 def demo(device: str) -> Demo:
     def fn(x: Tensor) -> Tensor:
-        return x.mul_(2).as_strided((2, 3), (7, 1), 8) + 1
+        return x.mul_(2).as_strided((2, 3), (7, 1), 25) + 1
 
-    return Demo(fn, [(rand(device, 6, 6)[1:],)])
+    return Demo(fn, [(rand(device, 6, 6)[:5],)])

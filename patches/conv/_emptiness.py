@@ -58,22 +58,19 @@ def _answer(question: Any, sizes: list[Any], shape_env: Any) -> bool | None:
     return bool(question) if question in (sympy.true, sympy.false) else None
 
 
-def guard_bool(original: Function, self: SymNode, file: str, line: int) -> bool:
+def presumed_answer(node: SymNode, file: str, line: int) -> bool | None:
     """A norm's backward formula or lowering asks again, outside any op of the program."""
-    try:
-        return original(self, file, line)
-    except GuardOnDataDependentSymNode:
-        known, sizes = vars(self.shape_env).setdefault(_PRESUMED, set()), _thread.presumed
-        is_later = record.thread.in_inductor or torch._C._current_autograd_node() is not None
-        if sizes is None:
-            sizes = [*known] if is_later else []
-        answer = _answer(self.expr, [*map(self.shape_env.replace, sizes)], self.shape_env)
-        if answer is None or not sizes:
-            raise
-        known.update(sizes)
-        if _thread.presumed:
-            record.note_traced(_NAME, "a norm", "takes no short cut for an empty input")
-        return answer
+    known, sizes = vars(node.shape_env).setdefault(_PRESUMED, set()), _thread.presumed
+    is_later = record.thread.in_inductor or torch._C._current_autograd_node() is not None
+    if sizes is None:
+        sizes = [*known] if is_later else []
+    answer = _answer(node.expr, [*map(node.shape_env.replace, sizes)], node.shape_env)
+    if answer is None or not sizes:
+        return None
+    known.update(sizes)
+    if _thread.presumed:
+        record.note_traced(_NAME, "a norm", "takes no short cut for an empty input")
+    return answer
 
 
 @contextmanager

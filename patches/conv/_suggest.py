@@ -66,13 +66,13 @@ def _asks_for_cudnn(node: SymNode, file: str) -> bool:
     return question in _CUDNN_LIMITS and file.endswith((".h", ".cpp"))
 
 
-def guard_bool(original: Function, self: SymNode, file: str, line: int) -> bool:
-    if self.hint is None and _asks_for_cudnn(self, file):
+def guessed_answer(node: SymNode, file: str, line: int) -> bool | None:
+    if node.hint is None and _asks_for_cudnn(node, file):
         record.note_traced("conv.followers", "batch_norm", "takes its batch to suit cuDNN")
-        return self.guard_or_true(file, line)
-    if _thread.guessing or (self.hint is None and _takes_a_short_cut()):
-        return bool(evaluate(self.expr, self.shape_env))
-    return original(self, file, line)
+        return node.guard_or_true(file, line)
+    if _thread.guessing or (node.hint is None and _takes_a_short_cut()):
+        return bool(evaluate(node.expr, node.shape_env))
+    return None
 
 
 def guessed_meta(original: Function, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, _prims_common
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.fx.experimental.sym_node import SymNode
 
 from ...base.edit import Edit
+from .._hooks.questions import ASKED
 from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, masks, rand
 from . import _suggest
@@ -31,12 +31,12 @@ def install(edit: Edit) -> None:
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool2d.default, global_pool)
     wrap_composite(edit, torch.ops.aten.adaptive_avg_pool3d.default, global_pool)
     edit.wrap(_prims_common, "are_strides_like_channels_last_or_false", _suggest.python_rule)
-    edit.wrap(SymNode, "guard_bool", _suggest.guard_bool)
+    edit.register(ASKED, _suggest.guessed_answer)
     edit.wrap(FakeTensor, "__new__", _suggest.answer_in_advance)
     edit.wrap(FunctionalTensor, "__new__", _suggest.answer_in_advance)
 
 
-SYMPTOM = "crash: Could not guard on data-dependent expression"
+SYMPTOM = "wrong strides"
 
 
 def demo(device: str) -> Demo:

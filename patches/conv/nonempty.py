@@ -7,6 +7,7 @@ an input that is not empty, in a way that is right for an empty one too.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from torch import Tensor
 from torch._dynamo import utils
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
 from torch.fx import Interpreter, Node
-from torch.fx.experimental.sym_node import SymNode
 
 from ...base.edit import Edit, Function
 from .._hooks.interpreter import AROUND, Run, run_with
+from .._hooks.questions import UNANSWERED
 from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, masks, rand
-from ._emptiness import guard_bool, traced, without_short_cut
+from ._emptiness import presumed_answer, traced, without_short_cut
 from ._empty_batch_norm import batch_norm
 
 
@@ -41,14 +42,17 @@ def _traced_again(interpreter: Interpreter, node: Node, run: Run) -> Any:
     return traced(node, values, lambda given: run_with(interpreter, given, run))
 
 
+def _batch_norm(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return without_short_cut(partial(batch_norm, original), *args, **kwargs)
+
+
 def install(edit: Edit) -> None:
     edit.need(InstructionTranslatorBase, "one_graph", "error_on_graph_break")
     edit.wrap(utils, "run_node", _run_node)
-    edit.wrap(SymNode, "guard_bool", guard_bool)
+    edit.register(UNANSWERED, presumed_answer)
     edit.register(AROUND, _traced_again)
-    wrap_composite(edit, torch.ops.aten.batch_norm.default, batch_norm)
-    for norm in (torch.ops.aten.batch_norm.default, torch.ops.aten.instance_norm.default):
-        wrap_composite(edit, norm, without_short_cut)
+    wrap_composite(edit, torch.ops.aten.batch_norm.default, _batch_norm)
+    wrap_composite(edit, torch.ops.aten.instance_norm.default, without_short_cut)
 
 
 SYMPTOM = "crash: Could not guard on data-dependent expression"

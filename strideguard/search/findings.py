@@ -82,22 +82,13 @@ def report(
         groups[finding.title, why].append((len(finding.case.lines), script))
     for (title, why), members in sorted(groups.items()):
         print(f"{len(members):4}  {title}: {why}\n      {min(members)[1]}")
-    if options.harm:
-        faults, found = (
-            totals["broken"],
-            (
-                f"the patches harm {totals['broken']}; {len(findings) - totals['broken']} fail on "
-                "stock torch too"
-            ),
-        )
-    else:
-        faults, found = (
-            totals["patched"] + totals["broken"],
-            (
-                f"layout faults in {totals['stock']} on stock torch and {totals['patched']} with the "
-                f"patches, which break {totals['broken']}; {totals['excused']} fail for other reasons"
-            ),
-        )
+    faults = totals["broken"] + (0 if options.harm else totals["patched"])
+    found = (
+        f"the patches harm {faults}; {len(findings) - faults} fail on stock torch too"
+        if options.harm
+        else f"layout faults in {totals['stock']} on stock torch and {totals['patched']} with the "
+        f"patches, which break {totals['broken']}; {totals['excused']} fail for other reasons"
+    )
     rest = f"; {unchecked} more could not be checked" if unchecked else ""
     print(f"torch {torch.__version__}, {count(checked, 'program')}: {found}{rest}")
     return int(bool(faults or not checked))

@@ -13,10 +13,12 @@ from strideguard.patches._hooks import (
     dynamo,
     fakes,
     functionalize,
+    interpreter,
     lowering,
     noops,
     padding,
     passes,
+    questions,
     tracing,
 )
 from strideguard.patches._hooks.lowering import REQUIRE, Requirement, calls_of
@@ -28,6 +30,7 @@ RULES = [
     *(functionalize.REDISPATCH, functionalize.BEFORE, functionalize.AFTER),
     *(lowering.REQUIRE, codegen.CONFORM, padding.SIZES, noops.KEEP, tracing.TRACED),
     *(passes.JOINT, passes.POST_GRAD, passes.REINPLACE, dynamo.CAPTURED, fakes.FAKE),
+    *(interpreter.AROUND, questions.ASKED, questions.UNANSWERED),
 ]
 
 
