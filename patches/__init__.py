@@ -135,7 +135,7 @@ PATCHES = {
     "alias.loop_results": Patch(broken_from=(2, 15)),
     "alias.loop_updates": Patch(broken_from=(2, 13), fixed_in=(2, 15)),
     "alias.loop_operands": Patch(DYNAMO),
-    "alias.maybe_view": Patch(DYNAMO),
+    "alias.maybe_view": Patch(DYNAMO, _PARTS),
     "alias.subclass_views": Patch(DYNAMO, _PARTS),
     "alias.twins": Patch(fixed_in=(2, 15)),
 }

@@ -14,7 +14,10 @@ import strideguard
 from strideguard.activation.selection import DEFAULT
 from strideguard.harness.compiled.demos import generated_code
 from strideguard.harness.compiled.runners import Compiled
-from strideguard.harness.compiled.setting import Setting
+from strideguard.harness.compiled.setting import CAPTURE, Setting
+from strideguard.harness.core.copies import Copier
+from strideguard.harness.core.program import seeds_for
+from strideguard.harness.core.trees import map_tensors, tensors
 
 try:
     from expecttest import assert_expected_inline
@@ -30,6 +33,25 @@ def same(fn, *calls, **options):
     with torch.set_grad_enabled(any(getattr(t, "requires_grad", False) for t in calls[0])):
         report = strideguard.check(fn, calls[0], more_args=calls[1:], **options)
     assert report.ok and not report.not_checked, report
+
+
+def as_eager(fn, *calls, **options):
+    """Results, their gradients and the inputs' whole storages are eager's. Strides may not be."""
+
+    def observe(run, args):
+        copier = Copier()
+        args = map_tensors(copier, args)
+        results = tensors(run(*args))
+        if ends := [each for each in results if each.requires_grad]:
+            torch.autograd.backward(ends, seeds_for(ends))
+        leaves = [each.grad for each in copier.leaves.values()]
+        return results, leaves, [x.new_empty(0).set_(x.untyped_storage()) for x in tensors(args)]
+
+    torch._dynamo.reset()
+    compiled = torch.compile(fn, **{"fullgraph": True, **options})
+    with torch._dynamo.config.patch(CAPTURE):
+        for args in calls:
+            torch.testing.assert_close(observe(compiled, args), observe(fn, args))
 
 
 def code_of(fn, *calls, patches=DEFAULT, sizes="auto", **config):

@@ -29,6 +29,7 @@ from .._hooks.fakes import FAKE
 from .._hooks.tracing import TRACED
 
 _KEY = "strideguard_restride"
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
 aten = torch.ops.aten
 _SIMPLE_VIEWS = frozenset([aten.view.default, aten.permute.default, aten.expand.default])
 
@@ -87,6 +88,21 @@ def in_order(tensor: Tensor, order: Sequence[int], call: Callable[..., Any]) -> 
     permuted = call(aten.permute.default, tensor, list(order))
     copy = call(aten.clone.default, permuted, memory_format=torch.contiguous_format)
     return call(aten.permute.default, copy, [list(order).index(d) for d in range(rank)])
+
+
+def node_in_order(node: Node, order: Sequence[int], before: Node) -> Node:
+    """The same, as nodes that are put in a finished graph."""
+
+    def call(op: Any, source: Node | Tensor, *args: Any, **kwargs: Any) -> Node:
+        source = source if isinstance(source, Node) else node
+        new = node.graph.call_function(op, (source, *args), kwargs)
+        new.meta.update({key: node.meta[key] for key in _INHERITED if key in node.meta})
+        fake = source.meta["val"]
+        stride_uses.set_value(new, stride_uses.fake_of(fake.fake_mode, op, fake, *args, **kwargs))
+        return new
+
+    with node.graph.inserting_before(before):
+        return in_order(node.meta["val"], order, call)
 
 
 def reordered(tensor: Tensor, order: Sequence[int], why: Why) -> Tensor:

@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 from torch._dynamo.symbolic_convert import tls
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 from ...base import record
 from ...base.edit import Edit
+from ...base.layouts import is_strided
 from .._analysis.names import name_of
 from .._hooks.breaks import Break, break_at, need_breaks
 from .._hooks.dynamo import CAPTURED, Captured, values_of, written_by
@@ -25,12 +27,18 @@ from ._sharing import storage_of
 
 
 def _written_in_backward(node: Node) -> set[int]:
+    """The storages of its arguments and its results."""
     if name_of(node) != "autograd_function_apply":
         return set()
-    owner: Any = node.graph.owning_module
-    name = str(node.all_input_nodes[1].target)
-    backward = getattr(owner, name) if owner else tls.current_tx.output.nn_modules[name]
-    return {storage_of(fake) for each in backward.graph.nodes for fake in written_by(each)}
+    owner, modules = node.graph.owning_module, tls.current_tx.output.nn_modules
+    names = (str(body.target) for body in node.all_input_nodes[:2])
+    forward, backward = (getattr(owner, name, None) or modules[name] for name in names)
+    written = {storage_of(fake) for each in backward.graph.nodes for fake in written_by(each)}
+    # Its results are other fakes than those that its forward returns.
+    returned = tree_leaves(forward.graph.output_node().args)
+    inner = (getattr(n, "meta", {}).get("example_value") for n in returned)
+    pairs = zip(inner, tree_leaves(node.meta.get("example_value")), strict=False)
+    return written | {storage_of(b) for a, b in pairs if is_strided(a) and storage_of(a) in written}
 
 
 def _check(graph: Captured) -> None:

@@ -1,24 +1,30 @@
 """With dynamic sizes, a custom op that mutates a slice writes to the wrong elements.
 
 The slice is rebuilt from its base with `aten.sym_storage_offset`. That has no lowering, so it is
-measured at run time on a copy of the slice, where it is 0. The traced value is eager's.
+measured at run time on a copy of the slice, where it is 0. The traced value is eager's. And in
+backward the base may be an activation that Inductor has re-laid: it gets eager's strides back.
 
 https://github.com/pytorch/pytorch/issues/198068
 """
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
+from torch.fx import Graph, Node
 
 from ...base import record
 from ...base.edit import Edit
+from ...base.layouts import is_dense, is_strided, order_of, same_layout
+from .._analysis import traced
+from .._hooks.passes import POST_GRAD
 from .._infra.demo import Demo, ops, rand
 from .._lowering.force import expr
+from .._restride.copies import node_in_order
 
 
 def _storage_offset(x: ir.TensorBox) -> Any:
@@ -26,7 +32,18 @@ def _storage_offset(x: ir.TensorBox) -> Any:
     return expr(V.graph.current_node.meta["val"])
 
 
+def _restore_bases(graph: Graph) -> None:
+    op = torch.ops.higher_order.auto_functionalized_v2
+    for call in graph.find_nodes(op="call_function", target=op):
+        for base in cast(list[Node], call.kwargs["_all_bases"]):
+            eager, now = traced.value(base), base.meta.get("val")
+            if is_strided(now) and is_dense(eager) and not same_layout(eager, now):
+                call.replace_input_with(base, node_in_order(base, order_of(eager), call))
+                record.note("ops.mutation", call, "finds its argument in eager's strides", True)
+
+
 def install(edit: Edit) -> None:
+    edit.register(POST_GRAD, _restore_bases)
     edit.replace(lowering.lowerings, torch.ops.aten.sym_storage_offset.default, _storage_offset)
 
 

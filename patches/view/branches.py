@@ -26,14 +26,12 @@ from ...base.examples import example
 from ...base.formats import in_words
 from ...base.layouts import is_dense, is_strided, lies_in, order_of
 from .. import torch_version
-from .._analysis.stride_uses import fake_of, set_value
 from .._hooks.tracing import TRACED
 from .._infra.demo import Demo, rand
-from .._restride.copies import in_order
+from .._restride.copies import node_in_order
 from . import _several_layouts as several
 
 _NAME = "view.branches"
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
 
 
 class _Thread(threading.local):
@@ -109,18 +107,9 @@ def _end_in_copies(branch: GraphModule, node: Node) -> bool:
         if not (is_strided(value) and is_strided(wanted)) or _fits(value, wanted):
             return result
 
-        def call(op: Any, source: Node | Tensor, *args: Any, **kwargs: Any) -> Node:
-            source = source if isinstance(source, Node) else result
-            new = branch.graph.call_function(op, (source, *args), kwargs)
-            new.meta.update({k: v for k, v in result.meta.items() if k in _INHERITED})
-            fake = source.meta["val"]
-            set_value(new, fake_of(fake.fake_mode, op, fake, *args, **kwargs))
-            return new
-
         changed = True
         record.note(_NAME, node, f"ends a branch {in_words(order_of(wanted))}", True, at=result)
-        with branch.graph.inserting_before(output):
-            return in_order(value, order_of(wanted), call)
+        return node_in_order(result, order_of(wanted), output)
 
     if "val" in node.meta:
         output.args = map_arg(output.args, conform)

@@ -106,17 +106,25 @@ def test_a_dynamic_batch_is_padded_only_under_pad_outputs():
     assert_expected_inline(allocations(padded_batch()), """(s, 50, 1025), (51250, 1025, 1)""")
 
 
-def test_the_result_of_a_padded_matmul_has_eagers_strides():
+def test_a_returned_product_is_held_once_with_eagers_strides():
     make = Tensors()
     inputs = [make(64, 64, dtype=torch.half), make(64, 1029, dtype=torch.half)]
     source = source_of(lambda a, b: a @ b, inputs, force_shape_pad=True)
-    assert_expected_inline(
-        allocations(source),
-        """\
-(64, 1032), (1088, 1)
-(64, 1032), (1032, 1)
-(64, 1029), (1029, 1)""",
-    )
+    assert allocations(source) == "(64, 1029), (1029, 1)"
+
+
+def test_a_product_that_is_not_returned_is_still_padded():
+    make = Tensors()
+    inputs = [make(64, 64, dtype=torch.half), make(64, 1029, dtype=torch.half)]
+    source = source_of(lambda a, b: (a @ b).softmax(-1), inputs, force_shape_pad=True)
+    assert "(64, 1032)" in allocations(source)
+
+
+def test_returned_logits_are_held_once():
+    make = Tensors()
+    inputs = [make(4, 32, 64, dtype=torch.half), make(50257, 64, dtype=torch.half)]
+    source = source_of(F.linear, inputs, force_shape_pad=True)
+    assert allocations(source) == "(128, 50257), (50257, 1)" and "triton_poi" not in source
 
 
 def test_stock_torch_promises_contiguous_for_the_same_convolution():

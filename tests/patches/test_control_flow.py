@@ -1,5 +1,7 @@
 """Control flow takes any layouts, and the patches reach into every kind of subgraph."""
 
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import strideguard
 from strideguard.harness.core.layouts import derive
 from strideguard.patches._infra.demo import masks, ops, rand
+from tests.support import as_eager, line_of
 
 BRANCHES = {
     "logsigmoid": (F.logsigmoid, torch.sigmoid),
@@ -136,3 +139,59 @@ def test_the_patches_act_inside_a_subgraph_and_say_so(kind, device):
     torch.testing.assert_close(run(fn, "inductor")(x), body(x))
     acted = {action.patch for action in strideguard.explain(fn, (x,)).actions}
     assert {"view.as_strided", "view.dtype", "aten.rules", "ops.offsets"} <= acted
+
+
+def either(flag, first, second, x):
+    if torch.compiler.is_compiling():
+        return torch.cond(flag, first, second, (x,))
+    return first(x) if flag else second(x)
+
+
+def written_flat(x, flag):
+    y = either(flag, lambda t: t.sin(), lambda t: t.contiguous().cos(), x)
+    y.reshape(-1)[:3] = 0
+    return y + 0
+
+
+def windowed(x, flag):
+    y = either(flag, lambda t: t.sin(), lambda t: t.contiguous().cos(), x)
+    return (y * 2).as_strided((5,), (1,)) + 1
+
+
+def carried_then_windowed(x, flag):
+    if not torch.compiler.is_compiling():
+        return x.contiguous().sin().sin().as_strided((5,), (1,)) * 2
+    start = torch.zeros((), dtype=torch.long, device=x.device)
+    _, y = torch.while_loop(
+        lambda n, t: n < 2, lambda n, t: (n + 1, t.contiguous().sin()), (start, x)
+    )
+    return y.as_strided((5,), (1,)) * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "text"),
+    [(written_flat, "reshape"), (windowed, "as_strided"), (carried_then_windowed, "y.as_strided")],
+)
+def test_what_can_tell_several_layouts_apart_breaks_the_graph_or_names_its_line(fn, text, device):
+    calls = [(rand(device, 6, 4).t(), torch.tensor(flag, device=device)) for flag in (True, False)]
+    message = f"{re.escape(line_of(fn, text))}.*contiguous"
+    with pytest.raises(torch._dynamo.exc.Unsupported, match=message):
+        as_eager(fn, *calls)
+    as_eager(fn, *calls, fullgraph=False)
+
+    class Model(torch.nn.Module):
+        def forward(self, x, flag):
+            return fn(x, flag)
+
+    with pytest.raises(RuntimeError, match=message):
+        torch.export.export(Model(), calls[0], strict=True)
+    # Without Dynamo, torch keeps only the lines of `forward` methods.
+    with pytest.raises(RuntimeError, match=re.escape(line_of(Model.forward, "fn("))):
+        torch.export.export(Model(), calls[0], strict=False)
+
+
+def test_branches_may_differ_in_an_inner_size(device):
+    def fn(x, flag):
+        return either(flag, lambda t: t.repeat(1, 2, 1).sin(), lambda t: t.cos(), x) + 1
+
+    as_eager(fn, *[(rand(device, 2, 3, 4), torch.tensor(f, device=device)) for f in (True, False)])

@@ -82,3 +82,17 @@ def test_a_filled_slot_that_was_copied_still_works_after_the_undo():
         copied = table["op"]
         assert copied(-2) == 3
     assert table == {} and copied(-2) == 2
+
+
+def test_what_only_instances_have_can_be_needed_and_is_missed_after_a_rename():
+    class Base:
+        def __init__(self):
+            self.buffers = []
+
+    class Graph(Base):
+        def run(self):
+            return self.nodes
+
+    Edit().need(Graph, "buffers")
+    with pytest.raises(SeamError, match=r"Graph\.nodes is missing"):
+        Edit().need(Graph, "nodes")

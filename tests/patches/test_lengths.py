@@ -8,7 +8,7 @@ from torch import nn
 from strideguard.harness.compiled.setting import CAPTURE
 from strideguard.patches._infra.demo import masks, rand
 from strideguard.search.control import loop
-from tests.support import same
+from tests.support import as_eager, same
 
 
 def heads(x):
@@ -51,17 +51,59 @@ def test_a_write_through_unbind_takes_a_data_dependent_size(device):
 
 
 @pytest.mark.short
-def test_an_empty_input_is_refused_at_run_time_only_where_the_trace_could_not_go_on():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_norm_takes_no_frames(fullgraph):
     fn = on_kept_frames(nn.BatchNorm1d(4).eval())
-    x, (some, none) = rand("cpu", 2, 4, 6), masks("cpu", 6, 3, 0)
     with torch._dynamo.config.patch(CAPTURE), torch.no_grad():
         torch._dynamo.reset()
-        assert torch.compile(fn, backend="aot_eager")(x, none).shape == (2, 4, 0)
-        torch._dynamo.reset()
-        whole = torch.compile(fn, backend="aot_eager", fullgraph=True)
-        torch.testing.assert_close(whole(x, some), fn(x, some))
-        with pytest.raises(RuntimeError, match=">= 1"):
-            whole(x, none)
+        compiled, x = (
+            torch.compile(fn, backend="aot_eager", fullgraph=fullgraph),
+            rand("cpu", 2, 4, 6),
+        )
+        for keep in masks("cpu", 6, 3, 0):
+            torch.testing.assert_close(compiled(x, keep), fn(x, keep))
+
+
+class Detector(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.head = nn.Sequential(nn.Conv2d(3, 4, 3), *layers)
+
+    def forward(self, crops, keep):
+        return self.head(crops[keep])
+
+
+HEADS = {
+    "plain": lambda: [],
+    "batch_norm": lambda: [nn.BatchNorm2d(4), nn.Conv2d(4, 2, 1)],
+    "group_norm": lambda: [nn.GroupNorm(2, 4), nn.MaxPool2d(2)],
+    "pool": lambda: [nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(16, 2)],
+}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_detector_takes_no_detections(name, device):
+    model, crops = Detector(*HEADS[name]()).to(device).eval(), rand(device, 4, 3, 6, 6)
+    calls = [(crops, keep) for keep in masks(device, 4, 2, 0, 1)]
+    exported = torch.export.export(model, calls[0]).module()
+    with torch.no_grad():
+        for call in calls:
+            torch.testing.assert_close(exported(*call), model(*call))
+        as_eager(model, *calls)
+
+
+def test_a_batch_norm_trains_on_no_rows_and_keeps_its_statistics(device):
+    ours, theirs = (Detector(nn.BatchNorm2d(4)).to(device) for _ in range(2))
+    ours.load_state_dict(theirs.state_dict())
+    torch._dynamo.reset()
+    compiled, crops = torch.compile(ours, fullgraph=True), rand(device, 4, 3, 6, 6)
+    for keep in masks(device, 4, 3, 0):
+        with torch._dynamo.config.patch(CAPTURE):
+            for model in (compiled, theirs):
+                model(crops, keep).sin().sum().backward()
+        torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+        grads = ([p.grad for p in model.parameters()] for model in (ours, theirs))
+        torch.testing.assert_close(*grads, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.short

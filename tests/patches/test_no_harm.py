@@ -56,8 +56,7 @@ def test_compiles_do_not_grow_with_the_number_of_slices(name, backend, device):
         theirs = ours.clone()
         got, want = compiled(ours[start : start + 16]), fn(theirs[start : start + 16])
         torch.testing.assert_close(got, want)
-        if name != "written_window" or start == 0:  # or else it writes outside of its input
-            torch.testing.assert_close(ours, theirs)
+        torch.testing.assert_close(ours, theirs)
     assert counter.frame_count <= (1 if backend == "eager" else 2)
 
 

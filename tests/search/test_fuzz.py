@@ -1,3 +1,4 @@
+import dataclasses
 import hashlib
 import json
 import shutil
@@ -13,11 +14,13 @@ from strideguard.activation.selection import DEFAULT
 from strideguard.harness.core.errors import UsageError
 from strideguard.patches import OLDEST, Patch
 from strideguard.patches._hooks import dynamo
-from strideguard.search import fuzz
-from strideguard.search.case import BATCH, Case, Input
+from strideguard.patches.alias import inputs as alias_inputs
+from strideguard.search import fuzz, harm
+from strideguard.search.case import BATCH, Case, Input, Turn
 from strideguard.search.causes import Failure, excuse_for, is_the_same
 from strideguard.search.findings import Finding
 from strideguard.search.generate import generate
+from strideguard.search.harm import against_stock, with_changing_calls
 from strideguard.search.journal import Journal
 from strideguard.search.judge import failure_of
 from strideguard.search.shrink import shrink
@@ -203,3 +206,45 @@ def test_only_a_shrunk_program_is_excused_and_none_shrinks_into_an_excuse():
     assert is_the_same(norm, fault, case, fault)
     assert not is_the_same(norm, fault, norm, tiny)
     assert not is_the_same(case, fault, case, Failure("gradient", "differs"))
+
+
+def test_programs_for_the_search_for_harm_change_from_call_to_call():
+    cases = [with_changing_calls(seed) for seed in range(60)]
+    assert cases[3] == with_changing_calls(3)
+    assert all(Case.from_dict(json.loads(json.dumps(case.to_dict()))) == case for case in cases)
+    turns = [turn for case in cases for turn in case.turns]
+    assert {0, 1, 7} < {turn.batch for turn in turns} and len({t.start for t in turns}) > 9
+    assert any(each.within and case.grad for case in cases for each in case.inputs)
+    assert {"branch", "loop", "narrow", "lerp_"} <= {n for c in cases for n in c.operations()}
+
+
+OVERLAPPING = Case(
+    (Input("x0", (BATCH, 3)), Input("x1", (4, 3), within="x0")),
+    ("v1 = x1.sum()", "x0.add_(1)"),
+    ("v1",),
+    backend="aot_eager",
+    turns=tuple(Turn(4, True, None, shift, True) for shift in (None, *range(1, 8))),
+)
+
+
+def test_an_error_or_a_compile_too_many_is_harm_only_if_stock_torch_has_neither(monkeypatch):
+    def sides(case=OVERLAPPING):
+        found = against_stock(case, "cpu", 120)
+        return {side: failure and failure.kind for side, failure in found.items()}
+
+    assert sides() == {"patched": None}
+    monkeypatch.setattr(harm, "MORE_COMPILES", 0)
+    assert sides() == {"patched": "recompiles", "stock": None}
+    monkeypatch.setattr(alias_inputs, "update_in_order", lambda *args: 1 / 0)
+    assert sides() == {"patched": "crash", "stock": None}
+    read_late = dataclasses.replace(OVERLAPPING, lines=OVERLAPPING.lines[::-1])
+    assert sides(read_late) == {"patched": "crash", "stock": "values"}
+
+
+def test_a_search_for_harm_reports_it_and_keeps_its_results_apart(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fuzz, "with_changing_calls", lambda seed: OVERLAPPING)
+    monkeypatch.setattr(alias_inputs, "update_in_order", lambda *args: 1 / 0)
+    arguments = ["fuzz", "--device=cpu", "--count=1", "--workers=1", "--out", str(tmp_path)]
+    assert cli.main([*arguments, "--harm", "--shrink=none"]) == 1
+    assert "1 program: the patches harm 1; 0 fail on stock" in capsys.readouterr().out
+    assert cli.main(arguments) == 2
