@@ -31,7 +31,7 @@ class Break(NamedTuple):
     reason: str
     applies: Callable[[Node], bool]  # the same line may be reached by a program that is fine
 
-    def stop(self) -> NoReturn:
+    def stop(self) -> None:
         exc.unimplemented(gb_type=self.title, context="", explanation=self.reason, hints=[])
 
 

@@ -22,14 +22,14 @@ def _equal(a: Any, b: Any, device: torch.device) -> Answer:
 
 
 def _any(answers: Iterable[Answer]) -> Answer:
-    unknown = [each for each in answers if each is not False]
+    unknown: list[Answer] = [each for each in answers if each is not False]
     return any(each is True for each in unknown) or functools.reduce(
         operator.or_, unknown or [False]
     )
 
 
 def _all(answers: Iterable[Answer]) -> Answer:
-    unknown = [each for each in answers if each is not True]
+    unknown: list[Answer] = [each for each in answers if each is not True]
     return all(each is not False for each in unknown) and functools.reduce(
         operator.and_, unknown or [True]
     )

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 from torch.fx import Interpreter, Node
@@ -38,7 +39,7 @@ _LINKS = "strideguard_links"
 
 
 def _updates(x: Any) -> int:
-    return torch._functionalize_mutation_counter(x.elem)  # type: ignore[attr-defined]
+    return torch._functionalize_mutation_counter(x.elem)
 
 
 def _shares(a: Any, b: Any) -> bool:
@@ -48,8 +49,8 @@ def _shares(a: Any, b: Any) -> bool:
 def _can_be_written(x: Tensor) -> bool:
     """Where it cannot, eager would raise for the view."""
     base = x if x._base is None else x._base
-    creation = torch._C._autograd._get_creation_meta(x) if x._base is not None else None
-    is_plain = creation in (None, torch._C._autograd.CreationMeta.DEFAULT)
+    creation = _get_creation_meta(x) if x._base is not None else None
+    is_plain = creation in (None, CreationMeta.DEFAULT)
     is_tracked = x.requires_grad and torch.is_grad_enabled()
     return not may_overlap(x) and not (is_tracked and (base.is_leaf or not is_plain))
 

@@ -68,26 +68,26 @@ SYMPTOM = "crash: as_strided not supported with"
 class _Wrapped(Tensor):
     """Refuses as_strided as a DTensor does, and needs no process group."""
 
-    inner: Tensor
+    held: Tensor
 
     def __new__(cls, inner: Tensor) -> Any:
         layout = inner.shape, inner.stride(), inner.storage_offset()
         self = Tensor._make_wrapper_subclass(cls, *layout, dtype=inner.dtype, device=inner.device)
-        self.inner = inner
+        self.held = inner
         return self
 
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        return ["inner"], None
+        return ["held"], None
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], *_: Any) -> Tensor:
-        return _Wrapped(parts["inner"])
+        return _Wrapped(parts["held"])
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func is torch.ops.aten.as_strided.default:
             raise RuntimeError("as_strided not supported with this subclass")
-        inner, named = tree_map_only(cls, lambda x: x.inner, (args, kwargs or {}))
+        inner, named = tree_map_only(cls, lambda x: x.held, (args, kwargs or {}))
         result = tree_map_only(Tensor, cls, func(*inner, **named))
         return return_and_correct_aliasing(func, args, kwargs or {}, result)
 
@@ -99,4 +99,4 @@ def demo(device: str) -> Demo:
         whole = wrap(x) * 2
         return whole, whole[:, :1]
 
-    return Demo(fn, [(rand(device, 3, 4),)], then=lambda *results: [x.inner for x in results])
+    return Demo(fn, [(rand(device, 3, 4),)], then=lambda *results: [x.held for x in results])

@@ -26,8 +26,9 @@ _SEVERAL = "strideguard_several_layouts"
 def mark(node: Node | None = None) -> None:
     """The result of this call, or of the one that Dynamo is tracing, has several in eager."""
     dynamo = sys.modules.get("torch._dynamo.utils")
-    if node := node or (dynamo and dynamo.get_current_node()):
-        node.meta[_SEVERAL] = True
+    call: Any = node or (dynamo and dynamo.get_current_node())
+    if call:
+        call.meta[_SEVERAL] = True
 
 
 def is_marked(node: Node) -> bool:

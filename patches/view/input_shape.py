@@ -33,10 +33,9 @@ def _remember(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
 def _restore(graph: Captured) -> None:
     for tracked in tls.current_tx.output.tracked_fakes:
         fake = tracked.fake
-        size, stride, offset = getattr(fake, _BEFORE, (None,) * 3)
-        if size is not None and (example(size), example(stride)) != (
-            example(fake.shape),
-            example(fake.stride()),
+        size, stride, offset = getattr(fake, _BEFORE, ((), (), None))
+        if offset is not None and example((*size, *stride)) != example(
+            (*fake.shape, *fake.stride())
         ):
             with fake.fake_mode, torch.no_grad():
                 tracked.fake = fake.as_strided(size, stride, offset)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import strideguard
 from strideguard.harness.core.layouts import derive
+from strideguard.patches import torch_version
 from strideguard.patches._infra.demo import masks, ops, rand
 from tests.support import as_eager, line_of
 
@@ -186,8 +187,9 @@ def test_what_can_tell_several_layouts_apart_breaks_the_graph_or_names_its_line(
     with pytest.raises(RuntimeError, match=message):
         torch.export.export(Model(), calls[0], strict=True)
     # Without Dynamo, torch keeps only the lines of `forward` methods.
-    with pytest.raises(RuntimeError, match=re.escape(line_of(Model.forward, "fn("))):
-        torch.export.export(Model(), calls[0], strict=False)
+    if torch_version() >= (2, 12):  # before, it cannot export these lambdas so
+        with pytest.raises(RuntimeError, match=re.escape(line_of(Model.forward, "fn("))):
+            torch.export.export(Model(), calls[0], strict=False)
 
 
 def test_branches_may_differ_in_an_inner_size(device):
