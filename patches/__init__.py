@@ -130,6 +130,7 @@ PATCHES = {
     "alias.broadcast": Patch(TORCH, ("aten.inplace",)),
     "alias.repeated": Patch(fixed_in=(2, 14)),
     "alias.set_data": Patch(requires=("alias.old_values",), fixed_in=(2, 14)),
+    "alias.saved": Patch(DYNAMO),
     "alias.old_views": Patch(DYNAMO, _PARTS),
     "alias.backward_write": Patch(DYNAMO),
     "alias.loop_results": Patch(broken_from=(2, 15)),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from importlib import import_module
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch._inductor.utils import fresh_cache
 import strideguard
 from strideguard import explain
 from strideguard.activation import log
+from strideguard.activation.selection import DEFAULT
+from strideguard.patches import PATCHES, torch_version
 from strideguard.patches._infra.demo import masks, ops, rand
 from tests.support import line_of, python
 
@@ -143,3 +146,21 @@ def test_the_variable_logs_to_standard_error_once_beside_the_programs_own_loggin
     )
     assert log.from_variable("off") == ""
     assert log.from_variable("ture").startswith("STRIDEGUARD_LOG is 'ture'. Valid values: 1, true")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", sorted(DEFAULT))
+def test_a_patch_that_changes_the_outcome_of_its_demo_is_named(name):
+    if not PATCHES[name].needed_on(torch_version()):
+        pytest.skip("this torch does not have the fault")
+    demo = import_module(f"strideguard.patches.{name}").demo("cpu")
+    fn = demo.fn
+    if demo.then:
+        fn = lambda *args: torch.compiler.disable(demo.then)(*demo.fn(*args))  # noqa: E731
+    with (
+        torch._inductor.config.patch(demo.config),
+        torch._dynamo.config.patch(assume_static_by_default=not demo.dynamic),
+        torch._dynamo.error_on_graph_break(not demo.then),
+    ):
+        told = [explain(fn, call, export=demo.export) for call in demo.calls]
+    assert name in {action.patch for each in told for action in each.actions}

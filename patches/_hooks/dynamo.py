@@ -35,6 +35,7 @@ class Captured(NamedTuple):
     calls: list[tuple[str, Node]]
     inputs: list[Any]  # Dynamo's GraphArgs, of those that are tensors
     may_break: bool
+    wrappers: list[Callable[[Function], Function]]  # for the result, if it comes from AOTAutograd
     by_inductor: bool = False  # known once it is compiled
 
 
@@ -84,7 +85,7 @@ def _compile(original: Function, self: Any, gm: GraphModule, *args: Any, **kwarg
     tx = self.root_tx
     inputs = [arg for arg in self.graphargs if is_strided(arg.fake_tensor) and arg.source]
     may_break = not (tx.one_graph or tx.error_on_graph_break)
-    graph = Captured(gm, tx.f_code, list(calls_in(gm)), inputs, may_break)
+    graph = Captured(gm, tx.f_code, list(calls_in(gm)), inputs, may_break, [])
     guards = [rule(graph) for _, rule in CAPTURED]
     try:
         result = original(self, gm, *args, **kwargs)
@@ -92,6 +93,8 @@ def _compile(original: Function, self: Any, gm: GraphModule, *args: Any, **kwarg
         if by_inductor or self.tracing_context.fw_metadata is not None:
             for guard in filter(None, guards):
                 guard(graph._replace(by_inductor=by_inductor))
+            for wrapper in graph.wrappers:
+                result = wrapper(result)
     finally:
         for _, node in graph.calls:
             node.meta.pop(_WRITTEN, None)

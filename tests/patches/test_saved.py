@@ -1,0 +1,108 @@
+"""The caller may update whatever eager does not save for backward."""
+
+import pytest
+import torch
+from torch._dynamo import compiled_autograd
+from torch.utils.checkpoint import checkpoint
+
+from strideguard.patches._infra.demo import rand
+from strideguard.patches.alias import saved
+
+
+def gradient(fn, update, device, seed, backward=torch.Tensor.backward):
+    torch.manual_seed(seed)
+    x, scale, weight = rand(device, 6, 8), rand(device, 5), rand(device, 8, 5, grad=True)
+    logits, loss = fn(x, scale, weight)
+    update(logits, scale)
+    backward(loss)
+    return weight.grad
+
+
+def compiled(fn):
+    torch._dynamo.reset()
+    return torch.compile(fn, fullgraph=True)
+
+
+def shifted(x, scale, weight):
+    logits = x @ weight
+    return logits, ((logits + 1).sin() * (scale + 1)).sum()
+
+
+UPDATES = {
+    "result": lambda logits, scale: logits.div_(2),
+    "detached_row": lambda logits, scale: logits.detach()[1].zero_(),
+    "input": lambda logits, scale: scale.add_(3),
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_at_every_step(name, device):
+    fn = compiled(shifted)
+    for seed in range(6):
+        grads = (gradient(each, UPDATES[name], device, seed) for each in (fn, shifted))
+        torch.testing.assert_close(*grads)
+
+
+def test_after_a_warm_up_and_in_layers_that_share_a_graph(device):
+    def stack(layer):
+        def run(x, scale, weight):
+            total = 0
+            for _ in range(5):
+                logits, loss = layer(x, scale, weight)
+                total = total + loss + logits.relu_().sum()
+            return logits, total
+
+        return run
+
+    fn = compiled(shifted)
+    gradient(fn, lambda *_: None, device, 0, backward=lambda loss: None)
+    grads = (gradient(stack(each), lambda *_: None, device, 1) for each in (fn, shifted))
+    torch.testing.assert_close(*grads)
+
+
+def test_what_eager_saves_still_raises():
+    fn = compiled(lambda x, scale, weight: (y := x @ weight, y.sin().sum()))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        gradient(fn, UPDATES["result"], "cpu", 0)
+
+
+@pytest.mark.parametrize(("backward", "most"), [(torch.Tensor.backward, 1), (lambda loss: None, 3)])
+def test_a_caller_that_updates_nothing_pays_only_at_first(backward, most, monkeypatch):
+    steps, keep = set(), saved._Kept.__init__
+    monkeypatch.setattr(saved._Kept, "__init__", lambda *a: (steps.add(seed), keep(*a))[1])
+    fn = compiled(shifted)
+    for seed in range(8):
+        gradient(fn, lambda *_: None, "cpu", seed, backward)
+    assert steps == set(range(most))
+
+
+def test_under_a_checkpoint_and_compiled_autograd():
+    def traced(loss):
+        with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+            loss.backward()
+
+    want, fn = gradient(shifted, lambda *_: None, "cpu", 0), compiled(shifted)
+    again = lambda *args: checkpoint(fn, *args, use_reentrant=False)  # noqa: E731
+    torch.testing.assert_close(gradient(again, lambda *_: None, "cpu", 0), want)
+    torch.testing.assert_close(
+        gradient(compiled(shifted), UPDATES["result"], "cpu", 0, traced), want
+    )
+
+
+class Scales(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, y, scale):
+        ctx.scale = scale
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.scale, None
+
+
+def test_backward_sees_the_update_of_what_a_function_keeps_on_its_context():
+    def fn(x, scale, weight):
+        return x + 1, Scales.apply(x @ weight, scale).sum()
+
+    grads = (gradient(each, UPDATES["input"], "cpu", 0) for each in (compiled(fn), fn))
+    torch.testing.assert_close(*grads)
