@@ -49,12 +49,15 @@ def _stays_inside(window: Node, before: torch.Tensor, after: torch.Tensor) -> bo
     return is_dense(before) and last < example([before.numel()])[0]
 
 
-def _is_handed_back(node: Node, output: Node) -> bool:
+def _is_handed_back(node: Node, output: Node, value: Any) -> bool:
     """Whether it is an input's new value, returned only so that AOTAutograd can copy it in."""
     first = root(node)
     written = any(user.target is aten.copy_.default for user in first.users)
     values = [n for n in tree_leaves(output.args) if isinstance(n, Node) and root(n) is first]
-    once = values.count(node) == 1 and values[0] is node  # such values come before the results
+    # Such values come before the results. For one that is a result too, the input is returned.
+    once = values[:1] == [node] and (
+        values.count(node) == 1 or same_layout(value, node.meta["val"])
+    )
     is_updated_input = first.op == "placeholder" and was_updated(first.meta.get("val"))
     return node is not first and is_updated_input and once and not written
 
@@ -63,7 +66,7 @@ def _can_tell(user: Node, node: Node, value: Any) -> bool:
     """Whether `user` would do something else if `node` were laid out as `value`."""
     op = user.target
     if user.op == "output":
-        return not _is_handed_back(node, user)
+        return not _is_handed_back(node, user, value)
     if op is operator.getitem:
         return False
     if not isinstance(op, torch._ops.OpOverload) or not is_builtin(op):

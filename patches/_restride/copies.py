@@ -31,6 +31,12 @@ from .._hooks.tracing import TRACED
 _KEY = "strideguard_restride"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
 aten = torch.ops.aten
+_COPIES = (
+    aten.clone.default,
+    aten.copy.default,
+    aten.copy_.default,
+    aten.as_strided_scatter.default,
+)
 _SIMPLE_VIEWS = frozenset([aten.view.default, aten.permute.default, aten.expand.default])
 
 
@@ -48,7 +54,8 @@ class Why(NamedTuple):
 
 
 def is_marked(node: Node) -> bool:
-    return node.op == "call_function" and _KEY in node.meta
+    """A pass that folds a constant hands the mark on to a node that is no copy."""
+    return _KEY in node.meta and node.target in _COPIES
 
 
 def source_of(node: Node) -> Node:

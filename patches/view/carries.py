@@ -6,6 +6,7 @@ to have same metadata". Here it ends in a copy to those strides, where its own a
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from importlib import import_module
@@ -54,6 +55,7 @@ def _in_order(loop: str, value: Any, order: list[int]) -> Any:
 def _keeping_layouts(
     loop: str, body: Callable[..., Any], count: int, changed: list[bool]
 ) -> Callable[..., Any]:
+    @functools.wraps(body, assigned=(), updated=())  # the trace names its inputs as the body does
     def run(*args: Any) -> Any:
         results = utils._maybe_run_with_interpreter(body)(*args)
         if not isinstance(results, (tuple, list)):

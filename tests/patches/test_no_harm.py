@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from functorch.compile import aot_function, make_boxed_func
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
@@ -15,7 +16,7 @@ import strideguard
 from strideguard.base import edit
 from strideguard.harness.compiled.demos import symptom
 from strideguard.patches._infra.demo import ops, rand
-from tests.support import define
+from tests.support import define, same
 
 
 def written_window(x):
@@ -316,3 +317,18 @@ def test_dynamo_compiles_no_frame_of_a_patch():
     seen = [ref() for ref in torch._dynamo.convert_frame.input_codes.seen]
     assert fn.__code__ in seen
     assert not [code for code in seen if code and "strideguard/patches" in code.co_filename]
+
+
+def test_a_copy_that_is_folded_into_a_constant_is_no_copy_any_more(device):
+    def fn(x):
+        y = x[:, ::2].diagonal_scatter(x[:3, 0]).fill_(3)
+        return F.logsigmoid(y.relu()[:, ::2])
+
+    same(fn, (rand(device, 6, 4).t(),))
+
+
+def test_an_updated_slice_that_is_returned_is_not_copied_for_its_offset():
+    graphs = []
+    keep = lambda gm, _: graphs.append(gm) or make_boxed_func(gm)  # noqa: E731
+    aot_function(lambda x: x.add_(1), keep)(rand("cpu", 2, 4)[1])
+    assert "copy" not in graphs[0].code
