@@ -48,7 +48,7 @@ gpu-report:
 	$(PYTHON) tools/gpu_report.py --device $(DEVICE) --out "$(REPORT)" --seconds $(CUT_OFF) $(PARTS)
 
 bench: $(VENV)/.models
-	$(BIN)/python -m benchmarks.cost; status=$$?; $(BIN)/python -m benchmarks.watch && exit $$status
+	status=0; for part in cost guard watch; do $(BIN)/python -m benchmarks.$$part || status=1; done; exit $$status
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1 --builds 1 --seconds 12; \

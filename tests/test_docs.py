@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from strideguard.harness.session.known import KnownFailures
-from strideguard.patches import torch_version
+from strideguard.patches import NEWEST, OLDEST, PATCHES, torch_version
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -79,3 +79,13 @@ def test_links_between_pages_lead_somewhere(page):
         headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.M)
         anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
         assert not anchor or anchor in anchors, f"{file}#{anchor}"
+
+
+def test_every_patch_has_its_row_and_its_range_of_versions():
+    patches, versions = ((ROOT / f"docs/{page}.md").read_text() for page in ("patches", "versions"))
+    for name, patch in PATCHES.items():
+        assert f"\n| `{name}` | " in patches
+        minors = [n for n in range(OLDEST[1], NEWEST[1] + 1) if patch.needed_on((2, n))]
+        rows = [row for row in versions.splitlines() if f"`{name}`" in row]
+        row = rows[0] if rows else next(row for row in versions.splitlines() if "All that" in row)
+        assert row.startswith(f"| 2.{minors[0]} to 2.{minors[-1]} |"), name

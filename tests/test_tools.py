@@ -1,7 +1,5 @@
 """The scripts behind `make gpu-report` and `make matrix`."""
 
-import sys
-
 import pytest
 
 from tools import gpu_report, matrix
@@ -32,17 +30,8 @@ def test_results_of_two_machines_are_not_mixed(tmp_path):
         gpu_report.report(PARTS, ["passes"], tmp_path, STATE | {"device": "cuda"}, seconds=60)
 
 
-@pytest.mark.parametrize("green", [True, False])
-def test_the_matrix_writes_a_column_only_if_it_is_green(green, monkeypatch, tmp_path):
-    (page := tmp_path / "versions.md").write_text(before := matrix.PAGE.read_text())
-    monkeypatch.setattr(matrix, "PAGE", page)
-    monkeypatch.setattr(matrix, "commit", lambda: "abc1234")
-    monkeypatch.setattr(matrix, "build", lambda *_: None)
-    monkeypatch.setattr(matrix, "examine", lambda *_: ({"conv.pools": "seen"}, green))
-    monkeypatch.setattr(sys, "argv", ["matrix", "2.11"])
-    assert matrix.main() == (not green)
-    if green:
-        assert "| `conv.pools` | seen | crash: fixed |" in page.read_text()
-        assert "| measured on commit | abc1234 | " in page.read_text()
-    else:
-        assert page.read_text() == before
+def test_the_matrix_holds_each_verdict_against_the_catalogue():
+    mended = {"patch": "view.freeze", "verdict": "mended"}
+    assert matrix.is_as_recorded(mended, "2.14") and not matrix.is_as_recorded(mended, "2.15")
+    assert matrix.is_as_recorded(mended | {"verdict": "not broken here"}, "2.15")
+    assert not matrix.is_as_recorded(mended | {"verdict": "STILL BROKEN"}, "2.14")
