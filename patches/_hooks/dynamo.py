@@ -82,6 +82,8 @@ def _mark_writes(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _compile(original: Function, self: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if not all("grapharg" in node.meta for node in self.placeholders):
+        return original(self, gm, *args, **kwargs)  # again at run time, for `specialize_on`
     tx = self.root_tx
     inputs = [arg for arg in self.graphargs if is_strided(arg.fake_tensor) and arg.source]
     may_break = not (tx.one_graph or tx.error_on_graph_break)
@@ -131,7 +133,7 @@ def _create_symbol(
 
 def _hook(edit: Edit) -> None:
     edit.register(FAKE, _mark_writes)
-    edit.need(OutputGraph, "graphargs")
+    edit.need(OutputGraph, "graphargs", "placeholders")
     edit.need(OutputGraph, "root_tx", "tracing_context")
     edit.need(TracingContext, "fw_metadata")
     edit.wrap(OutputGraph, "call_user_compiler", _compile)

@@ -22,7 +22,7 @@ from ._sharing import storage_of
 _APART = "strideguard_apart"
 
 
-def can_merge(fakes: Sequence[Tensor], needs_grad: bool) -> bool:
+def can_merge(fakes: Sequence[Tensor], real: Tensor, needs_grad: bool) -> bool:
     """Whether AOTAutograd takes these inputs, which lie in one storage, as views of one tensor."""
     bases = [x._base for x in fakes if x._base is not None]
     if any(type(x) is not FakeTensor or x.dtype != fakes[0].dtype for x in (*fakes, *bases)):
@@ -30,9 +30,11 @@ def can_merge(fakes: Sequence[Tensor], needs_grad: bool) -> bool:
     if bases:
         same_base = all(x is bases[0] or x._base is bases[0] for x in fakes)
         return same_base and len({x.is_leaf for x in fakes}) == 1
-    # It makes a base of their storage, which has neither a gradient nor a symbolic size.
+    # It makes a base of their storage, which has neither a gradient nor a symbolic size, and
+    # whose fake may have only the size that the first of them needs.
     is_static = not any(x._has_symbolic_sizes_strides for x in fakes)
-    return is_static and not needs_grad
+    sizes = {x.untyped_storage().nbytes() for x in (fakes[0], real)} if is_static else ()
+    return len(sizes) == 1 and not needs_grad
 
 
 def leave_apart(example: Tensor) -> None:

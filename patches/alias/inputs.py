@@ -105,7 +105,7 @@ def _plan(graph: Captured) -> Guard:
         fakes, real = [args[n].fake_tensor for n in group], [examples[n] for n in group]
         clash, tracked = sharing.clash(examples, group), _is_tracked(fakes)
         is_settled = not (refused and history.merged) and sharing.reaching.isdisjoint(group)
-        if is_settled and not tracked and can_merge(fakes, needs_grad):
+        if is_settled and not tracked and can_merge(fakes, real[0], needs_grad):
             if clash or len(compute_overlapping_tensors(real)) > 1:
                 offsets = _numbers([fake.storage_offset() for fake in fakes])
                 sharing.merged.append(Merged(group, (*_numbers(base_layout(fakes)),), offsets))

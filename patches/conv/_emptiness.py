@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import sympy
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -41,8 +42,9 @@ _thread = _Thread()
 def _open_sizes(arguments: Any) -> list[Any]:
     """The data-dependent sizes of these tensors that may be 0."""
     tensors = filter(has_unbacked, filter(is_strided, tree_leaves(arguments)))
-    sizes = (n for tensor in tensors for n in tensor.shape if is_unbacked([n]))
-    return [n for n in sizes if not statically_known_true(n >= 1)]
+    sizes = [n for tensor in tensors for n in tensor.shape if is_unbacked([n])]
+    with disable_proxy_modes_tracing() if sizes else nullcontext():
+        return [n for n in sizes if not statically_known_true(n >= 1)]
 
 
 def _answer(question: Any, sizes: list[Any], shape_env: Any) -> bool | None:

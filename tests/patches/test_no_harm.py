@@ -332,3 +332,12 @@ def test_an_updated_slice_that_is_returned_is_not_copied_for_its_offset():
     keep = lambda gm, _: graphs.append(gm) or make_boxed_func(gm)  # noqa: E731
     aot_function(lambda x: x.add_(1), keep)(rand("cpu", 2, 4)[1])
     assert "copy" not in graphs[0].code
+
+
+@pytest.mark.short
+def test_a_graph_that_is_specialised_at_run_time():
+    torch._dynamo.reset()
+    fn, x = torch.compile(lambda x: x * 2, backend="aot_eager"), rand("cpu", 5)
+    torch._dynamo.mark_dynamic(x, 0, specialize_on=[lambda n: n == 8])
+    for each in (x, rand("cpu", 8)):
+        torch.testing.assert_close(fn(each), each * 2)

@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 from strideguard.base import overlap
 from strideguard.base.overlap import Window, meet, meeting
-from tests.support import line_of
+from tests.support import as_eager, line_of
 
 BACKENDS = ["aot_eager", "inductor"]
 
@@ -244,3 +244,8 @@ def test_export_refuses_a_write_outside_an_input_and_names_the_line():
     with pytest.raises(RuntimeError, match="Pass the whole buffer") as error:
         torch.export.export(Model(), (torch.ones(12)[:6],)).run_decompositions()
     assert line_of(Model.forward, "as_strided") in str(error.value)
+
+
+def test_detached_inputs_of_which_the_first_starts_a_larger_storage(device):
+    pool = torch.randn(20, device=device)
+    as_eager(lambda a, b: a.mul_(2).sum() + b.add_(1), (pool[:6].detach(), pool[2:8].detach()))
