@@ -13,6 +13,8 @@ from torch._subclasses import fake_tensor
 
 from ...base import record
 from ...base.edit import Edit, Function, Rules
+from ...base.examples import example
+from .._analysis.traits import Trait, has
 
 
 def corrected(fake: Tensor, patch: str, op: object, what: str) -> Tensor:
@@ -41,6 +43,8 @@ def _make_cache_entry(
     results = output if isinstance(output, (tuple, list)) else [output]
     if any(hasattr(each, "strideguard_corrected") for each in results):
         raise fake_tensor._BypassDispatchCache("corrected by strideguard")
+    if has(func, Trait.KEEPS_LAYOUT) and example([output.storage_offset()]) != [0]:
+        raise fake_tensor._BypassDispatchCache("it would forget the storage offset")
     return original(self, state, key, func, args, kwargs, output)
 
 

@@ -19,9 +19,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...base.edit import Edit
 from ...base.examples import example
 from ...base.formats import passes_on_channels_last
-from ...base.layouts import is_strided, may_overlap, same_layout
+from ...base.layouts import is_strided, same_layout
 from .._analysis.updates import set_value, steps_to, value_of
-from .._hooks.fakes import FAKE, in_same_place
+from .._hooks.fakes import need_correcting
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._infra.demo import Demo, ops, rand
 from .._restride.copies import Why, relaid, reordered
@@ -67,14 +67,8 @@ def _keep_strides(call: Call) -> None:
             set_value(target, relaid(after, before, why, has_offset))
 
 
-def _fake_copy(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    if op is aten.copy.default and _has_offset(args[0]) and not may_overlap(args[0]):
-        return in_same_place(mode, args[0])
-    return NotImplemented
-
-
 def install(edit: Edit) -> None:
-    edit.register(FAKE, _fake_copy)
+    need_correcting(edit)
     edit.register(BEFORE, _allow_views)
     edit.register(AFTER, _keep_strides)
 

@@ -13,12 +13,12 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch._inductor import ir, lowering
+from torch._inductor import fx_utils, ir, lowering
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
 from ...base import record
-from ...base.edit import Edit
+from ...base.edit import Edit, Function
 from ...base.layouts import is_dense, is_strided, order_of, same_layout
 from .._analysis import traced
 from .._hooks.passes import POST_GRAD
@@ -26,10 +26,18 @@ from .._infra.demo import Demo, ops, rand
 from .._lowering.force import expr
 from .._restride.copies import node_in_order
 
+_OFFSET = torch.ops.aten.sym_storage_offset.default
+
 
 def _storage_offset(x: ir.TensorBox) -> Any:
     record.note("ops.mutation", V.graph.current_node, "is the offset that the slice has in eager")
     return expr(V.graph.current_node.meta["val"])
+
+
+def _fake_arguments(original: Function, x: Node, *args: Any, **kwargs: Any) -> Any:
+    """Without them, the offset is not computed again from what a pass has made of the slice."""
+    found, *arguments = original(x, *args, **kwargs)
+    return found and x.target is not _OFFSET, *arguments
 
 
 def _restore_bases(graph: Graph) -> None:
@@ -44,7 +52,8 @@ def _restore_bases(graph: Graph) -> None:
 
 def install(edit: Edit) -> None:
     edit.register(POST_GRAD, _restore_bases)
-    edit.replace(lowering.lowerings, torch.ops.aten.sym_storage_offset.default, _storage_offset)
+    edit.wrap(fx_utils, "get_fake_args_kwargs", _fake_arguments)
+    edit.replace(lowering.lowerings, _OFFSET, _storage_offset)
 
 
 SYMPTOM = "wrong numbers"

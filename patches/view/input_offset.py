@@ -62,14 +62,23 @@ def _is_opaque(name: str, node: Node) -> bool:
     return is_custom(op) or name.startswith(("triton_kernel_wrapper", "auto_functionalized"))
 
 
-def _handed_after_updates(graph: Captured) -> dict[int | None, Node]:
-    """An input's new value has the offset that was traced, unless it is written back at once."""
+def _handed_to_ops(graph: Captured) -> dict[int | None, Node]:
+    """An input's new value has the offset that was traced, unless it is written back at once.
+
+    So has a view that an op updates, which only Inductor cuts again from where its input is now.
+    """
     updated: set[int] = set()
+    own = {id(arg.fake_tensor) for arg in graph.inputs}
     found: dict[int | None, Node] = {}
     for name, node in graph.calls:
         if not _is_opaque(name, node):
             updated.update(x.untyped_storage()._cdata for x in written_by(node))
-        elif updated:
+            continue
+        if not graph.by_inductor:
+            found |= {
+                x.untyped_storage()._cdata: node for x in written_by(node) if id(x) not in own
+            }
+        if updated:
             given = (x for each in node.all_input_nodes for x in values_of(each))
             found |= dict.fromkeys(updated & {x.untyped_storage()._cdata for x in given}, node)
     return found
@@ -80,7 +89,7 @@ def _guard(graph: Captured) -> None:
     calls = _windows(graph.calls)
     counted = {_storage(node): node for name, node in calls if _counts_from_storage(name, node)}
     recut = {_storage(node): node for name, node in calls if _may_be_cut_again(name, node)}
-    handed = _handed_after_updates(graph)
+    handed = _handed_to_ops(graph)
     for arg in graph.inputs if calls or handed else ():
         fake = arg.fake_tensor
         storage = fake.untyped_storage()._cdata

@@ -189,3 +189,74 @@ def test_healthy_neighbours_keep_their_code(fn, device):
         return source[source.index("async_compile = ") :]
 
     assert code() == code(patches=frozenset())
+
+
+def scaled_then_cut(x):
+    x.mul_(2)
+    return x[1 : x.size(0) - 1], x.sin()
+
+
+def a_column_cut_before(x):
+    column = x[:, 1]
+    x[1:].mul_(2)
+    return column[None][:, : x.size(0) - 1], x.cos()
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("fn, first", [(scaled_then_cut, 0), (a_column_cut_before, 2)])
+def test_a_returned_view_lies_in_the_updated_input(fn, first, grad, backend, device):
+    def observe(run, start):
+        leaf = torch.arange(32.0, device=device).view(8, 4).requires_grad_(grad)
+        whole = leaf * 1
+        view, other = run(whole[start : start + 5])
+        grads = torch.autograd.grad(view.square().sum() + other.sum(), leaf) if grad else ()
+        return view, view.storage_offset(), whole, grads
+
+    torch._dynamo.reset()
+    compiled = torch.compile(fn, dynamic=True, fullgraph=True, backend=backend)
+    for start in (first, 3, 1):
+        torch.testing.assert_close(observe(compiled, start), observe(fn, start))
+
+
+def test_a_cache_that_returns_its_filled_part_keeps_its_code(device):
+    def fn(cache, positions, new):
+        cache[positions] = new
+        return cache[: positions.size(0) + 1]
+
+    def code(**options):
+        call = rand(device, 9, 4), torch.arange(3, device=device), rand(device, 3, 4)
+        (source,) = code_of(fn, call, sizes="dynamic", **options)
+        return source[source.index("async_compile = ") :]
+
+    assert code() == code(patches=frozenset())
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("cut", [lambda x: x[:, :-1], lambda x: x[:, 1::2], lambda x: x[1:3]])
+@pytest.mark.parametrize("updated_first", [False, True])
+def test_an_op_updates_a_slice_of_an_input_that_is_a_slice(cut, updated_first, backend, device):
+    def fn(x):
+        if updated_first:
+            x[0].add_(1)
+        sense_(cut(x), False)
+        return x + 1
+
+    calls = [(rand(device, 30)[start : start + 20].view(4, 5),) for start in (5, 7, 0)]
+    as_eager(fn, *calls, backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_an_updated_input_with_a_gradient_keeps_its_place(backend, device):
+    def fn(x):
+        x.mul_(2)
+        return x.as_strided((2, 2), (4, 2), 12) * 3, sense(x)
+
+    def observe(run):
+        leaf = torch.arange(24.0, device=device).view(6, 4).requires_grad_()
+        result, seen = run((leaf * 1)[2:, ::2])
+        return result, seen, torch.autograd.grad(result.sum(), leaf)
+
+    torch._dynamo.reset()
+    torch.testing.assert_close(observe(torch.compile(fn, backend=backend)), observe(fn))
