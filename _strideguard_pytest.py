@@ -44,7 +44,7 @@ def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A library asks about its platform when a conftest.py imports it, and keeps the answer."""
     name = "strideguard_emulate_cuda"
     if getattr(early_config.known_args_namespace, name, False) or early_config.getini(name):
-        from strideguard.harness.session.plugin import emulate_cuda
+        from strideguard.plugin.plugin import emulate_cuda
 
         emulate_cuda(early_config)
 
@@ -55,7 +55,7 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     is_on = any(config.getoption(name) or config.getini(name) for name in _SWITCHES)
     if is_on or config.getoption("strideguard_write_known"):
-        from strideguard.harness.session.plugin import Plugin
+        from strideguard.plugin.plugin import Plugin
 
         config.pluginmanager.register(Plugin(config), "strideguard-checks")
 

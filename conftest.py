@@ -32,7 +32,7 @@ def pytest_addoption(parser):
 def pytest_sessionstart(session):
     import torch._inductor.config
 
-    from strideguard.harness.core.forking import can_fork
+    from strideguard.process.forking import can_fork
 
     can_fork()  # before the first compile can spoil it
     # Layouts are settled before C++ is generated, and without vector code that compiles faster.

@@ -12,7 +12,7 @@ import torch
 from torch._subclasses import CrossRefFakeMode
 
 import strideguard
-from strideguard.harness.core.isolate import Died, isolated
+from strideguard.process.isolate import Died, isolated
 from tests.harness import planted
 
 from .timing import table

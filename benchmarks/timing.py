@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import torch
 
 from strideguard.activation import registry
-from strideguard.harness.compiled.demos import generated_code
-from strideguard.harness.compiled.runners import Compiled
-from strideguard.harness.compiled.setting import Setting
-from strideguard.harness.session import monitor
-from strideguard.harness.session.findings import Options
-from strideguard.harness.session.session import Session
+from strideguard.checks.demos import generated_code
+from strideguard.replay.compilers import Compiled
+from strideguard.replay.setting import Setting
+from strideguard.report.findings import Options
+from strideguard.watching import monitor
+from strideguard.watching.session import Session
 
 from .models import Workload
 

@@ -16,10 +16,10 @@ import torch
 from torch._dynamo.utils import counters
 
 from strideguard.activation.selection import DEFAULT
-from strideguard.harness.session.call_check import History
-from strideguard.harness.session.findings import Options
-from strideguard.harness.session.session import Session
 from strideguard.patches._infra.demo import ops
+from strideguard.report.findings import Options
+from strideguard.watching.call_check import History
+from strideguard.watching.session import Session
 
 from .bfloat16 import fast_products
 from .models import Workload, classifiers

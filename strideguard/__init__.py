@@ -16,11 +16,11 @@ from .activation import watching as _watching
 from .activation.registry import activate, deactivate, disabled, status
 
 if TYPE_CHECKING:
-    from .harness.compiled.check import check
-    from .harness.compiled.explain import explain
-    from .harness.core.report import LayoutError, Report
-    from .harness.op.check import check_op
-    from .harness.session.watch import watch
+    from .checks.check import check
+    from .checks.check_op import check_op
+    from .checks.explain import explain
+    from .report.report import LayoutError, Report
+    from .watching.watch import watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,23 +37,23 @@ __all__ = [
 ]
 
 _LAZY = {
-    "check": "compiled.check",
-    "explain": "compiled.explain",
-    "check_op": "op.check",
-    "watch": "session.watch",
-    "Report": "core.report",
-    "LayoutError": "core.report",
+    "check": "checks.check",
+    "explain": "checks.explain",
+    "check_op": "checks.check_op",
+    "watch": "watching.watch",
+    "Report": "report.report",
+    "LayoutError": "report.report",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name in _LAZY:
-        return getattr(import_module(f".harness.{_LAZY[name]}", __name__), name)
+        return getattr(import_module(f".{_LAZY[name]}", __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def _watch_this_process(on_fault: str) -> None:
-    import_module(".harness.session.watch", __name__).Watch(on_fault, unasked=True)
+    import_module(".watching.watch", __name__).Watch(on_fault, unasked=True)
 
 
 _registry.activate_from_environment()

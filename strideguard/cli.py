@@ -10,7 +10,7 @@ from importlib import import_module
 from pathlib import Path
 
 from . import __version__
-from .harness.core.errors import UsageError
+from .process.errors import UsageError
 
 
 def _positive(text: str) -> int:

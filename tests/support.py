@@ -12,12 +12,12 @@ import torch
 
 import strideguard
 from strideguard.activation.selection import DEFAULT
-from strideguard.harness.compiled.demos import generated_code
-from strideguard.harness.compiled.runners import Compiled
-from strideguard.harness.compiled.setting import CAPTURE, Setting
-from strideguard.harness.core.copies import Copier
-from strideguard.harness.core.program import seeds_for
-from strideguard.harness.core.trees import map_tensors, tensors
+from strideguard.checks.demos import generated_code
+from strideguard.replay.compilers import Compiled
+from strideguard.replay.function import seeds_for
+from strideguard.replay.setting import CAPTURE, Setting
+from strideguard.tensors.copies import Copier
+from strideguard.tensors.trees import map_tensors, tensors
 
 try:
     from expecttest import assert_expected_inline

@@ -4,7 +4,7 @@ import pytest
 
 from strideguard import cli
 from strideguard.commands import doctor
-from strideguard.harness.core.forking import can_fork
+from strideguard.process.forking import can_fork
 from tests.support import assert_expected_inline, python
 
 SCRIPT = """

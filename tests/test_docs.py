@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from strideguard.harness.session.known import KnownFailures
 from strideguard.patches import NEWEST, OLDEST, PATCHES, torch_version
+from strideguard.report.known import KnownFailures
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from ..harness.core.errors import UsageError
 from ..patches import OLDEST, torch_version
+from ..process.errors import UsageError
 
 
 def device_for(name: str | None) -> str:

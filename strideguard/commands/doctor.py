@@ -14,9 +14,9 @@ from rich.table import Table
 from rich.text import Text
 
 from ..activation import registry, selection
-from ..harness.core.errors import UsageError
-from ..harness.core.progress import with_progress
 from ..patches import NEWEST, PATCHES, torch_version
+from ..process.errors import UsageError
+from ..process.progress import with_progress
 from ._device import device_for
 
 FORMAT = 1
@@ -40,8 +40,8 @@ class Row(NamedTuple):
 
 
 def _try(device: str, interpret: bool, task: tuple[str, bool]) -> str:
-    from ..harness.compiled.demos import symptom
-    from ..harness.core.errors import Unchecked
+    from ..checks.demos import symptom
+    from ..process.errors import Unchecked
 
     name, patched = task
     patches = selection.DEFAULT | {name} if patched else frozenset()
@@ -57,9 +57,9 @@ def _news(item: tuple[tuple[str, bool], str]) -> str:
 
 
 def examine(names: list[str], device: str, interpret: bool, workers: int) -> list[Row]:
-    from ..harness.compiled.demos import warm_up
-    from ..harness.core.forking import can_fork
-    from ..harness.core.isolate import Died, isolated
+    from ..checks.demos import warm_up
+    from ..process.forking import can_fork
+    from ..process.isolate import Died, isolated
 
     with registry.only(frozenset(PATCHES)):
         states = {row.name: row for row in registry.status()}
@@ -105,7 +105,7 @@ def _show(rows: list[Row], where: str) -> None:
 
 def main(options: argparse.Namespace) -> int:
     device = device_for("cpu" if options.interpret else options.device)
-    from ..harness.core.limits import cannot_interpret
+    from ..tensors.limits import cannot_interpret
 
     if options.interpret and (problem := cannot_interpret()):
         raise UsageError(problem)
@@ -114,7 +114,7 @@ def main(options: argparse.Namespace) -> int:
         raise UsageError(f"-k matches no patch. Valid names: {', '.join(PATCHES)}")
     rows = examine(names, device, options.interpret, options.workers)
     where = torch.cuda.get_device_name(device) if device != "cpu" else "CPU"
-    _show(rows, where + ", Triton kernels interpreted" * options.interpret)
+    _show(rows, f"{where}, Triton kernels interpreted" if options.interpret else where)
     if options.json:
         patches = [{**row._asdict(), "verdict": row.verdict} for row in rows]
         head = {

@@ -6,8 +6,8 @@ import argparse
 
 import torch
 
-from ..harness.compiled.demos import warm_up
-from ..harness.core.forking import can_fork
+from ..checks.demos import warm_up
+from ..process.forking import can_fork
 from ..search.fuzz import search, summarize
 from ..search.journal import Journal
 from ._device import device_for

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from ..harness.core import fakes
-from ..harness.core.errors import UsageError
-from ..harness.core.forking import can_fork
-from ..harness.core.isolate import Died, isolated
-from ..harness.core.progress import with_progress
-from ..harness.core.report import Fault, Report, count
+from ..compare import fakes
+from ..process.errors import UsageError
+from ..process.forking import can_fork
+from ..process.isolate import Died, isolated
+from ..process.progress import with_progress
+from ..report.report import Fault, Report, count
 from ..search.ops import check_entry
 from ..search.samples import MODULE, databases
 from ._device import device_for
@@ -42,7 +42,7 @@ def _names(options: argparse.Namespace) -> list[str]:
 
 
 def _faults_of(report: Report) -> str:
-    lines = [report.subject] * bool(report.faults)
+    lines = [report.subject] if report.faults else []
     for fault in report.faults:
         step = fault.seen_with[0] if fault.seen_with else fault.kind
         lines.append(f"  {fault.op}, {step}: {fault.message}")

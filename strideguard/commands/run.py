@@ -12,12 +12,13 @@ from collections.abc import Callable
 from typing import Any
 
 from ..activation import job, watching
-from ..harness.core.errors import UsageError
-from ..harness.core.limits import cannot_interpret
-from ..harness.session import monitor, ranks
-from ..harness.session.known import KnownFailures
-from ..harness.session.session import Session
-from ..harness.session.summary import Summary
+from ..process import ranks
+from ..process.errors import UsageError
+from ..report.known import KnownFailures
+from ..report.summary import Summary
+from ..tensors.limits import cannot_interpret
+from ..watching import monitor
+from ..watching.session import Session
 
 
 def _program(options: argparse.Namespace) -> Callable[[], Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..harness.core.layouts import layout_for
+from ..tensors.derived import layout_for
 from .case import BATCH, MASKED, NAMES, Case, Input
 from .control import branch
 
@@ -64,13 +64,13 @@ class Builder(random.Random):
         self.scopes: list[dict[str, Any]] = []
 
     def _choose_the_rest(self) -> None:
-        case, chance = self.case, self.random
-        sizes = "static" if self.updates and chance() < 0.5 else case.sizes
-        grad = case.grad and not (self.updates and chance() < 0.5)
+        case, draw = self.case, self.random
+        sizes = "static" if self.updates and draw() < 0.5 else case.sizes
+        grad = case.grad and not (self.updates and draw() < 0.5)
         backend = self.choice(["inductor"] * 15 + ["aot_eager"] * 4 + ["eager"])
         plain = sizes == "static" and not grad
-        backend = "export" if plain and chance() < 0.05 else backend
-        sliced = sizes == "static" and backend != "export" and chance() < 0.2
+        backend = "export" if plain and draw() < 0.05 else backend
+        sliced = sizes == "static" and backend != "export" and draw() < 0.2
         writes = sizes != "unbacked" and backend != "export" and not (grad or sliced)
         others = ["float64", "bfloat16", "float64" if grad else "int64"]
         self.case = Case(
@@ -79,8 +79,8 @@ class Builder(random.Random):
             grad=grad,
             backend=backend,
             sliced=sliced,
-            caller=writes and chance() < 0.25,
-            dtype=self.choice(others[: 3 if self.updates else 1]) if chance() < 0.2 else "float32",
+            caller=writes and draw() < 0.25,
+            dtype=self.choice(others[: 3 if self.updates else 1]) if draw() < 0.2 else "float32",
         )
 
     @property
@@ -188,7 +188,8 @@ class Builder(random.Random):
         except (RuntimeError, ValueError, IndexError, AttributeError, TypeError, ZeroDivisionError):
             self.case = before
         else:
-            self.names += [name] * (name in self.scopes[0])
+            if name in self.scopes[0]:
+                self.names.append(name)
 
     def build(self) -> Case:
         self._start()

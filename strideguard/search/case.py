@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ..harness.compiled.scripts import comparison
-from ..harness.compiled.setting import Setting
-from ..harness.core import repro
-from ..harness.core.calls import Call
-from ..harness.core.layouts import derive
+from ..blame.scripts import comparison
 from ..patches._infra import probes
+from ..replay.setting import Setting
+from ..report import repro
+from ..tensors import storage
+from ..tensors.calls import Call
+from ..tensors.derived import derive
 from . import control
 
 BATCH = -1  # in a shape: the size that differs from call to call
@@ -63,14 +64,12 @@ class Input:
         relaid = case.backend == "export" and call > 0 and self.layout == "contiguous"
         tensor = derive(values.to(device, dtype), "permuted" if relaid else self.layout)
         if not tensor.is_contiguous():  # as_strided may read the gaps
-            tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num_(0.5)
+            storage.whole(tensor).nan_to_num_(0.5)
         if start is not None:
-            own = tensor.new_empty(0).set_(tensor.untyped_storage()).nan_to_num(0.5)
+            own = storage.whole(tensor).nan_to_num(0.5)
             memory = torch.cat([torch.arange(start).to(own).sin(), own, own.new_ones(8)])
-            offset = tensor.storage_offset() + start
-            tensor = tensor.new_empty(0).set_(
-                memory.untyped_storage(), offset, shape, tensor.stride()
-            )
+            offset = int(tensor.storage_offset()) + start
+            tensor = storage.placed_in(memory, offset, shape, tensor.stride())
         return tensor.requires_grad_(case.grad)
 
 
@@ -126,7 +125,7 @@ class Case:
         *_, shift, detached = self.turn(call)
         for name in {each.within for each in guests} if shift is not None else ():
             host, sharing = made[name], [each.name for each in guests if each.within == name]
-            own = host.new_empty(0).set_(host.untyped_storage()).nan_to_num(0.5)
+            own = storage.whole(host).nan_to_num(0.5)
             others = (made[n].detach().flatten() for n in sharing)
             pool = torch.cat([own, *others, own[:1].expand(8)])
             for n, offset in {name: host.storage_offset(), **dict.fromkeys(sharing, shift)}.items():
@@ -189,9 +188,9 @@ class Case:
         with torch.set_grad_enabled(self.grad):
             return repro.script(
                 message,
-                "import torch.nn.functional as F" * ("F." in self.source()),
+                "import torch.nn.functional as F" if "F." in self.source() else "",
                 # As in the workers: ATen picks a convolution's kernel by it.
-                "torch.set_num_threads(1)" * ("conv" in self.source()),
+                "torch.set_num_threads(1)" if "conv" in self.source() else "",
                 ops * bool(re.search("sense|rotate_", self.source())),
                 flow * (self.caller or bool(_FLOW.keys() & self.operations())),
                 self.source(),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-from ..harness.core.isolate import Died
+from ..process.isolate import Died
 from .case import Case
 
 # A kind of failure: eager agrees with compiled code once its own gradients are made contiguous.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..activation import selection
-from ..harness.core.report import count
+from ..report.report import count
 from .case import Case
 from .causes import Failure, cause, excuse_for
 

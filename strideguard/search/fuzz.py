@@ -9,9 +9,9 @@ import resource
 from pathlib import Path
 from typing import Any
 
-from ..harness.core.errors import Unchecked
-from ..harness.core.isolate import Died, isolated
-from ..harness.core.progress import with_progress
+from ..process.errors import Unchecked
+from ..process.isolate import Died, isolated
+from ..process.progress import with_progress
 from .case import Case
 from .causes import Failure, is_the_same
 from .findings import SIDES, Finding, is_checked, report

@@ -13,9 +13,9 @@ from collections.abc import Collection
 
 import torch
 
-from ..harness.compiled.trial import OF_RESULTS
-from ..harness.core.errors import Unchecked
-from ..harness.core.isolate import Died, isolated, stage
+from ..blame.trial import OF_RESULTS
+from ..process.errors import Unchecked
+from ..process.isolate import Died, isolated, stage
 from . import updates
 from .builder import Builder, Variable
 from .case import MASKED, Case, Turn

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..harness.core.errors import UsageError
+from ..process.errors import UsageError
 
 FORMAT = 2  # the same lines as in 1, for programs from the next edition of the generator
 _EDITIONS = {1: 1, 2: 2}

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..harness.compiled.trial import trial
-from ..harness.core.trees import tensors
+from ..blame.trial import trial
+from ..tensors.trees import tensors
 from .case import Case
 from .causes import EAGER_VARIES, ROUNDING, Failure, excuse_for
 

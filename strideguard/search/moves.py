@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from ..harness.core.layouts import places_of
+from ..tensors.derived import places_of
 from .builder import Builder, Move, Variable
 
 # Stored results name programs by their seed, so each edition of the generator stays as it is.
@@ -136,7 +136,9 @@ def convolution(b: Builder, x: Variable) -> str:
     if not 1 <= spatial <= 3:
         raise ValueError("no convolution of this rank")
     kernel, groups = (b.choice([1, 2, 3]),) * spatial, b.choice([1, 1, 1, channels])
-    options = b.choice(["", ", padding=1", ", stride=2"]) + f", groups={groups}" * (groups > 1)
+    options = b.choice(["", ", padding=1", ", stride=2"]) + (
+        f", groups={groups}" if groups > 1 else ""
+    )
     if b.random() < 0.25:
         weight = b.new_input((channels, 1 if groups > 1 else 3, *kernel))
         return f"F.conv_transpose{spatial}d({x}, {weight}{options})"

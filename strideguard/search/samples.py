@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from ..harness.core.calls import Call
-from ..harness.core.errors import UsageError
-from ..harness.core.limits import obstacle
-from ..harness.core.trees import tensors
+from ..process.errors import UsageError
+from ..tensors.calls import Call
+from ..tensors.limits import obstacle
+from ..tensors.trees import tensors
 
 MODULE = "module "  # starts the name of an entry of ModuleInfo
 Sample = tuple[Callable[..., Any], Call]

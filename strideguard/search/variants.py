@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..harness.core.calls import Call
-from ..harness.core.copies import copied
-from ..harness.core.layouts import derive, layout_for
-from ..harness.core.trees import map_tensors, tensors
-from ..harness.op.steps import GRADIENT, Plan
+from ..process.errors import log_discarded
+from ..replay.op_plan import GRADIENT, Plan
+from ..tensors.calls import Call
+from ..tensors.copies import copied
+from ..tensors.derived import derive, layout_for
+from ..tensors.trees import map_tensors, tensors
 
 _LAYOUTS = ["permuted", "channels_last", "stepped"]
 _STEPS, _MIXED = 7, 2  # for each sample, besides the contiguous one
@@ -27,12 +28,12 @@ _KEYWORDS: list[dict[str, Any]] = [
 Variant = tuple[str, Callable[..., Any], Call]
 
 
-def _mixed(call: Call, chance: random.Random) -> tuple[str, Call]:
+def _mixed(call: Call, rng: random.Random) -> tuple[str, Call]:
     names = []
 
     def relay(tensor: Tensor) -> Tensor:
         layouts = [name for name in (*_LAYOUTS, "broadcast") if layout_for(tensor, name)]
-        names.append(chance.choice(layouts or ["contiguous"]))
+        names.append(rng.choice(layouts or ["contiguous"]))
         return derive(tensor, names[-1])
 
     call = map_tensors(relay, call)
@@ -45,7 +46,8 @@ def _result(op: Callable[..., Any], call: Call) -> Any:
     try:
         with torch.no_grad():
             return op(*args, **kwargs)
-    except Exception:
+    except Exception as error:
+        log_discarded(error, f"{op}, which does not take these arguments")
         return None
 
 
@@ -60,14 +62,14 @@ def _with_keywords(op: Callable[..., Any], call: Call, step: str) -> Iterator[Va
         yield f"{step}, with out=", op, (args, kwargs | {"out": out})
 
 
-def variants(op: Callable[..., Any], call: Call, chance: random.Random) -> Iterator[Variant]:
+def variants(op: Callable[..., Any], call: Call, rng: random.Random) -> Iterator[Variant]:
     """Each after its description: one argument re-laid, all of them differently, and keywords."""
     plan = Plan(op, call, _LAYOUTS)
     first, *rest = (step for step in plan.steps if step.argument != GRADIENT)
-    steps = [first, *chance.sample(rest, min(len(rest), _STEPS))]
+    steps = [first, *rng.sample(rest, min(len(rest), _STEPS))]
     calls = [(str(step), plan.arguments(step)) for step in steps]
-    calls += [_mixed(call, chance) for _ in range(_MIXED * (len(tensors(call)) > 1))]
+    calls += [_mixed(call, rng) for _ in range(_MIXED if len(tensors(call)) > 1 else 0)]
     yield from ((name, op, each) for name, each in calls)
     if not isinstance(op, torch.nn.Module):
-        name, each = chance.choice(calls[1:] or calls)
+        name, each = rng.choice(calls[1:] or calls)
         yield from _with_keywords(op, each, name)

@@ -18,7 +18,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from strideguard.base.layouts import agree
-from strideguard.harness.core.layouts import derive
+from strideguard.tensors.derived import derive
 from tests.gpu_path.fake_cuda import Tensors, an_h100
 
 aten = torch.ops.aten

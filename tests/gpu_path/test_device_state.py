@@ -7,14 +7,14 @@ from torch._dynamo.mutation_guard import GenerationTracker
 
 import strideguard
 from strideguard import check, check_op
-from strideguard.harness.core import gpu, limits
-from strideguard.harness.core.observer import Observer, Watch
+from strideguard.process import gpu, memory
+from strideguard.replay.observer import Observer, Watch
 from tests.harness import miscompiled, planted
 from tests.support import matmul_precision, python
 
 
 def test_check_keeps_the_mode_and_replays(monkeypatch):
-    from strideguard.harness.compiled.runners import Compiled
+    from strideguard.replay.compilers import Compiled
 
     modes, call = [], Compiled.__call__
 
@@ -68,9 +68,9 @@ def test_free_device_memory_is_what_the_driver_and_the_cache_have(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**36))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * 2**30)
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 2 * 2**30)
-    limits.need_room(2**30, torch.device("cuda"), "a copy")
+    memory.need_room(2**30, torch.device("cuda"), "a copy")
     with pytest.raises(MemoryError, match=r"a copy needs 1\.5 GiB"):
-        limits.need_room(3 * 2**29, torch.device("cuda"), "a copy")
+        memory.need_room(3 * 2**29, torch.device("cuda"), "a copy")
 
 
 def test_a_sample_that_does_not_fit_is_not_checked(device):

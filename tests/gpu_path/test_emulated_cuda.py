@@ -127,7 +127,7 @@ def test_it_runs_unedited(tmp_path):
 def test_all_is_undone():
     import torch
 
-    from strideguard.harness.triton.cuda import emulating
+    from strideguard.triton.cuda import emulating
 
     owners = torch, torch.cuda, torch.accelerator, torch.amp, torch.Tensor, torch.autocast
     before = [dict(vars(owner)) for owner in owners]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from strideguard import check_op
-from strideguard.harness.session import monitor
-from strideguard.harness.session.session import Session
+from strideguard.watching import monitor
+from strideguard.watching.session import Session
 from tests.support import line_of
 
 pytestmark = [pytest.mark.triton, pytest.mark.short]

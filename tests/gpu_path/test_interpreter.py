@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from strideguard import check, check_op, cli
 from strideguard.activation.selection import DEFAULT
-from strideguard.harness.compiled.demos import generated_code, symptom
+from strideguard.checks.demos import generated_code, symptom
 from strideguard.patches import PATCHES
 from strideguard.patches._infra.demo import WIDE, rand
 from tests.support import line_of, python, same

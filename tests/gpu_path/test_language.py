@@ -5,9 +5,9 @@ import importlib
 import pytest
 import torch
 
-from strideguard.harness.core import budget
-from strideguard.harness.core.errors import Unchecked
-from strideguard.harness.triton.launches import recorded
+from strideguard.process import budget
+from strideguard.process.errors import Unchecked
+from strideguard.triton.launches import recorded
 from tests.support import line_of
 
 pytestmark = [pytest.mark.triton, pytest.mark.short]
@@ -16,7 +16,7 @@ BF16, F32 = torch.bfloat16, torch.float32
 
 @pytest.fixture
 def idioms():
-    from strideguard.harness.triton.interpreter import interpreting
+    from strideguard.triton.interpreter import interpreting
 
     with interpreting():
         yield importlib.import_module("tests.gpu_path.idioms")
@@ -120,7 +120,7 @@ def test_a_launch_that_would_overrun_the_budget_is_given_up_early(idioms):
 def test_triton_compiles_afterwards_and_the_users_module_is_as_it_was(tmp_path, monkeypatch):
     import triton
 
-    from strideguard.harness.triton.interpreter import interpreting
+    from strideguard.triton.interpreter import interpreting
     from tests.gpu_path import idioms
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))

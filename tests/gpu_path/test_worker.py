@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from strideguard import check_op
-from strideguard.harness.core import isolate
-from strideguard.harness.op import steps, sweep
+from strideguard.checks import op_sweep
+from strideguard.process import isolate
+from strideguard.replay import op_plan
 from tests.harness import planted
 from tests.support import matmul_precision
 
@@ -20,7 +21,7 @@ HIDDEN = type("State", (), {})()  # no worker is sent this
 @pytest.fixture(autouse=True)
 def _no_fork(monkeypatch):
     monkeypatch.setattr(isolate, "can_fork", lambda: False)
-    monkeypatch.setattr(sweep, "can_fork", lambda: False)
+    monkeypatch.setattr(op_sweep, "can_fork", lambda: False)
 
 
 def op(kernel):
@@ -98,7 +99,7 @@ def refuses_offsets(x: Tensor) -> Tensor:
 def test_a_refused_offset_is_not_tried_in_a_process_that_has_a_gpu(monkeypatch, tmp_path, device):
     monkeypatch.setitem(globals(), "LOG", str(log := tmp_path / "log"))
     if device == "cpu":
-        monkeypatch.setattr(steps.Plan, "is_on_gpu", True)
+        monkeypatch.setattr(op_plan.Plan, "is_on_gpu", True)
     (note,) = checked(refuses_offsets, device).not_checked
     (worker,) = set(log.read_text().split())
     assert "aligned tensors only" in note and int(worker) != os.getpid()

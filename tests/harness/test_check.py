@@ -9,12 +9,12 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
 import strideguard
 from strideguard import LayoutError, check
-from strideguard.harness.core import closeness
-from strideguard.harness.core.copies import copied
-from strideguard.harness.core.layouts import LAYOUTS, derive
-from strideguard.harness.core.program import Program
-from strideguard.harness.core.report import Layout
+from strideguard.compare import closeness
 from strideguard.patches._infra.demo import WIDE, rand
+from strideguard.replay.function import Program
+from strideguard.tensors.copies import copied
+from strideguard.tensors.derived import LAYOUTS, derive
+from strideguard.tensors.layout import Layout
 from tests.harness import planted
 
 

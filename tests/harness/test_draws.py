@@ -4,21 +4,21 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from strideguard.harness.core.observer import Observer
-from strideguard.harness.session import draws
 from strideguard.patches._infra.demo import rand
+from strideguard.replay import rng
+from strideguard.replay.observer import Observer
 
 
 @pytest.mark.triton
 def test_the_numbers_drawn_for_triton_are_tritons():
-    from strideguard.harness.triton.interpreter import interpreting
+    from strideguard.triton.interpreter import interpreting
 
     x = torch.ones(7, 50)
     with interpreting():
         torch.manual_seed(3)
         got = torch.compile(lambda x: F.dropout(x, 0.5))(x)
     torch.manual_seed(3)
-    want, _ = draws.Draws(True).draw(torch.ops.aten.native_dropout.default, (x, 0.5, True), {})
+    want, _ = rng.RngReplay(True).draw(torch.ops.aten.native_dropout.default, (x, 0.5, True), {})
     assert torch.equal(got, want) and 100 < got.count_nonzero() < 250
 
 
@@ -29,7 +29,7 @@ def test_the_mask_of_a_half_type_is_repeated_to_the_last_element(dtype, device):
     torch.manual_seed(3)
     got = torch.compile(lambda x: F.dropout(x, 0.1))(x)
     torch.manual_seed(3)
-    _, kept = draws.Draws(False).draw(torch.ops.aten.native_dropout.default, (x, 0.1, True), {})
+    _, kept = rng.RngReplay(False).draw(torch.ops.aten.native_dropout.default, (x, 0.1, True), {})
     assert torch.equal(got != 0, kept)
 
 
@@ -58,7 +58,7 @@ def _ops_seen(fn, x, around):
 def test_every_draw_is_observed_and_other_ops_run_at_full_speed(fn, device):
     x = rand(device, 2, 2, 4, 8).requires_grad_()
     everywhere = _ops_seen(fn, x, lambda observer: observer)
-    seen = _ops_seen(fn, x, draws.WhereItMayDraw)
+    seen = _ops_seen(fn, x, rng.AroundRandomOps)
     random = [op for op in everywhere if torch.Tag.nondeterministic_seeded in op.tags]
     assert random and random == [op for op in seen if op in random]
     others = {torch.ops.aten.sin.default, torch.ops.aten.cos.default}

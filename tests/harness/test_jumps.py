@@ -8,7 +8,7 @@ from torch._inductor import lowering
 
 import strideguard
 from strideguard import LayoutError
-from strideguard.harness.session import inquiry
+from strideguard.blame import diagnosis
 from tests.harness import miscompiled
 from tests.harness.half_models import Block, rounded_up
 
@@ -24,7 +24,7 @@ JUMPS = {
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     torch._dynamo.reset()
-    monkeypatch.setattr(inquiry, "SECONDS", 0)
+    monkeypatch.setattr(diagnosis, "SECONDS", 0)
 
 
 @pytest.fixture

@@ -10,14 +10,15 @@ from torch._inductor import lowering
 
 import strideguard
 from strideguard import LayoutError
-from strideguard.harness.session import effects, inquiry, survey
+from strideguard.blame import diagnosis
+from strideguard.replay import effects, graph_info
 from tests.harness import miscompiled
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     torch._dynamo.reset()
-    monkeypatch.setattr(inquiry, "SECONDS", 0)
+    monkeypatch.setattr(diagnosis, "SECONDS", 0)
 
 
 def with_other_memory(gm, _):
@@ -71,7 +72,7 @@ def sine_into(x: Tensor, out: Tensor, count: Tensor) -> None:
 def test_among_ranks_an_ops_buffers_are_compared_where_they_are_written(
     first, device, monkeypatch, capsys
 ):
-    for module in effects, survey:
+    for module in effects, graph_info:
         monkeypatch.setattr(module, "ranks", SimpleNamespace(has_peers=lambda: True))
 
     def fn(x):

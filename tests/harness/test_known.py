@@ -5,8 +5,8 @@ import json
 import pytest
 import torch
 
-from strideguard.harness.core.report import Fault
-from strideguard.harness.session.known import KnownFailures
+from strideguard.report.known import KnownFailures
+from strideguard.report.report import Fault
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from torch import nn
 from torch.ao.quantization import PerChannelMinMaxObserver
 
 from strideguard import check, check_op
-from strideguard.harness.op import steps
 from strideguard.patches._infra.demo import rand
+from strideguard.replay import op_plan
 from tests.harness import planted
 
 
@@ -65,14 +65,14 @@ def test_the_users_generator_has_not_moved_on(device):
     ("error", "reason"), [(MemoryError("full"), "MemoryError"), (KeyError(), "check itself failed")]
 )
 def test_an_error_in_a_derived_layout_is_noted_and_the_others_run(error, reason, monkeypatch):
-    arguments = steps.Plan.arguments
+    arguments = op_plan.Plan.arguments
 
     def failing(plan, step):
         if step.layout == "permuted":
             raise error
         return arguments(plan, step)
 
-    monkeypatch.setattr(steps.Plan, "arguments", failing)
+    monkeypatch.setattr(op_plan.Plan, "arguments", failing)
     report = check_op(planted.sound, (torch.ones(3, 4), torch.ones(3, 4)), isolate=False)
     assert "x padded" in report.checked and "x permuted" not in report.checked
     assert any(text.startswith("x permuted") and reason in text for text in report.not_checked)

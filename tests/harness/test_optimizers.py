@@ -6,14 +6,15 @@ from torch import nn
 
 import strideguard
 from strideguard import LayoutError
-from strideguard.harness.session import inquiry, survey
+from strideguard.blame import diagnosis
+from strideguard.replay import graph_info
 from tests.harness import miscompiled
 
 
 @pytest.fixture(autouse=True)
 def _fresh(monkeypatch):
     torch._dynamo.reset()
-    monkeypatch.setattr(inquiry, "SECONDS", 0)
+    monkeypatch.setattr(diagnosis, "SECONDS", 0)
 
 
 def static(tensor):
@@ -70,7 +71,7 @@ def test_the_gradient_of_a_static_tensor_is_compared(device):
 
 
 def test_a_write_that_was_not_foreseen_is_not_made_twice(device, monkeypatch):
-    monkeypatch.setattr(survey, "may_write_unseen", lambda node: False)
+    monkeypatch.setattr(graph_info, "may_write_unseen", lambda node: False)
     total = static(torch.zeros(4, device=device))
     with strideguard.watch("raise"):
         torch.compile(lambda x: torch._foreach_add_([total], [x]))(torch.ones(4, device=device))

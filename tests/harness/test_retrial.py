@@ -10,11 +10,11 @@ from torch.utils.checkpoint import checkpoint
 
 import strideguard
 from strideguard import LayoutError
-from strideguard.harness.core import gpu
-from strideguard.harness.core.copies import copied
-from strideguard.harness.core.judge import Judge
-from strideguard.harness.core.runs import Run
-from strideguard.harness.session import inquiry
+from strideguard.blame import diagnosis
+from strideguard.compare.judge import Judge
+from strideguard.compare.runs import Run
+from strideguard.process import gpu
+from strideguard.tensors.copies import copied
 from tests.harness import miscompiled
 from tests.harness.half_models import Block, Tipped
 
@@ -29,22 +29,22 @@ tick.register_autograd(lambda ctx, grad: tick(grad))
 def _fresh(monkeypatch):
     torch._dynamo.reset()
     torch.manual_seed(0)
-    monkeypatch.setattr(inquiry, "SECONDS", 0)
+    monkeypatch.setattr(diagnosis, "SECONDS", 0)
     with torch._inductor.config.patch(
         fx_graph_cache=False
     ):  # so backward compiles as it first runs
         yield
 
 
-@pytest.mark.parametrize(("shaken", "passes"), [(1, True), (1.8, False)])
-def test_a_small_fault_does_not_pass_by_the_luck_of_a_retrial(shaken, passes):
+@pytest.mark.parametrize(("perturbed", "passes"), [(1, True), (1.8, False)])
+def test_a_small_fault_does_not_pass_by_the_luck_of_a_retrial(perturbed, passes):
     key, want, noise = ("gradient", "it"), torch.randn(1000), torch.randn(1000) / 1000
 
     def off_by(times):
         return Run({key: want + noise * times})
 
     def retry(vary):
-        return off_by(shaken if vary.shake > 1e-6 else 3)
+        return off_by(perturbed if vary.perturb > 1e-6 else 3)
 
     judge = Judge(lambda vary: off_by(vary.fused), [torch.bfloat16], False, scale=1, retry=retry)
     assert passes == (not list(judge.differences(off_by(0), off_by(3))))

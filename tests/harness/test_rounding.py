@@ -8,13 +8,14 @@ from torch.utils.checkpoint import checkpoint
 
 import strideguard
 from strideguard import LayoutError
-from strideguard.harness.core.copies import PLAIN, Variation
-from strideguard.harness.core.judge import Judge
-from strideguard.harness.core.program import Program
-from strideguard.harness.core.runs import Run
-from strideguard.harness.session import inquiry, reference
-from strideguard.harness.session.fused import fused
+from strideguard.blame import diagnosis
+from strideguard.compare.judge import Judge
+from strideguard.compare.runs import Run
+from strideguard.graphs.fused import fused
 from strideguard.patches._infra.demo import rand
+from strideguard.replay import graph
+from strideguard.replay.function import Program
+from strideguard.tensors.variation import PLAIN, Variation
 from tests.harness import miscompiled
 from tests.harness.half_models import Block
 
@@ -26,18 +27,18 @@ slightly_wrong_backward.register_autograd(lambda ctx, grad: miscompiled.slightly
 def _fresh(monkeypatch):
     torch._dynamo.reset()
     torch.manual_seed(0)
-    monkeypatch.setattr(inquiry, "SECONDS", 0)
+    monkeypatch.setattr(diagnosis, "SECONDS", 0)
 
 
 @pytest.fixture
 def variations(monkeypatch):
-    made, run = [], reference.Reference.run
+    made, run = [], graph.Reference.run
 
     def counted(self, vary=PLAIN, **how):
         made.append(vary)
         return run(self, vary, **how)
 
-    monkeypatch.setattr(reference.Reference, "run", counted)
+    monkeypatch.setattr(graph.Reference, "run", counted)
     return made
 
 
@@ -58,13 +59,13 @@ def test_a_sound_training_step_needs_no_run_in_a_wider_type(how, device, variati
 
 
 def test_a_further_run_computes_only_the_gradients_in_doubt(device, monkeypatch):
-    computed, gradients_of = [], reference.gradients_of
+    computed, gradients_of = [], graph.gradients_of
 
     def counted(found, like):
         computed.append(list(found))
         return gradients_of(found, like)
 
-    monkeypatch.setattr(reference, "gradients_of", counted)
+    monkeypatch.setattr(graph, "gradients_of", counted)
     sound, wrong = (nn.Parameter(torch.randn(8, 16, device=device)) for _ in range(2))
     fn = torch.compile(lambda: sound.sin() + slightly_wrong_backward(wrong.sin()))
     with pytest.raises(LayoutError, match="gradient of wrong"), strideguard.watch("raise"):
@@ -145,9 +146,9 @@ def test_the_fused_graph_keeps_masks_views_and_writes_and_leaves_its_inputs(devi
     args = [torch.randn(32, 32, device=device).bfloat16() / 4 for _ in range(2)]
     before, gm = [arg.clone() for arg in args], graph_of(fn, *args)
     results = []
-    for graph in (gm, fused(gm, 1)):
+    for each in (gm, fused(gm, 1)):
         torch.manual_seed(1)
-        results += graph(*args)
+        results += each(*args)
     assert not torch.equal(*results)
     torch.testing.assert_close(*results, atol=1, rtol=0)
     assert (results[0] - results[1]).abs().mean() < 0.02
@@ -160,7 +161,7 @@ def test_a_check_varies_the_parameters_of_a_model_whose_inputs_are_integers(devi
     program = Program(
         torch.autocast(device, torch.bfloat16)(model), ((torch.arange(10, device=device),), {})
     )
-    kinds = [PLAIN, Variation(shake=0.004), Variation(torch.float32)]
+    kinds = [PLAIN, Variation(perturb=0.004), Variation(torch.float32)]
     kinds += [Variation(fused=True, seed=seed) for seed in range(2)]
     first, *others = (program.eager(vary=vary).outputs["output"].float() for vary in kinds)
     distances = {float((other - first).abs().mean()) for other in others}

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from strideguard.harness.core.observer import Observer
-from strideguard.harness.core.schema import memory_of, same_bytes
+from strideguard.replay.observer import Observer
+from strideguard.tensors.storage import memory_of, same_bytes
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import torch
 from torch import nn
 
 from strideguard import check, check_op
-from strideguard.harness.compiled import cures
-from strideguard.harness.core import fakes
-from strideguard.harness.core.errors import Unchecked
-from strideguard.harness.core.program import Program
+from strideguard.blame import cures
+from strideguard.compare import fakes
 from strideguard.patches._infra.demo import rand
+from strideguard.process.errors import Unchecked
+from strideguard.replay.function import Program
 from tests.harness import miscompiled, planted
 
 ONCE = {"layouts": "given", "raise_exception": False}

@@ -12,10 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 import strideguard
 from strideguard import LayoutError
-from strideguard.harness.core import limits
-from strideguard.harness.core.errors import OutOfTime
-from strideguard.harness.session import inquiry, novelty, reference
+from strideguard.blame import diagnosis
 from strideguard.patches._infra.demo import ops, rand
+from strideguard.process.errors import OutOfTime
+from strideguard.replay import graph
+from strideguard.tensors import limits
+from strideguard.watching import novelty
 from tests.harness import miscompiled
 from tests.support import line_of
 
@@ -27,7 +29,7 @@ def _fresh():
 
 @pytest.fixture
 def no_blame(monkeypatch):
-    monkeypatch.setattr(inquiry, "SECONDS", 0)
+    monkeypatch.setattr(diagnosis, "SECONDS", 0)
 
 
 def said(capsys):
@@ -106,7 +108,7 @@ def test_blame_sees_through_dropout_also_where_it_may_switch_nothing(monkeypatch
     def fn(x):
         return miscompiled.gain(checkpoint(attend, F.dropout(x, 0.2), use_reentrant=False)) + 1
 
-    monkeypatch.setattr(inquiry, "can_fork", lambda: False)
+    monkeypatch.setattr(diagnosis, "can_fork", lambda: False)
     monkeypatch.setattr(threading, "active_count", lambda: 2)
     guilty = "op: +miscompiled.gain"
     with pytest.raises(LayoutError, match=guilty), strideguard.watch("raise"):
@@ -115,14 +117,14 @@ def test_blame_sees_through_dropout_also_where_it_may_switch_nothing(monkeypatch
 
 @pytest.mark.parametrize("forks", [True, False], ids=["in_a_fork", "in_process"])
 def test_blame_ends_at_its_time_limit(forks, no_blame, monkeypatch, capsys):
-    monkeypatch.setattr(inquiry, "can_fork", lambda could=inquiry.can_fork: forks and could())
+    monkeypatch.setattr(diagnosis, "can_fork", lambda could=diagnosis.can_fork: forks and could())
     with strideguard.watch():
         torch.compile(lambda x: miscompiled.gain(x.sin()))(torch.randn(4, 6))
     assert "no op was found: 0 s were not enough" in said(capsys)
 
 
 def test_without_a_fork_no_patch_is_switched_under_another_thread(monkeypatch):
-    monkeypatch.setattr(inquiry, "can_fork", lambda: False)
+    monkeypatch.setattr(diagnosis, "can_fork", lambda: False)
     strideguard.deactivate()
     seen, done = set(), threading.Event()
 
@@ -161,7 +163,7 @@ def test_a_wrong_gradient_is_raised_from_backward(device, no_blame):
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 def test_a_small_fault_is_found_in_bfloat16(dropout, device, monkeypatch):
-    monkeypatch.setattr(inquiry, "blamed", lambda *_: iter(()))
+    monkeypatch.setattr(diagnosis, "blamed", lambda *_: iter(()))
     first, norm = nn.Linear(16, 16).to(device), nn.LayerNorm(16).to(device)
 
     def fn(x):
@@ -179,10 +181,10 @@ def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(seed, device, 
     with strideguard.watch("raise"):
         torch.compile(lambda x: x + torch.randn_like(x))(x)
     line = said(capsys).splitlines()[-1]
-    assert "nothing was checked" in line and "a twin agrees" in line
+    assert "nothing was checked" in line and "a deterministic recompile agrees" in line
 
 
-def test_a_fault_under_dropout_is_named_though_the_whole_twin_is_too_slow(device, monkeypatch):
+def test_a_fault_under_dropout_is_named_though_the_whole_recompile_is_too_slow(device, monkeypatch):
     def model(x):
         x = miscompiled.gain(F.dropout(x, 0.5))
         for _ in range(40):
@@ -194,8 +196,8 @@ def test_a_fault_under_dropout_is_named_though_the_whole_twin_is_too_slow(device
             raise OutOfTime
         return trial(gm, *args, **kwargs)
 
-    trial = inquiry.trial
-    monkeypatch.setattr(inquiry, "trial", only_of_short_graphs)
+    trial = diagnosis.trial
+    monkeypatch.setattr(diagnosis, "trial", only_of_short_graphs)
     with strideguard.watch("raise"), pytest.raises(LayoutError) as raised:
         torch.compile(model)(rand(device, 4, 6))
     assert [fault.op for fault in raised.value.report.faults] == ["miscompiled.gain.default"]
@@ -348,8 +350,8 @@ def _raise(error):
     ("owner", "name", "stand_in", "reason"),
     [
         (limits, "_free_bytes", lambda device: 0, "memory is short: MemoryError"),
-        (reference.Reference, "run", _raise(torch.OutOfMemoryError("full")), "memory is short"),
-        (reference.Reference, "judge", _raise(KeyError("ours")), "the check itself failed"),
+        (graph.Reference, "run", _raise(torch.OutOfMemoryError("full")), "memory is short"),
+        (graph.Reference, "judge", _raise(KeyError("ours")), "the check itself failed"),
     ],
 )
 def test_trouble_in_a_check_stays_out_of_the_job(

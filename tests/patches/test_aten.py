@@ -12,12 +12,12 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from strideguard.activation.selection import DEFAULT
 from strideguard.base.layouts import lies_in
-from strideguard.harness.core import fakes
-from strideguard.harness.core.layouts import derive
+from strideguard.compare import fakes
 from strideguard.patches._infra.demo import ops, rand
 from strideguard.patches.aten import _iterator as iterator
 from strideguard.patches.aten import _layouts as layouts
 from strideguard.patches.aten._table import ANY_DEVICE
+from strideguard.tensors.derived import derive
 from tests.support import allocations, code_of, same
 
 ADD = torch.ops.aten.add.Tensor

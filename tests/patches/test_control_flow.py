@@ -9,9 +9,9 @@ from torch._higher_order_ops.scan import scan
 from torch.utils.checkpoint import checkpoint
 
 import strideguard
-from strideguard.harness.core.layouts import derive
 from strideguard.patches import torch_version
 from strideguard.patches._infra.demo import masks, ops, rand
+from strideguard.tensors.derived import derive
 from tests.support import as_eager, line_of
 
 BRANCHES = {

@@ -9,9 +9,9 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from strideguard.base.formats import channels_last_order
 from strideguard.base.layouts import dense
-from strideguard.harness.core.fakes import first_difference, layout_of_fake
-from strideguard.harness.core.report import Layout
+from strideguard.compare.fakes import first_difference, layout_of_fake
 from strideguard.patches._infra.demo import masks, rand
+from strideguard.tensors.layout import Layout
 from tests.support import code_of, same
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from strideguard.activation import selection
 from strideguard.base import record
-from strideguard.harness.compiled.demos import symptom
+from strideguard.checks.demos import symptom
 from strideguard.patches import PATCHES, torch_version
 
 

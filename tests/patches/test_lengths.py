@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from strideguard.harness.compiled.setting import CAPTURE
 from strideguard.patches._infra.demo import masks, rand
+from strideguard.replay.setting import CAPTURE
 from strideguard.search.control import loop
 from tests.support import as_eager, same
 

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 
 import strideguard
 from strideguard.base import edit
-from strideguard.harness.compiled.demos import symptom
+from strideguard.checks.demos import symptom
 from strideguard.patches._infra.demo import ops, rand
 from tests.support import define, same
 

@@ -7,9 +7,9 @@ from torch import nn
 from torch._dynamo.utils import counters
 
 import strideguard
-from strideguard.harness.compiled.runners import Exported
-from strideguard.harness.compiled.setting import Setting
 from strideguard.patches._infra.demo import rand
+from strideguard.replay.compilers import Exported
+from strideguard.replay.setting import Setting
 from tests.support import code_of, same
 
 INDICES = {

@@ -2,8 +2,8 @@
 
 import pytest
 
-from strideguard.harness.core.layouts import derive
 from strideguard.patches._infra.demo import rand
+from strideguard.tensors.derived import derive
 from tests.support import same
 
 

@@ -11,10 +11,10 @@ import strideguard
 from strideguard import cli
 from strideguard.activation import registry
 from strideguard.activation.selection import DEFAULT
-from strideguard.harness.core.errors import UsageError
 from strideguard.patches import OLDEST, Patch
 from strideguard.patches._hooks import dynamo
 from strideguard.patches.alias import inputs as alias_inputs
+from strideguard.process.errors import UsageError
 from strideguard.search import fuzz, harm
 from strideguard.search.case import BATCH, Case, Input, Turn
 from strideguard.search.causes import Failure, excuse_for, is_the_same

@@ -1,0 +1,1 @@
+"""Finds the cause of a fault: trials, bisection and cures."""

@@ -1,0 +1,197 @@
+"""Turns "compiled differs from eager" into an op, a line and an owner.
+
+The captured graph is cut short and compiled again, by bisection, until the shortest part that
+still goes wrong is found. Its last op is guilty, unless the trace had left eager before that.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from ..base import lines
+from ..base.operators import is_custom
+from ..graphs.captured import Captured, name_of, source_of
+from ..graphs.dropout import graph_without_dropout
+from ..process import source
+from ..process.errors import Unchecked
+from ..replay.function import Program
+from ..replay.setting import Setting
+from ..report.report import YOUR_KERNEL, Fault
+from ..tensors.calls import Call
+from ..tensors.layout import Layout
+from . import evidence, scripts
+from .capture import capture
+from .cures import add_cure
+from .trial import OF_RESULTS, Outcome, trial
+
+
+def _fails(fn: Any, calls: list[Call], setting: Setting, kind: str) -> Outcome | None:
+    """The outcome, if it goes wrong in the way of `kind`."""
+    try:
+        outcome = trial(fn, calls, setting)
+    except Unchecked:
+        return None
+    return outcome if outcome.shows(kind) else None
+
+
+def _shortest(graph: Captured, setting: Setting, kind: str) -> tuple[Node, Outcome] | None:
+    steps, passes = graph.steps, -1
+    for fails, part in [*graph.parts(), (len(steps) - 1, graph.gm)]:
+        if outcome := _fails(part, graph.calls, setting, kind):
+            break
+        passes = fails
+    else:
+        return None
+    while fails - passes > 1:
+        middle = (passes + fails) // 2
+        if shorter := _fails(graph.up_to(steps[middle]), graph.calls, setting, kind):
+            fails, outcome = middle, shorter
+        else:
+            passes = middle
+    return steps[fails], outcome
+
+
+def _returned(name: str | None, nodes: Any) -> Node | None:
+    position = re.match(r"output\[(\d+)\]", name or "")
+    return nodes[int(position[1])] if position else None
+
+
+def _ancestry(node: Node) -> list[Node]:
+    found = {node}
+    for candidate in reversed(node.graph.nodes):
+        if candidate in found:
+            found.update(candidate.all_input_nodes)
+    return [candidate for candidate in node.graph.nodes if candidate in found]
+
+
+def _mislaid_result(graph: Captured, node: Node, setting: Setting) -> Layout | None:
+    """The layout that the node's result has in compiled code, if that is not eager's."""
+    head = graph.up_to(node, read=False)
+    outcome = _fails(head, graph.calls, setting, "strides")
+    last = f"output[{len(head.graph.output_node().args[0]) - 1}]"
+    return (
+        next((f.compiled for f in outcome.differences if f.argument == last), None)
+        if outcome
+        else None
+    )
+
+
+def _describe(
+    fault: Fault, graph: Captured, node: Node, head: GraphModule, setting: Setting, outcome: Outcome
+) -> None:
+    calls = graph.calls[: outcome.calls_made]
+    with setting.applied():
+        steps = evidence.EagerSteps(head, calls[-1])
+
+    def point_at(guilty: Node, argument: str) -> None:
+        op = steps.ops.get(guilty.name, [None])[0]
+        single = op is not None and guilty.op != "call_module"
+        fault.op = str(op) if single else name_of(guilty)
+        fault.source, fault.argument = source_of(guilty), argument
+        fault.eager, fault.traced = steps.layouts.get(guilty.name, (None, None))
+
+    for ancestor in _ancestry(node):
+        if wrong := steps.wrong_fakes.get(ancestor.name):
+            point_at(ancestor, wrong.argument or "result")
+            fault.op, fault.eager, fault.traced = wrong.op, wrong.eager, wrong.traced
+            fault.owner, fault.fix = wrong.owner, wrong.fix
+            fault.message += f"; before that, {wrong.message}"
+            return
+    first = next(f for f in outcome.differences if f.kind == fault.kind or f.kind not in OF_RESULTS)
+    point_at(node, "result")
+    fault.compiled = first.compiled
+    op, eager = steps.ops.get(node.name, (node.target, {}))
+    if first.kind in OF_RESULTS:
+        return
+    if first.kind == "gradient":
+        fault.message += "; it goes wrong in the backward of this op"
+    real = fault.eager and evidence.from_assertion(outcome.error, fault.eager)
+    if real and isinstance(op, torch._ops.OpOverload):
+        fault.compiled = real
+        return
+    operands = {
+        n.name: steps.layouts[n.name] for n in node.all_input_nodes if n.name in steps.layouts
+    }
+    eager = eager or {name: layouts[0] for name, layouts in operands.items()}
+    compiled = evidence.compiled_arguments(head, calls, setting, op, eager)
+    for name, got in compiled.items():
+        want = eager.get(name)
+        if want and not (want.agrees_with(got) and want.offset == got.offset):
+            fault.argument, fault.eager, fault.compiled = name, want, got
+            fault.traced = next((t for e, t in operands.values() if e == want), None)
+            if is_custom(op) and _tolerates_other_strides(op):
+                fault.owner = YOUR_KERNEL
+                fault.fix = (
+                    "its tag lets Inductor change the layout: remove the tag, or honour strides"
+                )
+            return
+    fault.compiled = _mislaid_result(graph, node, setting)
+
+
+def _tolerates_other_strides(op: Any) -> bool:
+    tag = torch._library.utils.get_layout_constraint_tag(op)
+    return tag != torch.Tag.needs_exact_strides
+
+
+def _guilty_part(
+    graph: Captured, setting: Setting, kind: str
+) -> tuple[Node, GraphModule, Outcome] | None:
+    if kind in OF_RESULTS:
+        if (outcome := _fails(graph.gm, graph.calls, setting, kind)) is None:
+            return None
+        name = next(f.argument for f in outcome.differences if f.kind == kind)
+        node = _returned(name, graph.gm.graph.output_node().args[0])
+        return node or graph.steps[-1], graph.gm, outcome
+    if (found := _shortest(graph, setting, kind)) is None:
+        return None
+    node, outcome = found
+    short = graph.up_to(node)
+    again = _fails(short, graph.calls, setting, kind) if node is graph.steps[-1] else outcome
+    return (node, short, again) if again else (node, graph.gm, outcome)
+
+
+def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Fault]:
+    """If this graph shows the fault, yield it with its op filled in, and again with its cure."""
+    variants = dict.fromkeys([graph_without_dropout(graph.gm), graph.gm]) if graph.steps else {}
+    with torch.set_grad_enabled(graph.grad):
+        for gm in variants:
+            graph = dataclasses.replace(graph, gm=gm)
+            if found := _guilty_part(graph, setting, fault.kind):
+                break
+        else:
+            return
+        node, head, outcome = found
+        _describe(fault, graph, node, head, setting, outcome)
+        calls = graph.calls[: outcome.calls_made]
+        fault.repro = scripts.of_graph(head, calls, setting, fault)
+    yield fault
+    with torch.set_grad_enabled(graph.grad):
+        add_cure(fault, head, calls, setting)
+    yield fault
+
+
+def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: Outcome) -> Fault:
+    """The first difference of the outcome, traced to its cause."""
+    fault, calls = outcome.differences[0], calls[: outcome.calls_made]
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not setting.export):
+        jit = dataclasses.replace(setting, export=False)
+        graphs = capture(fn, calls, jit)
+        # A fault of AOTInductor mostly shows under torch.compile too, which is quicker to bisect.
+        for attempt in [jit, setting] if setting.export else [setting]:
+            if any(list(blame_graph(fault, graph, attempt)) for graph in graphs):
+                return fault
+        with setting.applied():
+            wrong = Program(fn, calls[-1], builtins_too=True).watch.wrong_fakes
+        if wrong:  # so the trace had left eager before it failed
+            message = f"{fault.message}; before that, {wrong[0].message}"
+            fault = dataclasses.replace(wrong[0], kind=fault.kind, message=message)
+        else:
+            fault.source = lines.in_text(str(outcome.error)) or source.of_function(fn)
+        add_cure(fault, fn, calls, setting)
+    return fault

@@ -1,0 +1,1 @@
+"""`check`, `check_op` and `explain`."""

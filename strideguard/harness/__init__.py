@@ -1,1 +1,0 @@
-"""Compares compiled with eager, and names the op and the line at fault."""

@@ -1,1 +1,0 @@
-"""`check`, and the blame for what it finds."""

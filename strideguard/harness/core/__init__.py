@@ -1,1 +1,0 @@
-"""What every check is made of."""

@@ -1,1 +1,0 @@
-"""Checks of a whole program or test run."""

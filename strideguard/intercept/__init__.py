@@ -1,0 +1,1 @@
+"""Sees a program's calls, and judges none."""

@@ -1,0 +1,1 @@
+"""The machine: isolation, workers, ranks, devices, memory, and torch's error texts."""

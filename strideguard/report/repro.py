@@ -1,0 +1,150 @@
+"""Writes standalone scripts that show a fault, with its sizes, strides and offsets."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import math
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.operators import is_custom
+from ..process import source
+from ..process.modules import load
+from ..tensors import storage
+from ..tensors.calls import Call
+from ..tensors.derived import places_of
+from . import standalone
+from .report import Fault
+
+_MOST_VALUES = 4096  # a larger tensor is filled at random, except a graph's indices
+
+
+def literal(value: Any) -> str:
+    """Source code for an argument."""
+    if isinstance(value, Tensor):
+        return _tensor(value, any_integers=True)
+    if isinstance(value, (list, tuple)):
+        items = "".join(f"{literal(item)}, " for item in value)
+        return f"[{items.rstrip(', ')}]" if isinstance(value, list) else f"({items.rstrip()})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key!r}: {literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, float) and not math.isfinite(value):
+        return f"float('{value}')"
+    return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
+
+
+def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int, any_integers: bool) -> str:
+    """The values in its storage. Of a large one, only those that the `used` tensors hold."""
+    whole = storage.whole(tensor)
+    count, at = sum(each.numel() for each in used), ""
+    is_part = len(whole) > max(_MOST_VALUES, 2 * count)
+    is_long = (count if is_part else len(whole)) > most_values
+    if tensor.is_complex() or (tensor.is_floating_point() and is_long):
+        return f"data={len(whole)}"
+    if any_integers and is_long and tensor.numel():
+        low, high = (int(bound) for bound in torch.aminmax(tensor.long()))
+        draws = f"{low}, {min(high + 1, 2**63 - 1)}, ({len(whole)},)"
+        return f"data=torch.randint({draws}, generator=torch.Generator().manual_seed(0))"
+    if is_part:
+        places = torch.cat([places_of(each).flatten() for each in used]).unique()
+        whole, at = whole[places], f", at={places.tolist()}, length={len(whole)}"
+    values = whole.tolist()
+    if tensor.is_floating_point():
+        values = [float(f"{value:.7g}") for value in values]
+    return f"data={literal(values)}{at}"
+
+
+def _tensor(
+    tensor: Tensor,
+    most_values: int = _MOST_VALUES,
+    used: Sequence[Tensor] = (),
+    any_integers: bool = False,
+) -> str:
+    data = _data(tensor, used or [tensor], most_values, any_integers)
+    parts = [tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype]
+    options = {
+        "grad": tensor.requires_grad,
+        "dynamic": sorted(
+            {
+                *getattr(tensor, "_dynamo_weak_dynamic_indices", ()),
+                *getattr(tensor, "_dynamo_dynamic_indices", ()),
+            }
+        ),
+        "unbacked": sorted(getattr(tensor, "_dynamo_unbacked_indices", ())),
+    }
+    given = "".join(f", {key}={value}" for key, value in options.items() if value)
+    return f"tensor({', '.join(map(str, parts))}, '{tensor.device}'{given}, {data})"
+
+
+def _definitions_in_main(module: Any) -> str:
+    return "\n\n".join(map(ast.unparse, source.definitions_in(inspect.getsource(module))))
+
+
+def definitions(ops: Iterable[Any]) -> str:
+    """Code that defines the custom ops again, by importing the modules that did."""
+    custom = [op for op in ops if is_custom(op)]
+    lines = []
+    for module in dict.fromkeys(m for op in custom for m in source.modules_of(op)):
+        file = getattr(module, "__file__", None)
+        if module.__name__ == "__main__":
+            lines.append(_definitions_in_main(module) if file else "")
+        elif file:
+            lines.append(f"load({module.__name__!r}, {str(Path(file).resolve())!r})")
+    return "\n".join(lines)
+
+
+def script(message: str, *parts: str) -> str:
+    """A whole script: a description, the helpers that the parts call, and the parts."""
+    body = "\n\n\n".join(part.strip() for part in parts if part.strip())
+    helpers = [
+        inspect.getsource(helper)
+        for name, helper in {"load": load, **vars(standalone)}.items()
+        if inspect.isfunction(helper) and re.search(rf"(?<![\w.]){name}\(", body)
+    ]
+    about = f"{message} (torch {torch.__version__})"
+    comment = textwrap.fill(
+        " ".join(about.split()), 100, initial_indent="# ", subsequent_indent="# "
+    )
+    printable = "".join(c if c.isprintable() or c == "\n" else "?" for c in comment)
+    head = f"# -*- coding: utf-8 -*-\n{printable}\nfrom typing import Any\n\nimport torch"
+    return "\n\n\n".join([head, *(helper.strip() for helper in helpers), body]) + "\n"
+
+
+def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None) -> str | None:
+    """One call of an op, against its fake or against the same call on contiguous copies."""
+    if not isinstance(op, torch._ops.OpOverload):
+        return None
+    check = "against_fake" if fault.kind == "fake" else "against_contiguous"
+    extra = "" if gradients is None else f", {literal(gradients)}"
+    call = f"args = {literal(tuple(args))}\nkwargs = {literal(kwargs)}\n"
+    call += f"{check}(torch.ops.{op}, args, kwargs{extra})"
+    return script(f"{op}: {fault.message}", definitions([op]), call)
+
+
+def calls_function(calls: list[Call], values: bool = True) -> str:
+    """A function that makes the calls' arguments afresh. Without `values`, floats are random."""
+
+    bases: dict[int, str] = {}
+
+    def one(arg: Any, args: Any) -> str:
+        if not isinstance(arg, Tensor):
+            return literal(arg)
+        base = arg._base
+        views = [t for t in args if isinstance(t, Tensor) and t._base is base]
+        if base is None or len(views) < 2 or arg.requires_grad or base.dtype != arg.dtype:
+            return _tensor(arg, _MOST_VALUES * values)
+        name = f"base{len(bases)}"
+        data = bases.get(id(base)) or f"({name} := {_tensor(base, _MOST_VALUES * values, views)})"
+        bases.setdefault(id(base), name)
+        place = f"{tuple(arg.shape)}, {arg.stride()}, {arg.storage_offset()}"
+        return f"{data}.as_strided({place})"
+
+    rows = ["(\n" + "".join(f"    {one(a, args)},\n" for a in args) + "),\n" for args, _ in calls]
+    return f"def calls():\n    return [\n{textwrap.indent(''.join(rows), ' ' * 8)}    ]"

@@ -1,0 +1,114 @@
+"""The functions that repro scripts are made of. Each is copied as text, and needs only torch."""
+
+from typing import Any
+
+import torch
+
+
+def tensor(
+    size: Any,
+    stride: Any,
+    offset: int,
+    dtype: Any,
+    device: str,
+    data: Any,
+    grad: bool = False,
+    dynamic: Any = (),
+    unbacked: Any = (),
+    at: Any = None,
+    length: int = 0,
+) -> Any:
+    """`data` is the storage, or its values `at` some places, or its length if any will do."""
+    if isinstance(data, int):
+        data = torch.randn(data, generator=torch.Generator().manual_seed(data))
+    memory = torch.as_tensor(data, dtype=dtype, device=device)
+    if at is not None:
+        values, memory = memory, memory.new_zeros(length)
+        memory[at] = values
+    result = memory.new_empty(0).set_(memory.untyped_storage(), offset, size, stride)
+    for dim in dynamic:
+        torch._dynamo.maybe_mark_dynamic(result, dim)
+    for dim in unbacked:
+        torch._dynamo.decorators.mark_unbacked(result, dim)
+    return result.requires_grad_(grad)
+
+
+def against_eager(
+    fn: Any,
+    calls: Any,
+    dynamic: Any = None,
+    config: Any = None,
+    export: bool = False,
+    backend: str = "inductor",
+    fullgraph: bool = True,
+) -> None:
+    from torch.utils._pytree import tree_leaves
+
+    def observe(run: Any, args: Any) -> Any:
+        torch.manual_seed(0)
+        outputs = [t for t in tree_leaves(run(*args)) if isinstance(t, torch.Tensor)]
+        inputs = [t for t in args if isinstance(t, torch.Tensor)]
+        ends, leaves = ([t for t in ts if t.requires_grad] for ts in (outputs, inputs))
+        seeds = [torch.empty_like(t).copy_(torch.randn(t.shape)) for t in ends]
+        grads = torch.autograd.grad(ends, leaves, seeds, materialize_grads=True) if ends else ()
+        strides = [[s for n, s in zip(t.shape, t.stride(), strict=True) if n > 1] for t in outputs]
+        memory = [t.untyped_storage().data_ptr() for t in inputs + outputs if t.numel()]
+        return (outputs, inputs, grads), strides, [memory.index(address) for address in memory]
+
+    with torch._inductor.config.patch(config or {}):
+        if export:
+            body = {"forward": lambda self, *args: fn(*args)}
+            module = (
+                fn if isinstance(fn, torch.nn.Module) else type("M", (torch.nn.Module,), body)()
+            )
+            program = torch.export.export(module, calls()[0])
+            package = torch._inductor.aoti_compile_and_package(program)
+            compiled = torch._inductor.aoti_load_package(package)
+        else:
+            compiled = torch.compile(fn, fullgraph=fullgraph, dynamic=dynamic, backend=backend)
+        for args, same_args in zip(calls(), calls(), strict=True):
+            want, got = observe(fn, args), observe(compiled, same_args)
+            torch.testing.assert_close(got[0], want[0], rtol=1e-3, atol=1e-3, equal_nan=True)
+            assert got[1] == want[1], f"strides: compiled {got[1]}, eager {want[1]}"
+            assert got[2] == want[2], f"shared memory: compiled {got[2]}, eager {want[2]}"
+
+
+def against_fake(op: Any, args: Any, kwargs: Any) -> None:
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+    from torch.utils._pytree import tree_leaves, tree_map_only
+
+    mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+    fake_args, fake_kwargs = tree_map_only(torch.Tensor, mode.from_tensor, (args, kwargs))
+    with mode, enable_python_dispatcher():
+        fakes = op(*fake_args, **fake_kwargs)
+    for real, fake in zip(tree_leaves(op(*args, **kwargs)), tree_leaves(fakes), strict=True):
+        if isinstance(real, torch.Tensor):
+            kernel, promise = (f"{t.dtype} {t.shape} {t.stride()}" for t in (real, fake))
+            assert kernel == promise, f"the kernel gives {kernel}, the fake {promise}"
+
+
+def against_contiguous(op: Any, args: Any, kwargs: Any, gradients: Any = None) -> None:
+    from torch.utils._pytree import tree_leaves, tree_map_only
+
+    def dense(t: Any) -> Any:
+        copy = t.detach().clone(memory_format=torch.contiguous_format)
+        return copy.requires_grad_(t.requires_grad)
+
+    def observe(args: Any, kwargs: Any, gradients: Any) -> Any:
+        named = dict(zip((a.name for a in op._schema.arguments), args, strict=False), **kwargs)
+        fixed: Any = [named.get(a.name) for a in op._schema.arguments if not a.alias_info]
+        fixed = [t for t in tree_leaves(fixed) if isinstance(t, torch.Tensor)]
+        before = [t.detach().clone() for t in fixed]
+        results = [t for t in tree_leaves(op(*args, **kwargs)) if isinstance(t, torch.Tensor)]
+        torch.testing.assert_close(fixed, before, msg="the op changed an argument", equal_nan=True)
+        memory = {t.untyped_storage().data_ptr() for t in fixed if t.numel()}
+        assert not any(t.untyped_storage().data_ptr() in memory for t in results), "an alias"
+        inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
+        ends, leaves = ([t for t in ts if t.requires_grad] for ts in (results, inputs))
+        grads = gradients and torch.autograd.grad(ends, leaves, gradients, materialize_grads=True)
+        return results, inputs, grads or ()
+
+    want = observe(*tree_map_only(torch.Tensor, dense, (args, kwargs, gradients)))
+    torch.testing.assert_close(observe(args, kwargs, gradients), want, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,1 @@
+"""All access to storages: trees of tensors, copies, layouts and state."""

@@ -1,0 +1,97 @@
+"""Copies that keep a tensor's layout exactly."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .storage import storage_id
+from .trees import map_tensors
+from .variation import PLAIN, Variation
+
+
+def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
+    """Carry over what `mark_dynamic` and its kin have written on a tensor."""
+    marks = {
+        k: v
+        for k, v in vars(tensor).items()
+        if k.startswith(("_dynamo", "_has_dynamo", "_specialize"))
+    }
+    vars(copy).update({k: v.copy() if hasattr(v, "copy") else v for k, v in marks.items()})
+    return copy
+
+
+def _over(storage: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    empty = torch.empty(0, dtype=dtype or like.dtype, device=like.device)
+    copy = empty.set_(storage, like.storage_offset(), like.shape, like.stride())
+    return copy.conj() if like.is_conj() else copy._neg_view() if like.is_neg() else copy
+
+
+def _is_plain_view(tensor: Tensor) -> bool:
+    base = tensor._base
+    if type(base) is not Tensor or base.dtype != tensor.dtype or type(tensor) is not Tensor:
+        return False
+    together = storage_id(base) == storage_id(tensor)
+    return together and not any(
+        t.requires_grad or t.is_conj() or t.is_neg() for t in (tensor, base)
+    )
+
+
+class NoLeaf(torch.autograd.Function):
+    """The same memory, as a tensor that may be changed in place, as the original may."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return _over(leaf.untyped_storage(), leaf)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+class Copier:
+    """Copies tensors with their strides, offsets, and the memory that they share."""
+
+    def __init__(self, vary: Variation = PLAIN, lent: Collection[int] = ()) -> None:
+        """The storages whose `_cdata` is `lent` are not copied, unless they are varied."""
+        self.vary, self._lent = vary, lent
+        self.leaves: dict[int, Tensor] = {}  # by the id of the copy
+        self._storages: dict[tuple[int, Any], Any] = {}
+        self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if id(tensor) not in self._copies:
+            self._copies[id(tensor)] = tensor, with_marks(self._copy(tensor), tensor)
+        return self._copies[id(tensor)][1]
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        dtype = self.vary.dtype_for(tensor.dtype)
+        if _is_plain_view(tensor):  # the compiler treats views of one base in a way of its own
+            place = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return self(tensor._base).as_strided(*place)  # type: ignore[arg-type]
+        storage = tensor.untyped_storage()
+        is_perturbed = self.vary.perturb and tensor.is_floating_point() and tensor.itemsize > 1
+        same = dtype == tensor.dtype and not is_perturbed
+        key = (storage._cdata, None if same else tensor.dtype)
+        if key not in self._storages and same:
+            self._storages[key] = storage if storage._cdata in self._lent else storage.clone()
+        elif key not in self._storages:
+            whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
+            self._storages[key] = self.vary.perturbed(whole.to(dtype)).untyped_storage()
+        leaf = copy = _over(self._storages[key], tensor, dtype)
+        if isinstance(tensor, torch.nn.Parameter):
+            leaf = copy = torch.nn.Parameter(copy, tensor.requires_grad)
+        if tensor.requires_grad:
+            leaf.requires_grad_()
+            if not tensor.is_leaf:
+                with torch.enable_grad():
+                    copy = NoLeaf.apply(leaf)
+            self.leaves[id(copy)] = leaf
+        return copy
+
+
+def copied(tree: Any) -> Any:
+    return map_tensors(Copier(), tree)

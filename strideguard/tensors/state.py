@@ -1,0 +1,137 @@
+"""Leaves the user's modules, tensors and random numbers as a check found them."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+
+from ..base.layouts import is_strided
+from .storage import storage_id
+
+
+def _place(tensor: Tensor) -> tuple[Any, ...]:
+    storage = storage_id(tensor)
+    return storage, tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+class Places:
+    """Where tensors lie, which `.data =`, `resize_` and a lazy module's first call change."""
+
+    def __init__(self) -> None:
+        self._saved: dict[int, tuple[Tensor, type[Tensor], Tensor]] = {}
+
+    def note(self, tensor: Tensor) -> None:
+        if id(tensor) not in self._saved:
+            with _disable_current_modes(), torch._C.DisableTorchFunction():
+                if is_strided(tensor) and torch._C._has_storage(tensor):
+                    self._saved[id(tensor)] = tensor, type(tensor), tensor.data
+
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._saved.pop(id(tensor), None)
+
+    def moved(self) -> list[Tensor]:
+        with torch._C.DisableTorchFunction():
+            return [t for t, _, data in self._saved.values() if _place(t) != _place(data)]
+
+    def restore(self) -> None:
+        for tensor in self.moved():
+            _, kind, tensor.data = self._saved[id(tensor)]
+            tensor.__class__ = kind
+
+
+def _named_by(fn: Any) -> list[Any]:
+    """What a function is, is bound to, closes over or names."""
+    found = [fn, getattr(fn, "__self__", None)]
+    found += fn.args if isinstance(fn, functools.partial) else ()
+    for cell in getattr(fn, "__closure__", None) or ():
+        try:
+            found.append(cell.cell_contents)
+        except ValueError:  # not yet assigned
+            continue
+    if hasattr(fn, "__code__") and hasattr(fn, "__globals__"):
+        found += [fn.__globals__.get(name) for name in fn.__code__.co_names]
+    return found
+
+
+@dataclass
+class Held:
+    """The modules and tensors that a function can be seen to reach, without running it."""
+
+    modules: list[nn.Module]
+    tensors: list[Tensor]
+
+    @classmethod
+    def by(cls, fn: Any, *args: Any) -> Held:
+        found = [*_named_by(fn), *(x for a in args if callable(a) for x in _named_by(a))]
+        modules = [m for each in found if isinstance(each, nn.Module) for m in each.modules()]
+        for module in modules:
+            found += (*vars(module).values(), *module._parameters.values())
+            found += module._buffers.values()
+        return cls(modules, [each for each in found if isinstance(each, Tensor)])
+
+    @functools.cached_property
+    def names(self) -> dict[int, str]:
+        """Those of the parameters and buffers, by their id."""
+        names: dict[int, str] = {}
+        for module in self.modules:
+            if not names.keys() >= {id(t) for t in (*module.parameters(), *module.buffers())}:
+                for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+                    names.setdefault(id(tensor), name)
+        return names
+
+    @contextmanager
+    def kept(self) -> Iterator[Places]:
+        """Undo assignments to the modules, changes to their lists and dicts, and moves."""
+        holders: list[Any] = [vars(module) for module in self.modules]
+        holders += [v for h in holders for v in h.values() if isinstance(v, (dict, list))]
+        saved = [holder.copy() for holder in holders]
+        kinds, places = list(map(type, self.modules)), Places()
+        for tensor in self.tensors:
+            places.note(tensor)
+        try:
+            yield places
+        finally:
+            places.restore()
+            for module, kind in zip(self.modules, kinds, strict=True):
+                object.__setattr__(module, "__class__", kind)
+            for holder, before in zip(holders, saved, strict=True):
+                holder.clear()
+                (holder.extend if isinstance(holder, list) else holder.update)(before)
+
+
+def default_generators(devices: Iterable[torch.device] | None = None) -> list[torch.Generator]:
+    """The CPU's, and those of these GPUs, or of all."""
+    on_gpus = list(torch.cuda.default_generators)  # none before CUDA has started
+    if devices is not None:
+        on_gpus = [on_gpus[device.index] for device in devices if device.type == "cuda"]
+    return [torch.default_generator, *on_gpus]
+
+
+@contextmanager
+def generators_kept(generators: list[torch.Generator]) -> Iterator[None]:
+    states, python = [each.get_state() for each in generators], random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(python)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    generators = default_generators()
+    with generators_kept(generators):
+        for generator in generators:
+            generator.manual_seed(seed)
+        random.seed(seed)
+        yield

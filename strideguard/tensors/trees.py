@@ -1,0 +1,77 @@
+"""Finds and replaces the tensors in nested arguments and results."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+
+def _attributes(tree: Any) -> dict[str, Any] | None:
+    """The fields of a dataclass, or of a plain object such as a key-value cache."""
+    if isinstance(tree, (type, enum.Enum, torch.nn.Module)) or callable(tree):
+        return None
+    if dataclasses.is_dataclass(tree):
+        return {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}
+    plain = hasattr(tree, "__dict__") and type(tree).__module__ != "builtins"
+    return dict(vars(tree)) if plain else None
+
+
+def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:
+    """What is directly inside, with names, and a way to build the same thing of other parts."""
+    if isinstance(tree, torch.Size):
+        return [(f"[{dim}]", n) for dim, n in enumerate(tree)], torch.Size
+    pairs, spec = _pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)
+    if not spec.is_leaf():
+        keys = list(tree) if isinstance(tree, Mapping) and len(tree) == len(pairs) else None
+        names = [f"[{key!r}]" for key in keys or range(len(pairs))]
+        return list(zip(names, pairs, strict=True)), spec.unflatten
+    attributes = _attributes(tree) or {}
+
+    def rebuild(values: list[Any]) -> Any:
+        rebuilt = copy.copy(tree)
+        for name, value in zip(attributes, values, strict=True):
+            object.__setattr__(rebuilt, name, value)
+        return rebuilt
+
+    return [(f".{name}", value) for name, value in attributes.items()], rebuild
+
+
+def named_leaves(
+    tree: Any, name: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any]]:
+    """The tensors, and all else that has nothing inside it."""
+    if isinstance(tree, Tensor):
+        yield name, tree
+    elif id(tree) not in above and len(above) < 12:
+        children = _children(tree)[0]
+        if not children and not isinstance(tree, (tuple, list, dict)):
+            yield name, tree
+        for key, child in children:
+            yield from named_leaves(child, name + key, (*above, id(tree)))
+
+
+def named_tensors(tree: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    return (pair for pair in named_leaves(tree, name) if isinstance(pair[1], Tensor))
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [tensor for _, tensor in named_tensors(tree)]
+
+
+def map_tensors(change: Callable[[Tensor], Any], tree: Any, above: tuple[int, ...] = ()) -> Any:
+    """A copy of the containers, with each tensor changed, in the order of `named_tensors`."""
+    if isinstance(tree, Tensor):
+        return change(tree)
+    if id(tree) in above or len(above) >= 12:
+        return tree
+    children, rebuild = _children(tree)
+    if not isinstance(tree, (list, dict)) and not tensors(tree):
+        return tree
+    return rebuild([map_tensors(change, child, (*above, id(tree))) for _, child in children])

@@ -1,0 +1,35 @@
+"""Runs Inductor's Triton kernels, and users' own, in Triton's interpreter on CPU tensors.
+
+TRITON_INTERPRET would not do: with it, `@triton.jit` gives an object that Dynamo does not know.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+import triton
+
+from ..base.edit import Edit
+from . import bfloat16, device, execute, inductor, memory
+
+_state = threading.local()
+
+
+@contextlib.contextmanager
+def interpreting() -> Iterator[None]:
+    """Within the block, Inductor generates Triton for the CPU, pads as on a GPU, and interprets."""
+    if getattr(_state, "is_on", False):
+        yield
+        return
+    edit = Edit()
+    for part in (inductor, execute, bfloat16, memory):  # `memory` sees pointers as they were made
+        part.install(edit)
+    edit.wrap(triton.compiler.compiler, "make_backend", lambda make, target: make(device.TARGET))
+    _state.is_on = True
+    try:
+        with edit, device.driver(), inductor.configured():
+            yield
+    finally:
+        _state.is_on = False

@@ -1,0 +1,1 @@
+"""Picks the calls of a running program to check, and acts on the verdicts."""

@@ -1,0 +1,112 @@
+"""Chooses the calls of an op or a function to try in other layouts, and keeps the reports."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from ..process import budget, ranks
+from ..report.reasons import Note, Reason
+from ..report.report import LayoutError, Report
+from ..tensors.calls import Call
+from ..tensors.layout import Layout
+from ..tensors.trees import named_leaves, tensors
+from .session import Session
+
+_CHOICES = (type(None), bool, str, enum.Enum, torch.dtype)
+
+
+def _traits(call: Call) -> Iterator[tuple[Any, ...]]:
+    """What a library chooses its code by, other than sizes."""
+    yield torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
+    for name, leaf in named_leaves(call):
+        if isinstance(leaf, torch.Tensor):
+            yield name, leaf.dtype, leaf.device, leaf.requires_grad
+            yield name, Layout.of(leaf).in_words(), *(size > 1 for size in leaf.shape)
+        elif isinstance(leaf, (*_CHOICES, int, float)):
+            yield name, leaf if isinstance(leaf, _CHOICES) else bool(leaf)
+
+
+class Record:
+    """The checked calls of one op or function in one session."""
+
+    def __init__(self) -> None:
+        self.reports: dict[Any, Report] = {}
+        self._traits: set[tuple[Any, ...]] = set()
+
+    def is_due(self, session: Session, name: str, call: Call, first: int) -> bool:
+        """The first few distinct calls are, and later ones with a new dtype, option or layout."""
+        most = session.options.op_calls
+        if len(self.reports) < min(first, most):
+            return True
+        if not session.sweeps or len(self.reports) >= min(first, most) + most:
+            text = f"{name}, beyond its first {len(self.reports)} distinct calls"
+            session.note(Note(Reason.LIMIT, text))
+            return False
+        if self._traits.issuperset(_traits(call)):
+            text = f"{name}, in further calls with no new dtype, option or layout"
+            session.note(Note(Reason.LIMIT, text))
+            return False
+        return True
+
+    def open(self, key: Any, name: str, call: Call) -> Report:
+        self._traits.update(_traits(call))
+        return self.reports.setdefault(key, Report(name))
+
+    def tell(self, session: Session, report: Report) -> None:
+        others = [each for each in list(self.reports.values()) if each is not report]
+        told = {fault.identity for each in others for fault in each.faults}
+        for fault in report.faults:
+            if fault.identity not in told:
+                session.announce(f"the op {report.subject}", fault)
+        conclude(session, report)
+
+
+_records: weakref.WeakKeyDictionary[Session, dict[Any, Record]] = weakref.WeakKeyDictionary()
+
+
+def record_of(session: Session, op: Any) -> Record:
+    return _records.setdefault(session, collections.defaultdict(Record))[op]
+
+
+def key_of(session: Session, call: Call) -> Any:
+    """What is distinct about the call."""
+    layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors(call)]
+    more = [*(t.storage_offset() for t in tensors(call)), *_traits(call)] if session.sweeps else ()
+    return *layouts, *more, str(session.options.layouts)
+
+
+def why_not() -> str | None:
+    return "it may hold a collective, which would run again" if ranks.has_peers() else None
+
+
+def sweep(session: Session, op: Any, call: Call, report: Report) -> None:
+    from ..checks.check_op import check_op
+    from ..replay.op_plan import GRADIENT, arguments_of
+
+    arguments = [*arguments_of(op, call), GRADIENT]
+    with budget.of(session.options.budget):
+        found = check_op(
+            op,
+            *call,
+            raise_exception=False,
+            layouts=session.options.layouts,
+            interpret=session.interpret,
+            isolate=True,
+            timeout=session.options.timeout,
+            contiguous=[name for name in arguments if session.known.spares(report.subject, name)],
+        )
+    vars(report).update(vars(found))
+    if report.checked:
+        session.findings.arguments.update(f"{report.subject} {name}" for name in arguments)
+
+
+def conclude(session: Session, report: Report) -> None:
+    session.keep(report)
+    if session.stops_at(report):
+        raise LayoutError(report)
