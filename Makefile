@@ -11,7 +11,7 @@ CUT_OFF ?= 460
 BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: doctor example test test-slow lint test-gpu gpu-report bench bench-gpu matrix ops fuzz compare real-world
+.PHONY: doctor example test test-slow lint test-gpu gpu-report bench bench-verdicts bench-gpu matrix ops fuzz compare real-world
 
 $(VENV)/.ready: setup.cfg setup.py
 	$(PYTHON) -m venv $(VENV)
@@ -49,6 +49,9 @@ gpu-report:
 
 bench: $(VENV)/.models
 	status=0; for part in cost guard watch; do $(BIN)/python -m benchmarks.$$part || status=1; done; exit $$status
+
+bench-verdicts: $(VENV)/.models
+	$(BIN)/python -m benchmarks.verdicts --ablate
 
 bench-gpu:
 	$(PYTHON) -m benchmarks.cost --device cuda --offline --compiles 1 --builds 1 --seconds 12; \

@@ -169,7 +169,8 @@ def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Fau
         node, head, outcome = found
         _describe(fault, graph, node, head, setting, outcome)
         calls = graph.calls[: outcome.calls_made]
-        fault.repro = scripts.of_graph(head, calls, setting, fault)
+        shown = dataclasses.replace(outcome.differences[0], op=fault.op, message=fault.message)
+        fault.repro = scripts.of_graph(head, calls, setting, shown)
     yield fault
     with torch.set_grad_enabled(graph.grad):
         add_cure(fault, head, calls, setting)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from ..replay.setting import Setting
 from ..report.report import Fault
-from ..report.repro import calls_function, definitions, literal, script
+from ..report.repro import calls_function, definitions, literal, script, verdict_of
 from ..tensors.calls import Call
 
 
@@ -40,7 +40,9 @@ def _module(gm: GraphModule, name: str) -> list[str]:
     return [*parts, f"class {name}(torch.nn.Module):\n{textwrap.indent(methods, '    ')}"]
 
 
-def comparison(fn: str, calls: str, setting: Setting, breaks: bool = False) -> str:
+def comparison(
+    fn: str, calls: str, setting: Setting, breaks: bool = False, fault: Fault | None = None
+) -> str:
     """The lines that compile `fn` as the setting says, and compare it with eager."""
     options = {
         "dynamic": {"static": False, "dynamic": True}.get(setting.sizes),
@@ -48,6 +50,7 @@ def comparison(fn: str, calls: str, setting: Setting, breaks: bool = False) -> s
         "export": setting.export or None,
         "fullgraph": False if breaks else None,
         "backend": None if setting.backend == "inductor" else setting.backend,
+        "verdict": fault and verdict_of(fault),
     }
     given = "".join(f", {key}={value!r}" for key, value in options.items() if value is not None)
     line = "import strideguard  # the fault shows with the patches on\n\n"
@@ -67,5 +70,5 @@ def of_graph(gm: GraphModule, calls: list[Call], setting: Setting, fault: Fault)
         definitions(ops),
         *_module(gm, "Repro"),
         calls_function(calls),
-        comparison("Repro()", "calls", setting),
+        comparison("Repro()", "calls", setting, fault=fault),
     )

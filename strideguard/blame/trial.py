@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
+from ..compare import doubts
+from ..compare.compare import compare
 from ..compare.runs import Run
 from ..graphs.dropout import without_dropout
 from ..process.errors import FailsInEager, NoMemory, OutOfTime, Unchecked
 from ..process.torch_errors import brief, is_out_of_memory
 from ..replay.compilers import Backend, Compiled, Exported
-from ..replay.function import Program, compare_runs
+from ..replay.function import FunctionRunner, Program
 from ..replay.setting import Setting
 from ..report.reasons import Note, Reason
 from ..report.report import Fault
@@ -35,6 +37,7 @@ class Outcome:
     wrong_fakes: list[Fault] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     is_inconclusive: bool = False  # some value differs, but so does it between eager's runs
+    is_random: bool = False  # and that is because the two sides drew other random numbers
     calls_made: int = 0
     graphs: int = 0
     error: Exception | None = None
@@ -53,10 +56,10 @@ def trial(
     backend: Backend | None = None,
 ) -> Outcome:
     """Compile once, make the calls in order, and stop at the first that differs from eager."""
-    outcome, is_random = _trial(fn, calls, setting, ignore, backend)
-    if is_random and setting.alone:
+    outcome = _trial(fn, calls, setting, ignore, backend)
+    if outcome.is_random and setting.alone:
         with without_dropout():
-            outcome, _ = _trial(fn, calls, setting, ignore, backend)
+            outcome = _trial(fn, calls, setting, ignore, backend)
         outcome.notes.append(
             Note(
                 Reason.UNSUPPORTED,
@@ -72,10 +75,10 @@ def _trial(
     setting: Setting,
     ignore: Collection[str],
     backend: Backend | None,
-) -> tuple[Outcome, bool]:
+) -> Outcome:
     if time.monotonic() > setting.deadline:
         raise OutOfTime
-    outcome, is_random = Outcome(), False
+    outcome = Outcome()
     with setting.applied(), torch.no_grad() if setting.export else nullcontext():
         compiled = (
             Exported(fn, setting, calls) if setting.export else Compiled(fn, setting, backend)
@@ -102,13 +105,11 @@ def _trial(
                 _excuse(error)
                 outcome.differences, outcome.error = [Fault("crash", brief(error))], error
                 break
-            outcome.differences, random_names = compare_runs(program, want, got, skip, run)
-            outcome.notes += [
-                Note(Reason.INCONCLUSIVE, f"{name}, which is random, or changes with rounding")
-                for name in random_names
-            ]
-            outcome.is_inconclusive |= bool(random_names)
-            is_random |= bool(random_names) and program.watch.is_random
+            comparison = compare(FunctionRunner(program, run), want, got, skip)
+            outcome.differences = comparison.faults
+            outcome.notes += comparison.notes
+            outcome.is_inconclusive |= bool(comparison.inconclusive())
+            outcome.is_random |= bool(comparison.inconclusive(doubts.random_numbers))
             if outcome.differences:
                 break
         outcome.graphs = compiled.graphs
@@ -116,7 +117,7 @@ def _trial(
             outcome.notes.append(
                 Note(Reason.UNSUPPORTED, "the code between graph breaks, which runs eagerly")
             )
-    return outcome, is_random
+    return outcome
 
 
 def _run(

@@ -139,7 +139,8 @@ def _sweep(
                 if name == derived.GIVEN and isinstance(limit, FailsInEager):
                     return
                 continue
-            report.checked.append(label)
+            if outcome.differences or not outcome.is_random:
+                report.checked.append(label)
             for text in outcome.notes:
                 note(report, text)
             for fault in outcome.wrong_fakes:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+from ..compare.compare import compare
 from ..process.errors import log_discarded
-from ..replay.function import Program, compare_runs
+from ..replay.function import FunctionRunner, Program
 from ..report.report import YOUR_KERNEL, Fault
 from ..tensors.calls import Call
 from ..tensors.derived import derive
@@ -33,19 +35,19 @@ def layout_blind_kernel(fn: Callable[..., Any], call: Call) -> Fault | None:
             return beyond[0]
         if not (suspect := launches.suspect()):
             return None
-        differences, _ = compare_runs(dense, want, got, {"strides", "aliasing"})
+        differences = compare(FunctionRunner(dense), want, got, {"strides", "aliasing"}).faults
     if not differences:
         return None
     launch, argument, line = suspect
     message = f"against the contiguous run, {differences[0].message}"
     layout = launch.layouts[argument]
-    return Fault(
-        differences[0].kind,
-        message,
-        launch.name,
-        argument,
-        line,
-        layout,
+    return dataclasses.replace(
+        differences[0],
+        message=message,
+        op=launch.name,
+        argument=argument,
+        source=line,
+        eager=layout,
         owner=YOUR_KERNEL,
         fix=_FIX,
     )

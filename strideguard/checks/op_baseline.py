@@ -1,124 +1,104 @@
-"""Whether a call in another layout departs from the contiguous one by more than chance."""
+"""The contiguous call of an op, which its calls in other layouts are compared with."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..compare import closeness
-from ..compare.runs import Key
-from ..process import gpu, isolate, torch_errors
-from ..process.errors import Unchecked
-from ..replay.op import OpRun, Runner
+from ..compare.compare import compare
+from ..compare.runner import Facts
+from ..compare.runs import Run
+from ..process import gpu, isolate
+from ..process.budget import OverBudget
+from ..process.errors import FailsInEager
+from ..replay.op import BackwardFailed, OpCall, OpRun
 from ..replay.op_modes import Listed, OtherNumbers
-from ..report.reasons import Note, Reason
+from ..report.reasons import Note
+from ..report.report import Fault
 from ..tensors.trees import tensors
-from ..tensors.variation import PLAIN, Variation
+from ..tensors.variation import Variation
 
-WIDER = "the run in float64"
+WIDER = "the run in a wider type"
 RERUN = "a further contiguous run"
-_WIDE = Variation(torch.float64)
-_TF32 = closeness.tolerance([torch.float16])
-_SLOWEST = 30  # times the op's own time, for the run in float64; and as many tenths of a second
-
-
-class Difference(NamedTuple):
-    kind: str
-    message: str
-    argument: str | None = None
-    fix: str | None = None
+_SLOWEST = 30  # times the op's own time, for a run in a wider type; and as many tenths of a second
+_SAMPLES = 2  # its kernels may be interpreted
+_OWN_GENERATOR = 2  # the `reseed` that reaches a generator of the op's too
 
 
 class Baseline:
-    """The contiguous run, and the further ones that tell what its values are worth."""
+    """The op's runner. Its further runs serve all layouts."""
 
-    def __init__(self, runner: Runner, may_widen: bool) -> None:
-        self.runner, self.want = runner, runner.run(dense=True)
-        self._reruns: dict[tuple[int, Variation], dict[Key, Tensor]] = {}
-        if not may_widen:
-            self._reruns[0, _WIDE] = {}
+    def __init__(self, call: OpCall, may_widen: bool) -> None:
+        self.call, self.want, self._may_widen = call, call.run(dense=True), may_widen
+        self._runs: dict[Variation, Run] = {}
 
-    def _again(self, key: Key, seed: int = 0, vary: Variation = PLAIN) -> Tensor | None:
-        if (seed, vary) not in self._reruns:
-            if vary.widen:
-                isolate.stage(WIDER, _SLOWEST * (self.want.seconds + 0.1))
-            else:
-                isolate.stage(RERUN)
-            try:
-                with OtherNumbers() if seed == 2 else nullcontext():
-                    self._reruns[seed, vary] = self.runner.run(True, seed, vary).values
-            except Exception as error:  # not every op has a float64 kernel
-                if torch_errors.is_crash(error) or (
-                    isinstance(error, Unchecked) and not vary.widen
-                ):
-                    raise
-                self._reruns[seed, vary] = {}
-            isolate.stage(RERUN)
-        return self._reruns[seed, vary].get(key)
-
-    def _varies(self, key: Key, tol: float) -> bool:
-        want, reruns = self.want.values[key], (self._again(key, seed) for seed in (1, 2))
-        return any(x is not None and closeness.difference(x, want, tol) for x in reruns)
-
-    def _how(self, key: Key, got: Tensor, tol: float, scale: float) -> str | None:
-        want = self.want.values[key]
-        perturbed = functools.partial(self._again, key, 0, Variation(perturb=tol / 4))
-
-        def exact() -> Tensor | None:  # an op's float64 path can be far slower than its own
-            is_gross = closeness.is_gross(got, want, perturbed)
-            return None if is_gross else self._again(key, vary=_WIDE)
-
-        how = closeness.difference(got, want, tol, exact, scale)
-        lacks_wide = how and want.is_floating_point() and self._reruns.get((0, _WIDE)) == {}
-        if lacks_wide and (moved := perturbed()) is not None:
-            return None if closeness.Gap(got, want).is_within_spread(moved) else how
-        return how
-
-    @functools.cached_property
     def _uses_tf32(self) -> bool:
-        """Then the layout can decide whether a product is rounded to 10 bits."""
-        devices = [t.device for t in tensors(self.runner.call) if t.dtype == torch.float32]
+        """Whether the layout can decide if a product is rounded to 10 bits."""
+        devices = [t.device for t in tensors(self.call.call) if t.dtype == torch.float32]
         if not gpu.has_tf32(devices):
             return False
         if gpu.may_use_tf32(devices, ["matmul"]):  # C++ may call cuBLAS unseen
             return True
         with Listed() as ops:
-            launches = self.runner.run(dense=True).launches
+            launches = self.call.run(dense=True).launches
         dots = [gpu.TRITON_DOT for launch in launches if launch.has_dot]
         return gpu.may_use_tf32(devices, [*ops.names, *dots])
 
-    def _is_allowed_write(self, name: str, got: OpRun) -> bool:
-        """Without a schema, an op may use a contiguous input as scratch space and spare others."""
-        return not self.runner.plan.has_schema and not got.wrote_to(name)
+    @functools.cached_property
+    def facts(self) -> Facts:
+        """What a kernel computes in is hidden, so any type that it is given counts."""
+        inputs = tensors(self.call.call)
+        given = {tensor.dtype for tensor in inputs}
+        dtypes = given | {tensor.dtype for tensor in self.want.values.values()}
+        hidden = given | {torch.float16} if self._uses_tf32() else given
+        return Facts(inputs, dtypes, hidden, samples=_SAMPLES, reseeds=_OWN_GENERATOR)
 
-    def difference(self, got: OpRun, notes: list[Note]) -> Difference | None:
-        inputs = tensors(self.runner.call)
-        scale = closeness.scale_of(inputs)
-        for key, expected in self.want.values.items():
-            kind, name = key
-            if key not in got.values:
-                return Difference(kind, f"against the contiguous run, {name} is missing")
-            if kind == "mutation" and self._is_allowed_write(name, got):
-                continue
-            tol = closeness.tolerance([expected.dtype, *(t.dtype for t in inputs)])
-            how = self._how(key, got.values[key], tol, scale)
-            if how and tol < _TF32 and self._uses_tf32:
-                how = self._how(key, got.values[key], tol := _TF32, scale)
-            if not how:
-                continue
-            if kind == "mutation" and not self.want.wrote_to(name):
-                message = f"it overwrites {name}, which the contiguous run leaves alone"
-                return Difference(kind, message, fix="write to a copy, whatever the layout")
-            if not self._varies(key, tol):
-                return Difference(kind, f"against the contiguous run, {name} {how}")
-            notes.append(
-                Note(Reason.INCONCLUSIVE, f"the values of {name}, which change from call to call")
-            )
-        for name, value in self.want.plain.items():
-            if (ours := got.plain.get(name)) != value:
-                return Difference("values", f"{name} is {ours!r}, in the contiguous run {value!r}")
-        return None
+    def _run(self, vary: Variation) -> Run:
+        if vary.widen and not self._may_widen:
+            return Run()
+        if vary.widen:
+            isolate.stage(WIDER, _SLOWEST * (self.want.seconds + 0.1))
+        try:
+            with OtherNumbers() if vary.reseed == _OWN_GENERATOR else nullcontext():
+                made = self.call.run(True, vary)
+        except (FailsInEager, BackwardFailed, OverBudget) as error:
+            if not vary.widen and OverBudget in map(type, (error, error.__cause__)):
+                raise error.__cause__ or error from None
+            return Run()  # not every op has a kernel for a wider type
+        finally:
+            isolate.stage(RERUN)
+        return Run(made.values, made.plain)
+
+    def eager(self, vary: Variation) -> Run:
+        if (vary := vary._replace(only=None)) not in self._runs:
+            isolate.stage(RERUN)
+            self._runs[vary] = self._run(vary)
+        return self._runs[vary]
+
+    def tested(self, vary: Variation) -> Run:
+        raise NotImplementedError("an op's facts allow no retry")
+
+    def draw_alike(self) -> bool:
+        """Says no: numbers are drawn in the order of memory."""
+        return False
+
+    def difference(self, got: OpRun, notes: list[Note]) -> Fault | None:
+        """Returns the first. Without a schema, an op may spare an input that it could overwrite."""
+        spared = [] if self.call.plan.has_schema else [n for n in got.inputs if not got.wrote_to(n)]
+        want, ours = (Run(run.values, run.plain) for run in (self.want, got))
+        ignore = {"strides", "aliasing", *(("mutation", name) for name in spared)}
+        comparison = compare(self, want, ours, ignore)
+        notes += comparison.notes
+        if not comparison.faults:
+            return None
+        fault = comparison.faults[0]
+        if fault.kind == "mutation" and not self.want.wrote_to(str(fault.argument)):
+            message = f"it overwrites {fault.argument}, which the contiguous run leaves alone"
+            return Fault(fault.kind, message, fix="write to a copy, whatever the layout")
+        if (name := fault.argument) in want.plain:
+            message = f"{name} is {got.plain[name]!r}, in the contiguous run {want.plain[name]!r}"
+            return Fault(fault.kind, message)
+        return dataclasses.replace(fault, message=f"against the contiguous run, {fault.message}")

@@ -17,7 +17,7 @@ from ..process import budget, isolate, source, torch_errors
 from ..process.dynamo_state import really_eager
 from ..process.errors import Unchecked
 from ..process.torch_errors import brief, is_out_of_memory
-from ..replay.op import BackwardFailed, OpRun, Runner
+from ..replay.op import BackwardFailed, OpCall, OpRun
 from ..replay.op_modes import Shielded
 from ..replay.op_plan import GRADIENT, Plan, Step
 from ..report import repro
@@ -113,7 +113,7 @@ class Trials:
         if is_sample and self._sample:
             return self._sample
         isolate.stage(SAMPLE if step.layout == "contiguous" else RERUN)
-        runner = Runner(self.plan, step, self.plan.arguments(step), self._with_backward)
+        runner = OpCall(self.plan, step, self.plan.arguments(step), self._with_backward)
         try:
             baseline = Baseline(runner, self.may_widen)
         except BackwardFailed as failure:
@@ -138,7 +138,7 @@ class Trials:
                 error
             ):  # or else it may take only that layout
                 return self._raised(step, error, dense=True)
-        runner = Runner(self.plan, step, self.plan.arguments(step), self._with_backward)
+        runner = OpCall(self.plan, step, self.plan.arguments(step), self._with_backward)
         if step.argument == GRADIENT and baseline:
             seeds = baseline.want.seeds or ()
             if not any(layout_for(seed, step.layout) for seed in seeds):
@@ -175,7 +175,7 @@ class Trials:
         )
 
     def _faults(
-        self, runner: Runner, baseline: Baseline | None, got: OpRun, notes: list[Note]
+        self, runner: OpCall, baseline: Baseline | None, got: OpRun, notes: list[Note]
     ) -> Iterator[Fault]:
         plan, step = self.plan, runner.step
         if plan.has_schema:
@@ -185,9 +185,12 @@ class Trials:
             for breach in [*writes, *schema.hidden_aliases(plan.op, got.inputs, got.results)]:
                 yield kernel_fault(plan, step, *breach)
         if baseline and (difference := baseline.difference(got, notes)):
-            yield kernel_fault(plan, step, *difference)
+            fault = kernel_fault(
+                plan, step, difference.kind, difference.message, fix=difference.fix
+            )
+            yield fault.with_verdict_of(difference)
 
-    def _complete(self, fault: Fault, runner: Runner, got: OpRun | None = None) -> Fault:
+    def _complete(self, fault: Fault, runner: OpCall, got: OpRun | None = None) -> Fault:
         seeds: list[Tensor] | None = got.seeds if got and fault.kind != "fake" else None
         if got and fault.kind != "fake" and (suspect := got.launches.suspect()):
             fault.source = suspect.line
@@ -210,9 +213,9 @@ class Trials:
             reason = Reason.FAILS_IN_EAGER if dense else Reason.REFUSED
             what = "the op fails in eager" if dense else "the op refuses this layout"
             return Result(notes=[Note(reason, step, what, brief(error))], checked=False)
-        return Result([self._complete(fault, Runner(plan, step, plan.arguments(step), False))])
+        return Result([self._complete(fault, OpCall(plan, step, plan.arguments(step), False))])
 
-    def _against_fake(self, runner: Runner, got: OpRun, notes: list[Note]) -> Fault | None:
+    def _against_fake(self, runner: OpCall, got: OpRun, notes: list[Note]) -> Fault | None:
         op = self.plan.op
         try:
             with source.entered() as entry:

@@ -3,8 +3,9 @@
 How far its results are from eager's tells rounding from a fault. So does a run in float32, but
 where half types have hardware of their own, that takes many times as long.
 
-Arithmetic between products is done in float32, on float32 values kept beside the half ones. Every other op gets the
-dtypes that it has in eager, so products keep their kernels and random ops their numbers.
+Arithmetic between products is done on float32 values, which are kept beside the half ones. Every
+other op gets the dtypes that it has in eager, so products keep their kernels and random ops their
+numbers.
 """
 
 from __future__ import annotations

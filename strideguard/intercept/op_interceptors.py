@@ -1,7 +1,7 @@
 """Sees the calls that Python makes of ops that are not ATen's, and of no others.
 
-An interceptor stands in the op's own slot for its C++ function, so it costs other ops nothing, and costs
-its own op nothing once it has stepped out again.
+An interceptor stands in the op's own slot for its C++ function, so it costs other ops nothing, and
+costs its own op nothing once it has stepped out again.
 """
 
 from __future__ import annotations

@@ -19,6 +19,10 @@ class NoMemory(Unchecked):
     """A run that the check needs does not fit in memory."""
 
 
+class Broken(Unchecked):
+    """An error of ours has ended the check."""
+
+
 class UsageError(Exception):
     """The command cannot do what it was asked; the message says why."""
 

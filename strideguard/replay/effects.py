@@ -215,7 +215,7 @@ class Player:
     """Stands in for the taped ops of one run. Their results are varied as its inputs are."""
 
     def __init__(self, tape: Tape, vary: Variation, uninitialized: Uninitialized | None) -> None:
-        """`uninitialized` are an eager run's. Compiled code has none, and keeps the tape's order."""
+        """Only an eager run has `uninitialized`. Compiled code keeps the tape's order."""
         if tape.broken:
             raise tape.broken
         self.arguments: dict[str, Tensor] = {}  # what the run would have passed

@@ -1,25 +1,24 @@
-"""Runs a function on copies of its arguments, and sets one run against another."""
+"""Runs a function on copies of its arguments, and leaves all else as it was."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..compare import closeness, nondeterminism
-from ..compare.judge import Judge
-from ..compare.retrial import Rerun
+from ..compare.runner import Facts
 from ..compare.runs import Run, gradient_key
+from ..compare.thresholds import has_halves
 from ..process.dynamo_state import really_eager
 from ..process.errors import discarding_errors
 from ..process.torch_errors import brief
 from ..report.reasons import Note, Reason
-from ..report.report import Fault
 from ..tensors import state
 from ..tensors.calls import Call, named_inputs
 from ..tensors.copies import Copier, copied
@@ -28,7 +27,9 @@ from ..tensors.storage import memory_of, same_bytes, storage_id
 from ..tensors.trees import map_tensors, tensors
 from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
+from .eager_errors import failing_in_eager
 from .observer import Observer, Watch
+from .rng import drawn_in
 from .widened import Widened
 
 
@@ -106,7 +107,8 @@ class Program:
                 places.note(parameter)
                 parameter.data = copier(parameter).data
 
-    def run(self, fn: Callable[..., Any], seed: int = 0, vary: Variation = PLAIN) -> Run:
+    def run(self, fn: Callable[..., Any], vary: Variation = PLAIN) -> Run:
+        guard: Any = failing_in_eager if fn is self.fn and vary != PLAIN else nullcontext
         release(self.call)
         vary = vary._replace(widen=torch.float32) if vary.fused else vary
         copier = Copier(vary)
@@ -114,12 +116,12 @@ class Program:
         uninitialized = (
             nullcontext() if vary.fill is None else Observer(Uninitialized(vary.fill).call)
         )
-        with self._fresh(seed) as places, uninitialized:
+        with self._fresh(vary.reseed) as places, uninitialized:
             has_floats = any(tensor.is_floating_point() for tensor in tensors(call))
-            if vary.perturb and (closeness.has_halves(self.watch.dtypes) or not has_floats):
+            if vary.perturb and (has_halves(self.watch.dtypes) or not has_floats):
                 self._perturb_parameters(copier, places)
             scope = Widened(copier) if vary.widen else None
-            with scope or nullcontext():
+            with guard(), scope or nullcontext():
                 result = fn(*call[0], **call[1])
             inputs = dict(named_inputs(call))
             run = Run.of(inputs, result)
@@ -133,9 +135,11 @@ class Program:
             leaves.update(parameters)
             grads: Any = ()
             if ends and leaves and torch.is_grad_enabled():
-                grads = torch.autograd.grad(
-                    ends, list(leaves.values()), seeds_for(ends), materialize_grads=True
-                )
+                seeds = seeds_for(ends)
+                with guard():
+                    grads = torch.autograd.grad(
+                        ends, [*leaves.values()], seeds, materialize_grads=True
+                    )
             for name, tensor in run.outputs.items():
                 if storage_id(tensor) in self.watch.written:
                     run.values["values", name] = Copier()(tensor)
@@ -147,32 +151,47 @@ class Program:
                 run.values[gradient_key(name)] = grad.to_dense()
         return run.detached()
 
-    def eager(self, seed: int = 0, vary: Variation = PLAIN) -> Run:
+    def eager(self, vary: Variation = PLAIN) -> Run:
         with really_eager():
-            return self.run(self.fn, seed, vary)
-
-    def _judge(self, retry: Rerun | None = None) -> Judge:
-        rerun, scale = functools.partial(self.eager, 0), closeness.scale_of(tensors(self.call))
-        return Judge(rerun, self.watch.dtypes, self.watch.uses_tf32, scale, retry=retry)
-
-    def differences(
-        self, want: Run, got: Run, ignore: Any = (), retry: Rerun | None = None
-    ) -> Iterator[Fault]:
-        """`retry` makes another run of the code that gave `got`."""
-        return self._judge(retry).differences(want, got, ignore)
-
-    def sure(self, faults: list[Fault], want: Run, got: Run) -> list[Fault]:
-        """Those in values that do not change by chance."""
-        if not faults:
-            return []
-        again = self.eager(seed=1)
-        return nondeterminism.sure(faults, want, got, again, self._judge(), self.watch.calls_empty)
+            return self.run(self.fn, vary)
 
 
-def compare_runs(
-    program: Program, want: Run, got: Run, ignore: set[Any], retry: Rerun | None = None
-) -> tuple[list[Fault], list[str]]:
-    """The differences that count, and the names of a few values that differ by chance."""
-    differences = list(program.differences(want, got, ignore, retry))
-    sure = program.sure(differences, want, got)
-    return sure, [str(fault.argument) for fault in differences if fault not in sure][:3]
+@dataclass(frozen=True)
+class FunctionRunner:
+    program: Program
+    retry: Callable[[Variation], Run] | None = None  # runs the code under test
+
+    @property
+    def facts(self) -> Facts:
+        watch = self.program.watch
+        return Facts(
+            tensors(self.program.call),
+            watch.dtypes,
+            hidden=[torch.float16] if watch.uses_tf32 else [],
+            can_fuse=True,
+            can_retry=self.retry is not None,
+            may_call_empty=watch.calls_empty,
+        )
+
+    def eager(self, vary: Variation) -> Run:
+        return self.program.eager(vary)
+
+    def tested(self, vary: Variation) -> Run:
+        assert self.retry
+        return self.retry(vary)
+
+    @functools.cached_property
+    def _draw_alike(self) -> bool:
+        if not (self.retry and self.program.watch.is_random):
+            return False
+        ours, eagers = (
+            drawn_in(functools.partial(run, PLAIN)) for run in (self.tested, self.eager)
+        )
+        return 0 < len(ours) == len(eagers) and all(
+            a.stride() == b.stride() and torch.equal(a, b)
+            for a, b in zip(ours, eagers, strict=True)
+        )
+
+    def draw_alike(self) -> bool:
+        """Runs both sides once more, and compares what their random ops return."""
+        return self._draw_alike

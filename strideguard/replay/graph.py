@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,14 +12,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from ..base.operators import is_custom
-from ..compare import closeness
-from ..compare.judge import Judge, Proven
+from ..compare.runner import Facts
 from ..compare.runs import Run, gradient_key
-from ..process import memory, torch_errors
+from ..process import memory
 from ..process.busy import checking
-from ..process.errors import FailsInEager, Unchecked
+from ..process.errors import Unchecked
 from ..process.gpu import may_use_tf32, without_cuda_graphs
-from ..process.torch_errors import brief
 from ..tensors import limits, state, storage
 from ..tensors.copies import Copier
 from ..tensors.storage import memory_of, same_bytes, storage_bytes, storage_id
@@ -27,6 +25,7 @@ from ..tensors.trees import tensors
 from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
 from . import effects
+from .eager_errors import failing_in_eager
 from .graph_info import GraphInfo
 from .observer import Observer
 from .rng import AroundRandomOps, RngReplay
@@ -143,7 +142,6 @@ class Reference:
         vary: Variation = PLAIN,
         seeds: dict[str, Tensor] | None = None,
         wanted: Collection[str] = (),
-        reseed: bool = False,
         taped: bool = True,
         compiled: bool = False,
     ) -> Run:
@@ -167,35 +165,34 @@ class Reference:
         ):
             for generator, before in zip(self._generators, self._states, strict=True):
                 generator.set_state(before)
-                if reseed:  # with any seed but the program's own
+                if vary.reseed:  # with any seed but the program's own
                     generator.manual_seed(generator.initial_seed() ^ 1)
-            with self.as_then(), Widened(copier) if widen else nullcontext(), _failing_in_eager():
+            with self.as_then(), Widened(copier) if widen else nullcontext(), failing_in_eager():
                 result = graph(*inputs)
-            self._is_random |= not reseed and self.has_drawn()
+            self._is_random |= not vary.reseed and self.has_drawn()
             run = self.shown_by(inputs, result)
             if seeds is not None:
                 named = dict(zip(self._info.names, inputs, strict=True))
                 if vary.only is not None and not self.tape:  # a tape has to be played in full
                     wanted = [name for name in wanted if gradient_key(name) in vary.only]
                 leaves = {name: copier.leaves[id(named[name])] for name in wanted}
-                with _failing_in_eager():
+                with failing_in_eager():
                     run = _backward({**named, **run.outputs}, seeds, leaves)
         run.values.update({("values", n): t for n, t in player.arguments.items()} if player else {})
         return run.detached()
 
-    @functools.cached_property
-    def _scale(self) -> float:
-        return closeness.scale_of(tensors(self.inputs))
-
-    def judge(self, proven: Proven | None = None, **how: Any) -> Judge:
-        tf32 = may_use_tf32(self._info.devices, self._info.called)
-        rerun = functools.partial(self.run, **how)
-        can_fuse = self._info.fused(0) is not None
+    def facts(self, seeds: dict[str, Tensor] | None) -> Facts:
+        info = self._info
         # On a GPU, compiled code has generators of its own for these, and a run would move them on.
-        draws_in_a_checkpoint = self._is_random and "tag_activation_checkpoint" in self._info.called
-        may_retry = self._info.may_run_again and not draws_in_a_checkpoint
-        retry = functools.partial(rerun, compiled=True) if may_retry else None
-        return Judge(rerun, self._info.dtypes, tf32, self._scale, proven, can_fuse, retry)
+        draws_in_a_checkpoint = self._is_random and "tag_activation_checkpoint" in info.called
+        return Facts(
+            tensors((self.inputs, seeds)),
+            info.dtypes,
+            hidden=[torch.float16] if may_use_tf32(info.devices, info.called) else [],
+            can_fuse=info.fused(0) is not None,
+            can_retry=info.may_run_again and not draws_in_a_checkpoint,
+            may_call_empty=info.may_call_empty,
+        )
 
     def put_back(self, inputs: Sequence[Any]) -> None:
         """Undo the real call's writes to its inputs."""
@@ -203,6 +200,29 @@ class Reference:
             now, before = memory_of(real), memory_of(kept)
             if now.shape == before.shape and not same_bytes(now, before):
                 now.copy_(before)
+
+
+@dataclass(frozen=True)
+class GraphRunner:
+    """The call's forward or, with the `seeds` of its results, its gradients of the `wanted`."""
+
+    reference: Reference
+    seeds: dict[str, Tensor] | None = None
+    wanted: Collection[str] = ()
+
+    @property
+    def facts(self) -> Facts:
+        return self.reference.facts(self.seeds)
+
+    def eager(self, vary: Variation = PLAIN) -> Run:
+        return self.reference.run(vary, self.seeds, self.wanted)
+
+    def tested(self, vary: Variation = PLAIN) -> Run:
+        return self.reference.run(vary, self.seeds, self.wanted, compiled=True)
+
+    def draw_alike(self) -> bool:
+        """Says no: what Inductor's kernels have drawn can only be guessed."""
+        return False
 
 
 def _observed(
@@ -224,16 +244,6 @@ def _observed(
     if player or uninitialized or (rng and not is_plain):
         return Observer(on_call)
     return AroundRandomOps(Observer(on_call)) if rng else nullcontext()
-
-
-@contextmanager
-def _failing_in_eager() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        if isinstance(error, Unchecked) or torch_errors.is_out_of_memory(error):
-            raise
-        raise FailsInEager(f"it fails in eager: {brief(error)}") from error
 
 
 def _backward(results: dict[str, Any], seeds: dict[str, Tensor], leaves: dict[str, Tensor]) -> Run:

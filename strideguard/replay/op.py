@@ -21,6 +21,7 @@ from ..tensors.derived import derive
 from ..tensors.trees import map_tensors, named_tensors
 from ..tensors.variation import PLAIN, Variation
 from ..triton.launches import Launches, recorded
+from .eager_errors import failing_in_eager
 from .function import seeds_for
 from .observer import Observer, Watch
 from .op_plan import GRADIENT, Plan, Step
@@ -50,13 +51,13 @@ class OpRun:
 
 
 @dataclass(frozen=True)
-class Runner:
+class OpCall:
     plan: Plan
     step: Step
     call: Call
     with_backward: bool
 
-    def run(self, dense: bool, seed: int = 0, vary: Variation = PLAIN) -> OpRun:
+    def run(self, dense: bool, vary: Variation = PLAIN) -> OpRun:
         """In the step's layout or, if `dense`, with the same values contiguous."""
         plan, copier, names = self.plan, Copier(vary), iter(self.plan.names)
         leaves: dict[str, Tensor] = {}
@@ -77,8 +78,8 @@ class Runner:
         run = OpRun(inputs, {name: storage.memory_of(t).clone() for name, t in inputs.items()})
         own = [arg for arg in (*call[0], *call[1].values()) if isinstance(arg, torch.Generator)]
         start = time.monotonic()
-        with state.generators_kept(own), state.seeded(seed), recorded() as run.launches:
-            with source.entered() as entry:
+        with state.generators_kept(own), state.seeded(vary.reseed), recorded() as run.launches:
+            with failing_in_eager() if vary != PLAIN else nullcontext(), source.entered() as entry:
                 run.results = plan.op(*call[0], **call[1])
             gpu.synchronise()
             run.entries.update(zip([False], entry, strict=False))

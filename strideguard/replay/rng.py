@@ -8,6 +8,7 @@ this does not hold, the results differ, and the graph is judged in another way.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
@@ -16,9 +17,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..base.layouts import order_of
-from ..base.operators import named_arguments
+from ..base.operators import is_custom, named_arguments
 from ..patches import torch_version
 from ..tensors import state
+from ..tensors.trees import tensors
 from .observer import Observer
 
 aten = torch.ops.aten
@@ -131,3 +133,23 @@ class AroundRandomOps(TorchFunctionMode):
             return func(*args, **kwargs or {})
         with self._observer:
             return func(*args, **kwargs or {})
+
+
+def drawn_in(run: Callable[[], object]) -> list[Tensor]:
+    """Calls `run`, and returns copies of the results of the ops that have moved a generator on."""
+    drawn: list[Tensor] = []
+
+    def states() -> list[Tensor]:
+        return [generator.get_state() for generator in state.default_generators()]
+
+    def on_call(op: Any, args: Any, kwargs: Any) -> Any:
+        if torch.Tag.nondeterministic_seeded not in op.tags and not is_custom(op):
+            return op(*args, **kwargs)
+        before, result = states(), op(*args, **kwargs)
+        if not all(map(torch.equal, before, states())):
+            drawn.extend(tensor.detach().clone() for tensor in tensors(result))
+        return result
+
+    with Observer(on_call):
+        run()
+    return drawn

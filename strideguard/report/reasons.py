@@ -6,7 +6,7 @@ import enum
 from typing import Any
 
 from ..process.budget import OverBudget
-from ..process.errors import FailsInEager, NoMemory, Unchecked
+from ..process.errors import Broken, FailsInEager, NoMemory, Unchecked
 from ..process.torch_errors import brief, is_out_of_memory
 
 
@@ -22,12 +22,14 @@ class Reason(enum.Enum):
     @classmethod
     def of(cls, error: BaseException) -> Reason:
         """Returns the reason that an error in a check amounts to."""
-        if isinstance(error, FailsInEager):
-            return cls.FAILS_IN_EAGER
-        if isinstance(error, OverBudget):
-            return cls.LIMIT
+        kinds = {
+            Broken: cls.BROKEN,
+            FailsInEager: cls.FAILS_IN_EAGER,
+            NoMemory: cls.NO_MEMORY,
+            OverBudget: cls.LIMIT,
+        }
         if isinstance(error, Unchecked):
-            return cls.NO_MEMORY if isinstance(error, NoMemory) else cls.UNSUPPORTED
+            return kinds.get(type(error), cls.UNSUPPORTED)
         return cls.NO_MEMORY if is_out_of_memory(error) else cls.BROKEN
 
 

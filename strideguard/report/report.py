@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sized
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,14 @@ from .reasons import Note
 FORMAT = 1
 KINDS = ("values", "gradient", "mutation", "strides", "aliasing", "fake", "crash", "hang")
 YOUR_FAKE, YOUR_KERNEL, TORCH = "your fake", "your kernel", "torch"
+# How a distance from eager's value is taken. Each is relative to that value.
+MEASURES = {
+    "element": "in one element",
+    "worst": "at the worst element",
+    "average": "on average",
+    "norm": "in the norm",
+    "share": "of the elements",
+}
 
 
 @dataclass
@@ -37,6 +45,10 @@ class Fault:
     seen_with: list[str] = field(default_factory=list)
     repro: str | None = field(default=None, repr=False)
     via: str | None = None  # an op that this one calls, and without whose fault it has none
+    rule: str | None = None  # of a wrong value: the one that came closest to passing it
+    measure: str | None = None  # one of MEASURES
+    distance: float | None = None  # None if it is infinite
+    allowed: float | None = None
 
     @property
     def identity(self) -> tuple[str | None, ...]:
@@ -48,9 +60,22 @@ class Fault:
         layouts = {side: Layout.from_dict(data[side]) for side in ("eager", "traced", "compiled")}
         return cls(**{**data, **layouts})
 
+    def with_verdict_of(self, other: Fault) -> Fault:
+        names = ("rule", "measure", "distance", "allowed")
+        return replace(self, **{name: getattr(other, name) for name in names})
+
+    def _distance_in_words(self) -> str | None:
+        if self.measure is None:
+            return None
+        distance = "infinite" if self.distance is None else f"{self.distance:.3g}"
+        return (
+            f"{distance} {MEASURES[self.measure]}; the rule {self.rule} allows {self.allowed:.3g}"
+        )
+
     def __str__(self) -> str:
         others = len(self.seen_with) - 3
         rows = {
+            "distance": self._distance_in_words(),
             "op": self.op,
             "argument": self.argument,
             "at": self.source,

@@ -100,14 +100,28 @@ def definitions(ops: Iterable[Any]) -> str:
     return "\n".join(lines)
 
 
+def _helpers_of(code: str) -> list[str]:
+    """Returns the source of the helpers that the code calls, and of those that they call."""
+    known = {"load": load, **vars(standalone)}
+    sources = {name: inspect.getsource(f) for name, f in known.items() if inspect.isfunction(f)}
+    texts = [code]
+    for text in texts:
+        called = (sources[name] for name in sources if re.search(rf"(?<![\w.]){name}\(", text))
+        texts += [each for each in called if each not in texts]
+    return texts[1:]
+
+
+def verdict_of(fault: Fault) -> tuple[str, str, float] | None:
+    """Returns what holds a script's values to the distance that the fault has exceeded."""
+    if fault.measure is None or fault.allowed is None:
+        return None
+    return fault.kind, fault.measure, float(f"{fault.allowed:.3g}")
+
+
 def script(message: str, *parts: str) -> str:
     """A whole script: a description, the helpers that the parts call, and the parts."""
     body = "\n\n\n".join(part.strip() for part in parts if part.strip())
-    helpers = [
-        inspect.getsource(helper)
-        for name, helper in {"load": load, **vars(standalone)}.items()
-        if inspect.isfunction(helper) and re.search(rf"(?<![\w.]){name}\(", body)
-    ]
+    helpers = _helpers_of(body)
     about = f"{message} (torch {torch.__version__})"
     comment = textwrap.fill(
         " ".join(about.split()), 100, initial_indent="# ", subsequent_indent="# "
@@ -123,6 +137,8 @@ def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None
         return None
     check = "against_fake" if fault.kind == "fake" else "against_contiguous"
     extra = "" if gradients is None else f", {literal(gradients)}"
+    if verdict := verdict_of(fault):
+        extra += f", verdict={verdict}"
     call = f"args = {literal(tuple(args))}\nkwargs = {literal(kwargs)}\n"
     call += f"{check}(torch.ops.{op}, args, kwargs{extra})"
     return script(f"{op}: {fault.message}", definitions([op]), call)

@@ -33,6 +33,41 @@ def tensor(
     return result.requires_grad_(grad)
 
 
+def assert_within(got: Any, want: Any, measure: str = "worst", allowed: Any = None) -> None:
+    """Compares two lists of tensors. A distance is relative to the values of `want`."""
+    for n, (ours, theirs) in enumerate(zip(got, want, strict=True)):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"size or dtype of {n}"
+        is_float = theirs.is_floating_point() or theirs.is_complex()
+        rounding = 3 * torch.finfo(theirs.dtype).eps ** 0.5 if is_float else 0
+        g, w = (t.detach().to(torch.complex128).flatten() for t in (ours, theirs))
+        huge = ~(w.abs() < 2**13)  # masks, unless the other values are about as large
+        is_masked = not huge.all() and not (w[huge].abs() < 32 * w[~huge].abs().max()).any()
+        special = huge if is_masked else ~w.isfinite()
+        torch.testing.assert_close(g[special], w[special], rtol=rounding, atol=0, equal_nan=True)
+        g, w = g[~special].abs(), w[~special].abs()
+        error = (ours.detach().to(torch.complex128) - theirs.detach()).flatten()[~special].abs()
+        if error.any():
+            rms = w.square().mean().sqrt()
+            distance = {
+                "element": (error / (w + rms)).max(),
+                "worst": error.max() / (w.max() or 1),
+                "average": error.square().mean().sqrt() / (rms or 1),
+                "norm": (g.norm() / w.norm() - 1).abs(),
+                "share": error.ne(0).double().mean(),
+            }[measure]
+            most = rounding if allowed is None else allowed
+            assert distance <= most, (
+                f"tensor {n} is off by {distance:.3g} ({measure}), over {most:.3g}"
+            )
+
+
+def assert_alike(got: Any, want: Any, verdict: Any) -> None:
+    """Compares results, inputs and gradients. A `verdict` has a kind, a measure and a distance."""
+    for kind, ours, theirs in zip(("values", "mutation", "gradient"), got, want, strict=True):
+        if not verdict or verdict[0] == kind:
+            assert_within(ours, theirs, *(verdict or [kind])[1:])
+
+
 def against_eager(
     fn: Any,
     calls: Any,
@@ -41,6 +76,7 @@ def against_eager(
     export: bool = False,
     backend: str = "inductor",
     fullgraph: bool = True,
+    verdict: Any = None,
 ) -> None:
     from torch.utils._pytree import tree_leaves
 
@@ -68,7 +104,7 @@ def against_eager(
             compiled = torch.compile(fn, fullgraph=fullgraph, dynamic=dynamic, backend=backend)
         for args, same_args in zip(calls(), calls(), strict=True):
             want, got = observe(fn, args), observe(compiled, same_args)
-            torch.testing.assert_close(got[0], want[0], rtol=1e-3, atol=1e-3, equal_nan=True)
+            assert_alike(got[0], want[0], verdict)
             assert got[1] == want[1], f"strides: compiled {got[1]}, eager {want[1]}"
             assert got[2] == want[2], f"shared memory: compiled {got[2]}, eager {want[2]}"
 
@@ -89,7 +125,9 @@ def against_fake(op: Any, args: Any, kwargs: Any) -> None:
             assert kernel == promise, f"the kernel gives {kernel}, the fake {promise}"
 
 
-def against_contiguous(op: Any, args: Any, kwargs: Any, gradients: Any = None) -> None:
+def against_contiguous(
+    op: Any, args: Any, kwargs: Any, gradients: Any = None, verdict: Any = None
+) -> None:
     from torch.utils._pytree import tree_leaves, tree_map_only
 
     def dense(t: Any) -> Any:
@@ -111,4 +149,4 @@ def against_contiguous(op: Any, args: Any, kwargs: Any, gradients: Any = None) -
         return results, inputs, grads or ()
 
     want = observe(*tree_map_only(torch.Tensor, dense, (args, kwargs, gradients)))
-    torch.testing.assert_close(observe(args, kwargs, gradients), want, rtol=1e-3, atol=1e-3)
+    assert_alike(observe(args, kwargs, gradients), want, verdict)

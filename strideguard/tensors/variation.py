@@ -18,9 +18,8 @@ class Variation(NamedTuple):
     seed: int = 0
     fused: bool = False  # products stay in half types, and what is between them is in float32
     fill: int | None = None  # the way in which `Uninitialized` fills memory that is not written
-    only: frozenset[tuple[str, str]] | None = (
-        None  # the values in doubt: it may leave out the others
-    )
+    reseed: int = 0  # from 1 on, the program draws other random numbers
+    only: frozenset[tuple[str, str]] | None = None  # the values in doubt; it may leave out others
 
     def dtype_for(self, dtype: torch.dtype) -> torch.dtype:
         is_narrow = self.widen and dtype.is_floating_point and dtype.itemsize < self.widen.itemsize

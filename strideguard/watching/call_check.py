@@ -11,18 +11,18 @@ import torch
 from torch import Tensor
 
 from ..blame import diagnosis
-from ..compare import nondeterminism, overflow
-from ..compare.judge import Proven
+from ..compare import doubts
+from ..compare.compare import Comparison, compare
+from ..compare.evidence import Proven
 from ..compare.runs import Run
 from ..process import ranks, torch_errors
 from ..process.errors import Unchecked
 from ..process.torch_errors import brief
-from ..replay.graph import Reference, aside, gradients_of
+from ..replay.graph import GraphRunner, Reference, aside, gradients_of
 from ..replay.graph_info import GraphInfo
 from ..replay.rng import RngReplay
 from ..report.reasons import Note, Reason
 from ..report.report import Fault, LayoutError, Report
-from ..tensors.trees import tensors
 from .gradients import Tap
 from .session import Session
 
@@ -32,8 +32,8 @@ class History:
     """What a graph's earlier calls have shown."""
 
     subject: str
-    # Whether compiled code draws random numbers as `RngReplay` does, or by ATen's kernels. The likelier
-    # answer comes first.
+    # Whether compiled code draws random numbers as `RngReplay` does, or by ATen's kernels. The
+    # likelier answer comes first.
     guesses: list[bool]
     faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
     proven: Proven = dataclasses.field(default_factory=dict)
@@ -77,7 +77,7 @@ class CallCheck:
         ends = {**got.outputs, **self._named(inputs)}
         for gap in got.not_compared:
             self._note(gap.reason, gap)
-        fault, is_whole = self._first_fault(got.detached())
+        fault, is_whole = self._first_fault(got.detached(), GraphRunner(self.reference))
         self.session.count(compiled_calls=int(is_whole or bool(fault)))
         if fault:
             report = self._found(fault)
@@ -110,76 +110,65 @@ class CallCheck:
             )
         else:
             got = gradients_of(found, self._named(self.reference.inputs))
-            fault, is_whole = self._first_fault(got, seeds=seeds, wanted=list(found))
+            fault, is_whole = self._first_fault(
+                got, GraphRunner(self.reference, seeds, list(found))
+            )
         self.session.count(backward_calls=int(is_whole or bool(fault)))
         if fault and self.session.stops_at(report := self._found(fault)):
             raise LayoutError(report)
 
-    def _differences(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
-        want = self.reference.run(**how)
-        if torch.float16 in self.info.dtypes and overflow.is_in_gradients(want):
+    def _compare(self, got: Run, runner: GraphRunner) -> Comparison:
+        want = runner.eager()
+        if torch.float16 in self.info.dtypes and doubts.overflows_float16(want):
             self._overflowed("they overflow float16")
-        faults, judge = [], self.reference.judge(self.history.proven, **how)
-        for fault in judge.differences(want, got):
+        ignore = ["strides"] if self.info.is_padded else []
+        comparison = compare(runner, want, got, ignore, self.history.proven)
+        if comparison.inconclusive(doubts.overflow):
+            self._overflowed("huge numbers among the inputs spoil the results")
+        for fault in comparison.faults.copy():
             if fault.kind == "strides" and fault.argument in self.info.without_strides:
-                self._note(
-                    Reason.INCONCLUSIVE,
-                    f"the strides of {fault.argument}, which in eager depend on the data",
-                )
-            elif fault.kind != "strides" or not self.info.is_padded:
-                faults.append(fault)
-        given = tensors([*self.reference.inputs, how.get("seeds")]) if faults else []
-        if overflow.explains(faults, given, want, judge):
-            self._overflowed("NaN or huge numbers among the inputs spoil the results")
-        return faults, want
+                comparison.faults.remove(fault)
+                text = f"the strides of {fault.argument}, which in eager depend on the data"
+                self._note(Reason.INCONCLUSIVE, text)
+        return comparison
 
     def _overflowed(self, how: str) -> NoReturn:
         self.history.overflows += 1
         raise Unchecked(f"in a call {how} in eager")
 
-    def _guessing(self, got: Run, **how: Any) -> tuple[list[Fault], Run]:
-        """The differences under the guess that leaves none, or else under the likeliest."""
+    def _guessing(self, got: Run, runner: GraphRunner) -> Comparison:
+        """Compares under the guess that leaves no difference, or else under the likeliest."""
         guesses, failed = self.history.guesses, None
         for guess in guesses[: 1 if self.history.recompile is not None else None]:
             self.reference.rng = rng = self._rng if guess else None
-            faults, want = self._differences(got, **how)
-            if not faults:
+            comparison = self._compare(got, runner)
+            if not (comparison.faults or comparison.inconclusive()):
                 guesses.sort(key=lambda each: each is not guess)
-                return faults, want
-            failed = failed or (rng, faults, want)
+                return comparison
+            failed = failed or (rng, comparison)
         assert failed
-        self.reference.rng, faults, want = failed
-        return faults, want
+        self.reference.rng, comparison = failed
+        return comparison
 
-    def _first_fault(self, got: Run, **how: Any) -> tuple[Fault | None, bool]:
-        """And whether all of the run could be compared."""
-        reference = self.reference
-        if reference.tape:
-            got.values.update({("values", n): t for n, t in reference.tape.arguments().items()})
-        faults, want = (self._guessing if self._is_random else self._differences)(got, **how)
-        if not faults:
-            return None, True
-        again, judge = reference.run(reseed=True, **how), reference.judge(**how)
-        if sure := nondeterminism.sure(faults, want, got, again, judge, self.info.may_call_empty):
-            return sure[0], True
-        names = ", ".join(str(fault.argument) for fault in faults[:3])
-        if not self._is_random:
-            self._note(
-                Reason.INCONCLUSIVE,
-                f"{names}, which changes from run to run in eager too, or with rounding",
-            )
+    def _first_fault(self, got: Run, runner: GraphRunner) -> tuple[Fault | None, bool]:
+        """Returns it, and whether all of the run could be compared."""
+        if tape := self.reference.tape:
+            got.values.update({("values", name): t for name, t in tape.arguments().items()})
+        comparison = (self._guessing if self._is_random else self._compare)(got, runner)
+        if comparison.faults or not comparison.inconclusive():
+            return next(iter(comparison.faults), None), True
+        if not (self._is_random and (names := comparison.inconclusive(doubts.random_numbers))):
+            for gap in comparison.notes:
+                self._note(gap.reason, gap)
             return None, False
-        recompile = self._recompile()
-        if recompile and not isinstance(recompile, str):
-            return dataclasses.replace(faults[0], kind=recompile[0].kind), True
-        verdict = (
-            f"no deterministic recompile could be checked: {recompile}"
-            if recompile
-            else "a deterministic recompile agrees"
-        )
-        self._note(
-            Reason.INCONCLUSIVE, f"{names}, whose random numbers could not be repeated; {verdict}"
-        )
+        found = self._recompile()
+        if found and not isinstance(found, str):
+            message = f"{names[0]} differs; with eager's random numbers, {found[0].message}"
+            return dataclasses.replace(found[0], message=message, argument=names[0]), True
+        recompile = "deterministic recompile"
+        verdict = f"no {recompile} could be checked: {found}" if found else f"a {recompile} agrees"
+        text = f"{', '.join(names[:3])}, whose random numbers could not be repeated; {verdict}"
+        self._note(Reason.INCONCLUSIVE, text)
         return None, False
 
     def _recompile(self) -> list[Fault] | str:

@@ -15,7 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compare import closeness
+from ..compare.distance import Gap
+from ..compare.thresholds import tolerance
 from ..intercept import op_interceptors
 from ..process.errors import Unchecked
 from ..replay import effects
@@ -132,9 +133,7 @@ class Tap:
             total, inner = total.detach(), self._wave.inner.pop((n, slot), None)
             if name := self._ends.get((n, slot)):
                 self._wave.seeds[name] = Copier()(total) if inner is None else total - inner
-            elif inner is None or closeness.difference(
-                total, inner, closeness.tolerance([total.dtype])
-            ):
+            elif inner is None or not Gap(total, inner).is_near(tolerance([total.dtype])):
                 raise Unchecked("the program has updated a view that it returned")
 
     def _go_out(self, n: int, outgoing: tuple[Tensor | None, ...]) -> None:

@@ -82,7 +82,7 @@ class _Graph:
         self.novelty.is_new(args, self._note)
 
     def _with_sizes_of(self, args: tuple[Any, ...]) -> Callable[..., Any]:
-        """The compiled code, as a function of the inputs that the private copy of the graph takes."""
+        """Returns the compiled code as a function of the inputs that the graph's copy takes."""
         positions = self.info.captured.positions
         sizes = {n: args[n] for n in set(range(len(args))).difference(positions)}
 

@@ -9,9 +9,9 @@ from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
 import strideguard
 from strideguard import LayoutError, check
-from strideguard.compare import closeness
+from strideguard.compare.compare import compare
 from strideguard.patches._infra.demo import WIDE, rand
-from strideguard.replay.function import Program
+from strideguard.replay.function import FunctionRunner, Program
 from strideguard.tensors.copies import copied
 from strideguard.tensors.derived import LAYOUTS, derive
 from strideguard.tensors.layout import Layout
@@ -85,28 +85,9 @@ def test_each_kind_of_difference_is_seen(kind, name, spoil):
     model = Counting()
     program = Program(lambda x: ((y := model(x)), y[1:]), ((torch.randn(5, 4),), {}))
     got = program.run(lambda x: spoil(model, x, model(x)))
-    assert (kind, name) in [(f.kind, f.argument) for f in program.differences(program.eager(), got)]
-    assert not list(program.differences(program.eager(), program.eager()))
-
-
-def test_one_wrong_element_is_not_lost_among_many_or_behind_float64():
-    want = torch.randn(100_000)
-    got = want.clone()
-    got[7] += 0.05
-    assert "1 of 100000" in closeness.difference(got, want, 1e-4, lambda: want.double())
-    assert closeness.difference(got, want, 1e-4, lambda: torch.randn(100_000).double())
-    got[7] = torch.nan
-    assert closeness.difference(got, want, 1e-4, lambda: want.double())
-
-
-@pytest.mark.parametrize("place", [(0, 0, 0), (0, 1, 5), (0, 2, -1)])
-def test_a_tensor_that_is_compared_in_pieces_has_each_looked_at_in_any_layout(device, place):
-    length = (closeness._CPU_PIECE if device == "cpu" else closeness._GPU_PIECE) + 1
-    want = torch.rand(1, 3, length, device=device)
-    got = want.mT.contiguous().mT
-    assert closeness.difference(got, want, 1e-4) is None
-    got[place] += 1
-    assert f"in 1 of {3 * length} elements" in closeness.difference(got, want, 1e-4)
+    runner, want = FunctionRunner(program), program.eager()
+    assert (kind, name) in [(f.kind, f.argument) for f in compare(runner, want, got).faults]
+    assert not compare(runner, want, program.eager()).faults
 
 
 def test_inputs_module_random_numbers_and_compiled_code_are_left_as_they_were(device):

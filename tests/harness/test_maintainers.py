@@ -113,7 +113,7 @@ def test_declarations_spare_one_argument_and_stale_entries_are_told(run, tmp_pat
 
 def test_a_check_that_breaks_fails_no_test_but_a_strict_run(run, tmp_path):
     (tmp_path / "conftest.py").write_text(
-        "from strideguard.compare import closeness\ncloseness.scale_of = None\n"
+        "from strideguard.compare import compare\ncompare.Evidence = None\n"
     )
     done = run("--strideguard-strict", "-k", "sound")
     assert done.returncode == 1 and "1 passed" in done.stdout, done.stdout

@@ -11,8 +11,6 @@ from torch.utils.checkpoint import checkpoint
 import strideguard
 from strideguard import LayoutError
 from strideguard.blame import diagnosis
-from strideguard.compare.judge import Judge
-from strideguard.compare.runs import Run
 from strideguard.process import gpu
 from strideguard.tensors.copies import copied
 from tests.harness import miscompiled
@@ -34,20 +32,6 @@ def _fresh(monkeypatch):
         fx_graph_cache=False
     ):  # so backward compiles as it first runs
         yield
-
-
-@pytest.mark.parametrize(("perturbed", "passes"), [(1, True), (1.8, False)])
-def test_a_small_fault_does_not_pass_by_the_luck_of_a_retrial(perturbed, passes):
-    key, want, noise = ("gradient", "it"), torch.randn(1000), torch.randn(1000) / 1000
-
-    def off_by(times):
-        return Run({key: want + noise * times})
-
-    def retry(vary):
-        return off_by(perturbed if vary.perturb > 1e-6 else 3)
-
-    judge = Judge(lambda vary: off_by(vary.fused), [torch.bfloat16], False, scale=1, retry=retry)
-    assert passes == (not list(judge.differences(off_by(0), off_by(3))))
 
 
 @pytest.mark.parametrize(

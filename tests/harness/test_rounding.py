@@ -9,8 +9,6 @@ from torch.utils.checkpoint import checkpoint
 import strideguard
 from strideguard import LayoutError
 from strideguard.blame import diagnosis
-from strideguard.compare.judge import Judge
-from strideguard.compare.runs import Run
 from strideguard.graphs.fused import fused
 from strideguard.patches._infra.demo import rand
 from strideguard.replay import graph
@@ -105,28 +103,6 @@ def test_a_tiny_gradient_is_not_taken_for_terms_that_cancel(device):
     fn = torch.compile(lambda: large.sin() + 1e-9 * slightly_wrong_backward(tiny.sin()))
     with pytest.raises(LayoutError, match="gradient of tiny"), strideguard.watch("raise"):
         fn().sum().backward()
-
-
-@pytest.mark.parametrize(("spreads", "passes"), [([1, 1, 4], True), ([1], False)])
-def test_one_lucky_sample_of_the_rounding_raises_no_alarm(spreads, passes):
-    key, want = ("gradient", "it"), torch.randn(1000)
-
-    def off_by(thousandths):
-        return Run({key: want + torch.randn(1000) * thousandths / 1000})
-
-    def rerun(vary):
-        return off_by(spreads[vary.seed % len(spreads)] if vary.fused else 1)
-
-    judge = Judge(rerun, [torch.bfloat16], uses_tf32=False, scale=1)
-    assert passes == (not list(judge.differences(Run({key: want}), off_by(6))))
-
-
-@pytest.mark.parametrize(("factor", "passes"), [(1.008, True), (1.03, False)])
-def test_a_few_gradients_that_eager_rounded_to_a_half_have_its_tolerance(factor, passes):
-    key, bias = ("gradient", "bias"), torch.tensor([0.3, -0.3]).bfloat16().float()
-    want = Run({key: bias})
-    judge = Judge(lambda _: want, [torch.bfloat16], uses_tf32=False, scale=1)
-    assert passes == (not list(judge.differences(want, Run({key: bias * factor}))))
 
 
 def graph_of(fn, *args):

@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch import nn
 
-from strideguard import check, check_op
+import strideguard
+from strideguard import LayoutError, check, check_op
 from strideguard.blame import cures
 from strideguard.compare import fakes
+from strideguard.compare.compare import compare
 from strideguard.patches._infra.demo import rand
 from strideguard.process.errors import Unchecked
-from strideguard.replay.function import Program
+from strideguard.replay.function import FunctionRunner, Program
 from tests.harness import miscompiled, planted
 
 ONCE = {"layouts": "given", "raise_exception": False}
@@ -39,7 +41,8 @@ def test_a_result_that_is_no_tensor_is_compared_or_named(device):
 
 def test_one_tensor_is_not_taken_for_a_tensor_and_its_view():
     program = Program(lambda x: ((y := x + 1), y.view(-1)), ((torch.ones(3),), {}))
-    (fault,) = program.differences(program.eager(), program.run(lambda x: (x + 1,) * 2))
+    got = program.run(lambda x: (x + 1,) * 2)
+    (fault,) = compare(FunctionRunner(program), program.eager(), got).faults
     assert fault.message == "output[1] is the very tensor output[0], and in eager a view of it"
 
 
@@ -96,3 +99,52 @@ def test_a_repro_is_as_small_as_its_sample(dtype):
     sample = torch.arange(2_000_000).to(dtype).view(1000, -1)[500:504, 7:10]
     report = check_op(miscompiled.wrong_fake, (sample,), raise_exception=False)
     assert len(report.faults[0].repro) < 3000
+
+
+def is_seen_by_both(fn, *args):
+    assert check(fn, args, **ONCE).faults
+    torch._dynamo.reset()
+    with pytest.raises(LayoutError, match="values"), strideguard.watch("raise"):
+        torch.compile(fn)(*args)
+
+
+@pytest.mark.short
+def test_a_mask_hides_no_fault(device):
+    mask = torch.ones(6, 6, dtype=torch.bool, device=device).triu(1)
+    is_seen_by_both(lambda x: miscompiled.gain(x).masked_fill(mask, -1e9), rand(device, 6, 6))
+
+
+@pytest.mark.short
+def test_random_numbers_hide_no_fault_however_large(device):
+    is_seen_by_both(lambda x: miscompiled.slightly(x) + torch.randn_like(x), rand(device, 4, 6))
+
+
+def test_a_result_with_other_random_numbers_is_not_ok(device):
+    def fn(x):
+        noise = (
+            torch.randn(2, *x.shape, device=device)[1]
+            if torch.compiler.is_compiling()
+            else torch.randn_like(x)
+        )
+        return x + noise
+
+    report = check(fn, (rand(device, 4, 6),), **ONCE)
+    assert not report.ok and not report.faults and "is random" in report.not_checked[0]
+
+
+def test_a_nan_among_the_inputs_hides_no_fault(device):
+    x = rand(device, 4, 6).index_fill(0, torch.tensor([1], device=device), torch.nan)
+    is_seen_by_both(lambda x: miscompiled.gain(x.sin()), x)
+    assert check(lambda x: x.softmax(-1).bfloat16().sin() * 3, (x,), **ONCE).ok
+
+
+def test_one_op_that_is_wrong_at_two_lines_is_two_findings(device, capsys):
+    def one(x):
+        return miscompiled.gain(x.sin())
+
+    def other(x):
+        return miscompiled.gain(x.cos())
+
+    with strideguard.watch("warn"):
+        torch.compile(one)(rand(device, 4)), torch.compile(other)(rand(device, 4))
+    assert "2 faults" in capsys.readouterr().err

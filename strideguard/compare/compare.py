@@ -1,0 +1,122 @@
+"""The one comparison: takes each value of a run down the rules, and then down the doubts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..report.reasons import Note, Reason
+from ..report.report import Fault
+from . import doubts, rules
+from .distance import Gap
+from .evidence import Evidence, Proven
+from .layouts import layout_faults
+from .runner import Runner
+from .runs import Key, Run
+from .verdict import Bound, Outcome, Verdict
+
+EXACT, SPECIAL = "exact", "special_elements"  # what is compared before any rule
+_MOST_NAMES = 3
+
+
+@dataclass
+class Comparison:
+    verdicts: dict[Key, Verdict] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+
+    def inconclusive(self, doubt: doubts.Doubt | None = None) -> list[str]:
+        """Returns the names of the values that are, for that doubt or for any."""
+        return [
+            name
+            for (_, name), verdict in self.verdicts.items()
+            if verdict.outcome is Outcome.INCONCLUSIVE
+            if doubt is None or verdict.rule == doubt.__name__
+        ]
+
+    @property
+    def notes(self) -> list[Note]:
+        found = ((self.inconclusive(doubt), words) for doubt, words in doubts.DOUBTS.items())
+        texts = (f"{', '.join(names[:_MOST_NAMES])}, {words}" for names, words in found if names)
+        return [Note(Reason.INCONCLUSIVE, text) for text in texts]
+
+
+def _specials_agree(evidence: Evidence, key: Key, gap: Gap) -> bool:
+    """Whether NaNs, infinities and masks lie as in eager, unless that alone has overflowed."""
+    tol = evidence.coarsest
+    if gap.got is gap.want or gap.specials_agree(tol):
+        return True
+    exact = evidence.value(key, evidence.wider()[0])
+    return exact is not None and gap.specials_agree(tol, exact)
+
+
+def _remember(evidence: Evidence, key: Key, gap: Gap, rule: rules.Rule) -> None:
+    is_by_runs = rule in (rules.fused, rules.wider) and gap.want.is_floating_point()
+    if evidence.proven is None or not (evidence.has_halves and is_by_runs):
+        return
+    if max(gap.relative) <= evidence.coarsest:
+        evidence.proven[key] = gap.relative
+
+
+def _judge(evidence: Evidence, gaps: dict[Key, Gap], verdicts: dict[Key, Verdict]) -> None:
+    """Applies one rule after another to all values, so that later runs have fewer to compute."""
+    for rule in rules.RULES:
+        for key, gap in list(gaps.items()):
+            for bound in rule(evidence, key, gap):
+                closest = verdicts[key].bound
+                if bound.holds or closest is None or bound.excess < closest.excess:
+                    verdicts[key] = Verdict(Outcome.DIFFERENT, rule.__name__, bound)
+                if bound.holds:
+                    break
+            else:
+                continue
+            if _specials_agree(evidence, key, gap):
+                verdicts[key] = verdicts[key]._replace(outcome=Outcome.EQUAL)
+                _remember(evidence, key, gap, rule)
+                evidence.settle(key)
+            else:
+                bound = Bound("element", math.inf, evidence.coarsest)
+                verdicts[key] = Verdict(Outcome.DIFFERENT, SPECIAL, bound)
+            del gaps[key]
+
+
+def _fault(evidence: Evidence, key: Key, gap: Gap | None, verdict: Verdict) -> Fault:
+    kind, name = key
+    if gap is None:
+        how = f"is {evidence.got.plain[name]!r}, in eager {evidence.want.plain[name]!r}"
+    else:
+        how = gap.in_words(evidence.tolerance(key))
+    fault = Fault(kind, f"{name} {how}", argument=name, rule=verdict.rule)
+    if bound := verdict.bound:
+        fault.measure, fault.allowed = bound.measure, bound.allowed
+        fault.distance = bound.distance if math.isfinite(bound.distance) else None
+    return fault
+
+
+def compare(
+    runner: Runner, want: Run, got: Run, ignore: Collection[Any] = (), proven: Proven | None = None
+) -> Comparison:
+    """Compares `got` with eager's run `want`, for which the runner makes further runs.
+
+    `ignore` holds kinds of faults, and keys of values. `proven` is shared by one graph's calls.
+    """
+    evidence, result = Evidence(runner, want, got, proven), Comparison()
+    keys = [key for key in want.values if key[0] not in ignore and key not in ignore]
+    missing = [key for key in keys if key not in got.values]
+    missing += [("values", name) for name in want.plain if name not in got.plain]
+    result.faults += [Fault(kind, f"{name} is missing") for kind, name in missing]
+    gaps = {key: Gap(got.values[key], want.values[key]) for key in keys if key in got.values}
+    plain = [("values", n) for n, value in want.plain.items() if got.plain.get(n, value) != value]
+    verdicts = result.verdicts
+    verdicts.update(dict.fromkeys([*gaps, *plain], Verdict(Outcome.DIFFERENT, EXACT, None)))
+    evidence.in_doubt.update(verdicts)
+    alike = {key: gap for key, gap in gaps.items() if gap.is_alike}
+    _judge(evidence, dict(alike), verdicts)
+    for key in [key for key in verdicts if key in evidence.in_doubt]:
+        if doubt := next((d for d in doubts.DOUBTS if d(evidence, key, alike.get(key))), None):
+            verdicts[key] = Verdict(Outcome.INCONCLUSIVE, doubt.__name__, verdicts[key].bound)
+        else:
+            result.faults.append(_fault(evidence, key, gaps.get(key), verdicts[key]))
+    result.faults += [fault for fault in layout_faults(want, got) if fault.kind not in ignore]
+    return result
