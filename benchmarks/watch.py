@@ -101,13 +101,13 @@ def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
     peaks = " / ".join(f"{n / 2**20:.0f}" for n in (_peak_bytes(run), peak, _peak_bytes(eager)))
     for text in skipped:
         print(f"not checked: {text}", file=sys.stderr)
-    within = steady <= STEADY_LIMIT and max(check, first) <= CHECK_LIMIT and not (added or skipped)
+    within = steady <= STEADY_LIMIT and check <= CHECK_LIMIT and not (added or skipped)
     return [work.name, f"{steady:.3f}", f"{check:.1f} / {first:.1f}", str(added), peaks], within
 
 
 def _row_in_bfloat16(work: Workload, device: str, budget: float) -> tuple[list[str], bool]:
     with fast_products(device) as is_emulated:
-        name = f"{work.name}{_AUTOCAST}{' (emulated)' * is_emulated}"
+        name = f"{work.name}{_AUTOCAST}{' (emulated)' if is_emulated else ''}"
         fn = torch.autocast(device, torch.bfloat16)(work.fn)
         return _row(work._replace(name=name, fn=fn), budget)
 

@@ -32,7 +32,7 @@ from .trial import OF_RESULTS, Outcome, trial
 
 
 def _fails(fn: Any, calls: list[Call], setting: Setting, kind: str) -> Outcome | None:
-    """The outcome, if it goes wrong in the way of `kind`."""
+    """Returns the outcome, if it goes wrong in the way of `kind`."""
     try:
         outcome = trial(fn, calls, setting)
     except Unchecked:
@@ -71,7 +71,7 @@ def _ancestry(node: Node) -> list[Node]:
 
 
 def _mislaid_result(graph: Captured, node: Node, setting: Setting) -> Layout | None:
-    """The layout that the node's result has in compiled code, if that is not eager's."""
+    """Returns the layout that the node's result has in compiled code, if that is not eager's."""
     head = graph.up_to(node, read=False)
     outcome = _fails(head, graph.calls, setting, "strides")
     last = f"output[{len(head.graph.output_node().args[0]) - 1}]"
@@ -178,7 +178,7 @@ def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Fau
 
 
 def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: Outcome) -> Fault:
-    """The first difference of the outcome, traced to its cause."""
+    """Returns the first difference of the outcome, traced to its cause."""
     fault, calls = outcome.differences[0], calls[: outcome.calls_made]
     with torch.set_grad_enabled(torch.is_grad_enabled() and not setting.export):
         jit = dataclasses.replace(setting, export=False)

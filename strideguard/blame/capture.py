@@ -16,7 +16,7 @@ from ..tensors.calls import Call
 
 
 def capture(fn: Callable[..., Any], calls: list[Call], setting: Setting) -> list[Captured]:
-    """The graphs that the calls go through, each with the inputs that eager gives it."""
+    """Returns the graphs that the calls go through, each with the inputs that eager gives it."""
     graphs: list[Captured] = []
 
     def backend(gm: GraphModule, _: Any) -> Callable[..., Any]:

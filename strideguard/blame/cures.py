@@ -19,7 +19,7 @@ _REPORT_IT = "no patch cures it: report it to PyTorch, with the script from Repo
 
 
 def _passes(fn: Any, calls: list[Call], setting: Setting, kind: str, name: str) -> bool | None:
-    """With the named patches too. None if that could not be checked."""
+    """Whether it is right with the named patches too. None if that could not be checked."""
     mended = dataclasses.replace(setting, patches=setting.patches | selection.from_names([name]))
     try:
         return _is_sound(trial(fn, calls, mended), kind)
@@ -47,7 +47,7 @@ def _smallest_cure(fn: Any, calls: list[Call], setting: Setting, kind: str) -> s
 
 
 def add_cure(fault: Fault, fn: Any, calls: list[Call], setting: Setting) -> None:
-    """For a fault that shows under this setting."""
+    """Fills in the patch and the fix, for a fault that shows under this setting."""
     if setting.patches >= selection.DEFAULT:
         cured: bool | None = False
     else:
@@ -59,7 +59,9 @@ def add_cure(fault: Fault, fn: Any, calls: list[Call], setting: Setting) -> None
 
 
 def cure_of_fakes(fn: Any, calls: list[Call], setting: Setting, outcome: Outcome) -> str | None:
-    """For the wrong fakes of this outcome, which is itself the trial if the patch was on."""
+    """Returns the patch for the wrong fakes of this outcome, which is itself the trial if the patch
+    was on.
+    """
     if _FOR_FAKES in setting.patches:
         cured = _is_sound(outcome, "values")
     else:

@@ -33,7 +33,10 @@ Steps = Callable[[Captured, Setting], Iterator[Any]]
 def _carried_out(
     steps: Steps, info: GraphInfo, reference: Reference, interpret: bool
 ) -> Iterator[Any]:
-    """What the steps yield. Raises Unchecked if they cannot be taken, or not to their end."""
+    """Yields what the steps yield.
+
+    Raises Unchecked if they cannot be taken, or not to their end.
+    """
     if info.setting is None:
         raise Unchecked("its backend is not one of torch's")
     if reference.tape:
@@ -76,7 +79,7 @@ def _carried_out(
 
 
 def blamed(fault: Fault, info: GraphInfo, reference: Reference, interpret: bool) -> Iterator[Fault]:
-    """The fault with its op, and then with its cure, if a fresh compile shows it too."""
+    """Yields the fault with its op, and then with its cure, if a fresh compile shows it too."""
 
     def steps(graph: Captured, setting: Setting) -> Iterator[Fault]:
         return blame_graph(dataclasses.replace(fault), graph, setting)
@@ -85,7 +88,10 @@ def blamed(fault: Fault, info: GraphInfo, reference: Reference, interpret: bool)
 
 
 def _wrong_numbers(part: GraphModule, graph: Captured, setting: Setting) -> list[Fault]:
-    """Any other failure may come from the cut, and is left to the whole graph."""
+    """Returns the differences in a part's values.
+
+    Any other failure may come from the cut, and is left to the whole graph.
+    """
     try:
         outcome = trial(part, graph.calls, setting, ignore=OF_RESULTS)
     except Unchecked:
@@ -96,7 +102,8 @@ def _wrong_numbers(part: GraphModule, graph: Captured, setting: Setting) -> list
 def differences_when_deterministic(
     info: GraphInfo, reference: Reference, interpret: bool
 ) -> list[Fault]:
-    """Those of the graph when it is compiled again, with eager's random numbers or no dropout.
+    """Returns the graph's differences when it is compiled again, with eager's random numbers or no
+    dropout.
 
     Wrong numbers in a beginning of the graph settle it, where a whole model would take too long.
     """

@@ -67,7 +67,9 @@ class EagerSteps(torch.fx.Interpreter):
 
 
 def _stored_layout(x: Any, eager: Layout) -> Layout | None:
-    """That of an IR node, or, for a view that is not in memory, that of what it is a view of."""
+    """Returns the layout of an IR node, or, for a view that is not in memory, of what it is a view
+    of.
+    """
     known = dict(zip(x.get_size(), eager.size, strict=False))
     while isinstance(x, (ir.TensorBox, ir.BaseView)) and not ir.is_storage_and_layout(x):
         x = x.data
@@ -82,7 +84,7 @@ def _stored_layout(x: Any, eager: Layout) -> Layout | None:
 def compiled_arguments(
     gm: GraphModule, calls: list[Call], setting: Setting, op: Any, eager: dict[str, Layout]
 ) -> dict[str, Layout]:
-    """The layouts of the arguments at the last call of `op`, which eager gave `eager`."""
+    """Returns the layouts of the arguments at the last call of `op`, which eager gave `eager`."""
     seen: list[dict[str, Layout]] = []
     name = getattr(op, "overloadpacket", op)
 

@@ -43,7 +43,7 @@ def _module(gm: GraphModule, name: str) -> list[str]:
 def comparison(
     fn: str, calls: str, setting: Setting, breaks: bool = False, fault: Fault | None = None
 ) -> str:
-    """The lines that compile `fn` as the setting says, and compare it with eager."""
+    """Returns the lines that compile `fn` as the setting says, and compare it with eager."""
     options = {
         "dynamic": {"static": False, "dynamic": True}.get(setting.sizes),
         "config": setting.inductor_config() or None,

@@ -123,7 +123,7 @@ def _trial(
 def _run(
     program: Program, compiled: Callable[..., Any], setting: Setting, vary: Variation = PLAIN
 ) -> Run:
-    """With `fallback_random`, Inductor draws eager's random numbers."""
+    """Runs the compiled code. With `fallback_random`, Inductor draws eager's random numbers."""
     if setting.has_cuda_graphs:
         torch.compiler.cudagraph_mark_step_begin()
     with torch._inductor.config.patch({"fallback_random": True} if program.watch.is_random else {}):

@@ -35,7 +35,10 @@ def _choices(name: str, value: Any, valid: Sequence[Any]) -> list[Any]:
 
 
 def _quick_layouts(call: Call, interpret: bool) -> list[str]:
-    """The given layout and the commonest other one. Gaps, too, show a Triton kernel's faults."""
+    """Returns the given layout and the commonest other one.
+
+    Gaps, too, show a Triton kernel's faults.
+    """
     images = any(t.dim() > 3 for t in tensors(call))
     other = "channels_last" if images else "permuted"
     dense = all(t.is_contiguous() for t in tensors(call))

@@ -21,7 +21,7 @@ from ..replay.setting import Setting
 
 @contextmanager
 def generated_code() -> Iterator[list[str]]:
-    """The source of each graph that Inductor compiles within the block."""
+    """Yields a list that gets the source of each graph that Inductor compiles within the block."""
     sources: list[str] = []
     edit = Edit()
     edit.replace(GraphLowering, "save_output_code", sources.append)
@@ -46,7 +46,7 @@ def _with_its_caller(demo: Demo) -> Callable[..., Any]:
 
 
 def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = False) -> str | None:
-    """What goes wrong in the patch's demo with these patches on, or None if nothing does.
+    """Returns what goes wrong in the patch's demo with these patches on, or None if nothing does.
 
     A crash has its error after a colon.
     """

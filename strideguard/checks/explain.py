@@ -50,7 +50,10 @@ class Explanation:
 
 
 def _all_frames(original: Function, tracer: Any, /, *args: Any) -> Any:
-    """torch.export keeps only the frames of methods named `forward`, and so loses a function's."""
+    """Keeps every frame.
+
+    torch.export keeps only the frames of methods named `forward`, and so loses a function's.
+    """
     before, tracer._record_forward_stack_traces_only = (
         tracer._record_forward_stack_traces_only,
         False,
@@ -62,7 +65,7 @@ def _all_frames(original: Function, tracer: Any, /, *args: Any) -> Any:
 
 
 def _run(fn: Callable[..., Any], call: Call, setting: Setting) -> tuple[list[Action], list[Action]]:
-    """The actions, and the checks that were put into the generated code."""
+    """Returns the actions, and the checks that were put into the generated code."""
     frames = Edit()
     if setting.export:
         frames.wrap(torch.fx.proxy.TracerBase, "_filter_traceback_frames", _all_frames)

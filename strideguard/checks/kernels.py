@@ -20,7 +20,9 @@ _FIX = "pass its strides to the kernel and index by them, or call .contiguous() 
 
 
 def layout_blind_kernel(fn: Callable[..., Any], call: Call) -> Fault | None:
-    """A fault if a kernel leaves its tensor, or makes eager's results depend on the layout."""
+    """Returns a fault if a kernel leaves its tensor, or makes eager's results depend on the
+    layout.
+    """
     with interpreting(), recorded() as launches:
         dense = Program(fn, map_tensors(lambda t: derive(t, "contiguous"), call))
         relaid = Program(fn, call)

@@ -47,7 +47,7 @@ class Sweep:
         yield from map(self._here, waiting)
 
     def _in_a_worker(self, waiting: list[Step]) -> Iterator[Result]:
-        """Each step leaves `waiting` when its result comes."""
+        """Yields the steps' results. Each step leaves `waiting` when its result comes."""
         if can_fork():
             _warm_up()
         needs = None if can_fork() else self.plan.needs()
@@ -118,7 +118,7 @@ class Sweep:
         self._find_callees(firsts)
 
     def _find_callees(self, firsts: dict[Step, list[Fault]]) -> None:
-        """A fault that goes when the ops inside get contiguous copies is theirs."""
+        """Fills in `via`. A fault that goes when the ops inside get contiguous copies is theirs."""
         for faults, result in zip(firsts.values(), self._results(list(firsts)), strict=True):
             for fault in faults if result.checked and result.spared else ():
                 if all(other.kind == "fake" for other in result.faults):

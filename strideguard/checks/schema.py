@@ -30,7 +30,10 @@ def has_backward(op: Any) -> bool:
 def stray_writes(
     inputs: dict[str, Tensor], before: dict[str, Tensor], written: set[str]
 ) -> Iterator[Breach]:
-    """`before` has each input's memory as it was before the call."""
+    """Yields the writes that the schema lacks.
+
+    `before` has each input's memory as it was before the call.
+    """
     for name, tensor in inputs.items():
         after = memory_of(tensor)
         if len(after) != len(before[name]) or same_bytes(after, before[name]):
@@ -63,7 +66,10 @@ def hidden_aliases(op: Any, inputs: dict[str, Tensor], results: Any) -> Iterator
 
 
 def breach_in(error: BaseException) -> Breach | None:
-    """`custom_op` looks for aliases itself. Its error is no refusal by the kernel."""
+    """Returns the breach that an error stands for.
+
+    `custom_op` looks for aliases itself. Its error is no refusal by the kernel.
+    """
     if torch_errors.is_undeclared_alias(error):
         message = "a result shares memory with an argument, and its schema does not say so"
         return Breach("aliasing", message, None, "return a clone")

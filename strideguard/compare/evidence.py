@@ -103,7 +103,7 @@ class Evidence:
 
 
 def _raise_unless_the_programs(error: Exception) -> None:
-    """Only a program that cannot be varied so, as for want of a float64 kernel, may go on."""
+    """Raises, unless the program cannot be varied so, as for want of a float64 kernel."""
     if is_out_of_memory(error):
         why = "the run that its rounding is judged by does not fit in memory"
         raise NoMemory(f"{why}: {brief(error)}") from error

@@ -29,7 +29,10 @@ from ..tensors.trees import map_tensors, named_tensors, tensors
 
 @contextmanager
 def errors_unlogged() -> Iterator[None]:
-    """Fake mode logs each error that it raises, with a traceback. The report has the error."""
+    """Silences fake mode.
+
+    Fake mode logs each error that it raises, with a traceback. The report has the error.
+    """
     log = logging.getLogger("torch._subclasses.fake_tensor")
     before, log.disabled = log.disabled, True
     try:
@@ -48,13 +51,13 @@ def _faking(call: Any) -> Iterator[Any]:
 
 
 def fake_call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The result by the fake rule."""
+    """Returns the result by the fake rule."""
     with _faking((args, kwargs)) as (fake_args, fake_kwargs):
         return op(*fake_args, **fake_kwargs)
 
 
 def decomposed_call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """The result as it is traced with the decompositions that Inductor uses."""
+    """Returns the result as it is traced with the decompositions that Inductor uses."""
     from torch._inductor.decomposition import select_decomp_table
 
     results = []
@@ -70,7 +73,7 @@ def decomposed_call(op: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def layout_of_fake(fake: Tensor, real: Tensor) -> Layout | None:
-    """The fake's layout with its symbols at the real sizes, if these settle them."""
+    """Returns the fake's layout with its symbols at the real sizes, if these settle them."""
     pairs = zip(fake.shape, real.shape, strict=False)
     known: dict[Any, Any] = {}
     for n, value in pairs:
@@ -90,7 +93,7 @@ def layout_of_fake(fake: Tensor, real: Tensor) -> Layout | None:
 
 
 def compare_with_fake(op: Any, real: Any, fake: Any, what: str = "fake") -> Fault | None:
-    """The first difference between the results, as a fault that says how to mend it."""
+    """Returns the first difference between the results, as a fault that says how to mend it."""
     results, fakes = list(named_tensors(real, "result")), tensors(fake)
     if len(results) != len(fakes):
         if not is_custom(op):  # ATen returns None for a gradient that nobody asked for
@@ -119,7 +122,9 @@ def compare_with_fake(op: Any, real: Any, fake: Any, what: str = "fake") -> Faul
 
 
 def _other_format(op: Any, real: Any, fake: Any, what: str) -> Fault | None:
-    """The first result from which later ops would take another memory format than from its fake."""
+    """Returns the first result from which later ops would take another memory format than from its
+    fake.
+    """
     for (name, result), promise in zip(named_tensors(real, "result"), tensors(fake), strict=False):
         strided = is_strided(result) and is_strided(promise)
         traced = layout_of_fake(promise, result) if strided else None

@@ -33,7 +33,9 @@ class Run:
 
     @classmethod
     def of(cls, inputs: dict[str, Tensor], result: Any, called: str = "output") -> Run:
-        """The results, still attached to autograd, and the inputs as the call has left them."""
+        """Returns the results, still attached to autograd, and the inputs as the call has left
+        them.
+        """
         run, outputs = cls(), {}
         for name, leaf in named_leaves(result, called):
             if is_strided(leaf):
@@ -62,7 +64,7 @@ class Run:
 
 
 def _sharing(named: dict[str, Tensor]) -> dict[str, str]:
-    """For each tensor, the first one before it with the same storage."""
+    """Returns for each tensor, the first one before it with the same storage."""
     first: dict[int, str] = {}
     owners = {n: first.setdefault(storage_id(t), n) for n, t in named.items() if t.numel()}
     return {name: owner for name, owner in owners.items() if owner != name}

@@ -82,7 +82,7 @@ class Captured:
 
     @classmethod
     def of(cls, gm: GraphModule, lift: Sequence[Node] = ()) -> Captured:
-        """Inputs that are only the sizes of other inputs become calls of `.size()`.
+        """Copies a graph. Inputs that are only the sizes of other inputs become calls of `.size()`.
 
         The attributes to `lift` become inputs.
         """
@@ -105,7 +105,7 @@ class Captured:
         return cls(GraphModule(gm, graph), positions, lifted=lifted)
 
     def inputs_for(self, args: Sequence[Any]) -> list[Any]:
-        """The copy's inputs, for a call of the original."""
+        """Returns the copy's inputs, for a call of the original."""
         return [*(args[position] for position in self.positions), *self.lifted]
 
     def keep(self, given: Sequence[Any]) -> None:
@@ -134,7 +134,8 @@ class Captured:
         return [n for n in self.gm.graph.nodes if n.op.startswith("call") and on_tensors(n)]
 
     def parts(self) -> Iterator[tuple[int, GraphModule]]:
-        """Ever longer beginnings, short of the whole, each with the position of its last step.
+        """Yields ever longer beginnings, short of the whole, each with the position of its last
+        step.
 
         They compile quickly, and a model repeats its first layer.
         """
@@ -144,7 +145,9 @@ class Captured:
             last *= 4
 
     def up_to(self, last: Node, read: bool = True) -> GraphModule:
-        """The graph as far as `last`. It returns what the rest would use, and `last` at the end.
+        """Returns the graph as far as `last`.
+
+        It returns what the rest would use, and `last` at the end.
 
         With `read`, a kernel reads `last` first: as an output, it would be held to eager's strides.
         """

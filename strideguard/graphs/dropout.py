@@ -45,7 +45,7 @@ def _attend_to_all(*args: Any, **kwargs: Any) -> Tensor:
 
 @contextmanager
 def without_dropout() -> Iterator[None]:
-    """For every thread."""
+    """Switches dropout off for every thread."""
     edit = Edit()
     for name in _DROPOUTS:
         edit.replace(F, name, _kept)
@@ -66,7 +66,7 @@ def _drops(node: Node) -> str | None:
 
 
 def graph_without_dropout(gm: GraphModule) -> GraphModule:
-    """A copy, or the graph itself if it drops nothing."""
+    """Returns a copy, or the graph itself if it drops nothing."""
     bodies = {name: each for name, each in gm.named_children() if isinstance(each, GraphModule)}
     calm = {name: graph_without_dropout(body) for name, body in bodies.items()}
     if calm == bodies and not any(map(_drops, gm.graph.nodes)):

@@ -30,12 +30,17 @@ _ARITHMETIC = re.compile(
 
 
 def _dropout(half: torch.dtype, input: Tensor, p: float) -> Tensor:
-    """The mask is drawn in the half type, since a GPU's depends on the dtype."""
+    """Drops from a float32 value.
+
+    The mask is drawn in the half type, since a GPU's depends on the dtype.
+    """
     return (input * F.dropout(torch.ones_like(input, dtype=half), p).ne(0)).div_(1 - p)
 
 
 def _share_dropped(node: Node) -> float:
-    """0 unless it is a dropout that makes a new tensor: an idle one returns its input."""
+    """Returns the share that it drops, which is 0 unless it is a dropout that makes a new tensor:
+    an idle one returns its input.
+    """
     if node.target is not F.dropout or not node.args:
         return 0
     given = dict(zip(("p", "training", "inplace"), node.args[1:], strict=False)) | node.kwargs
@@ -44,7 +49,9 @@ def _share_dropped(node: Node) -> float:
 
 
 def _may_write(node: Node) -> bool:
-    """To any value at all: what the trace says of shared memory is the very thing in doubt."""
+    """Whether it may write to any value at all: what the trace says of shared memory is the very
+    thing in doubt.
+    """
     is_unseen = may_write_unseen(node) or isinstance(node.target, HigherOrderOperator)
     return is_unseen or any(is_written(value_of(each)) for each in node.all_input_nodes)
 
@@ -61,7 +68,10 @@ def _can_be_float32(node: Node) -> bool:
 
 
 def fused(gm: GraphModule, seed: int = 0) -> GraphModule | None:
-    """None for a graph without a product in a half type. `seed` is that of the perturbation."""
+    """Returns the graph that rounds so, or None for a graph without a product in a half type.
+
+    `seed` is that of the perturbation.
+    """
     bodies = {
         name: body
         for name, child in gm.named_children()

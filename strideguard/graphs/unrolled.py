@@ -30,7 +30,7 @@ _PLAIN = {"cond": _cond, "while_loop": _while_loop, "invoke_subgraph": _region}
 
 
 def unrolled(gm: GraphModule) -> GraphModule:
-    """The graph itself, if it has no subgraph."""
+    """Returns a plain copy, or the graph itself, if it has no subgraph."""
     bodies = {name: each for name, each in gm.named_children() if isinstance(each, GraphModule)}
     if not bodies:
         return gm

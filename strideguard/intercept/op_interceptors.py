@@ -71,7 +71,9 @@ def _place(op: Any, on_call: OnCall) -> None:
 
 
 def install(edit: Edit, on_call: OnCall) -> None:
-    """On every such op that there is, and, while the edit holds, on each new one."""
+    """Puts an interceptor on every such op that there is, and, while the edit holds, on each new
+    one.
+    """
 
     def made(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> None:
         original(op, *args, **kwargs)
@@ -90,7 +92,7 @@ def install(edit: Edit, on_call: OnCall) -> None:
 
 
 def recall() -> None:
-    """Those that have stepped out step in again."""
+    """Has those that have stepped out step in again."""
     for interceptor in list(_interceptors.values()):
         interceptor.step_in()
 

@@ -11,7 +11,7 @@ from ..triton.launches import JIT
 
 
 def names() -> list[str]:
-    """Of the ops, autograd functions and Triton kernels, as faults have them."""
+    """Returns the names of the ops, autograd functions and Triton kernels, as faults have them."""
     ops = (name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names())
     found = [name if name.count(".") > 1 else f"{name}.default" for name in ops]
     kernel = getattr(sys.modules.get(JIT), "JITFunction", torch.autograd.function.FunctionMeta)

@@ -51,7 +51,10 @@ def _is_on(config: pytest.Config, name: str) -> bool:
 
 
 def _path(config: pytest.Config, name: str) -> Path | None:
-    """A flag's path counts from where pytest was started, and an ini option's from the ini file."""
+    """Returns a file option.
+
+    A flag's path counts from where pytest was started, and an ini option's from the ini file.
+    """
     if given := config.getoption(f"strideguard_{name}"):
         return config.invocation_params.dir / given
     given = config.getini(f"strideguard_{name}")
@@ -73,7 +76,7 @@ def _options(config: pytest.Config) -> Options:
 
 
 def _limit_behind(error: BaseException | None, emulated: bool) -> str | None:
-    """Why the test could not run here, if that is what its error says."""
+    """Returns why the test could not run here, if that is what its error says."""
     seen: list[BaseException] = []
     while error is not None and error not in seen:
         if isinstance(error, Unchecked):

@@ -28,7 +28,10 @@ _budgets = [_Budget(math.inf, math.inf)]
 
 @contextmanager
 def of(seconds: float) -> Iterator[None]:
-    """The time of the block is not charged to a budget around it."""
+    """Gives the block so many seconds.
+
+    The time of the block is not charged to a budget around it.
+    """
     start = time.monotonic()
     _budgets.append(_Budget(seconds, start + seconds))
     try:

@@ -24,7 +24,7 @@ _OWN_COMPILES = (
 
 
 def _entries() -> dict[int, tuple[Any, int]]:
-    """Each function that Dynamo has seen, with the number of its compiled forms."""
+    """Returns each function that Dynamo has seen, with the number of its compiled forms."""
     seen = filter(None, (ref() for ref in convert_frame.input_codes.seen))
     return {id(code): (code, len(eval_frame._debug_get_cache_entry_list(code))) for code in seen}
 
@@ -56,7 +56,7 @@ def _is_called_by_torch() -> bool:
 
 @contextmanager
 def really_eager() -> Iterator[None]:
-    """On this thread, what the user has compiled runs eagerly too. A stance would reach all."""
+    """Runs what the user has compiled eagerly too, on this thread. A stance would reach all."""
     thread = threading.get_ident()
 
     def callback(original: Function, given: Any, /) -> Any:

@@ -24,7 +24,7 @@ def _a_backward() -> None:
 
 
 def stay_able() -> None:
-    """The first backward starts those threads if it sees a device.
+    """Keeps this process able to fork. The first backward starts those threads if it sees a device.
 
     To a CUDA build of torch a fake tensor mode looks like one, so this goes before any compile.
     """
@@ -34,7 +34,10 @@ def stay_able() -> None:
 
 @functools.cache
 def can_fork() -> bool:
-    """It asks the driver for devices, and the answer holds for the life of the process."""
+    """Whether this process may fork.
+
+    It asks the driver for devices, and the answer holds for the life of the process.
+    """
     if sys.platform != "linux" or torch.accelerator.is_available():
         return False
     _a_backward()

@@ -21,12 +21,14 @@ _PRODUCTS = r"mm_?$|matmul|linear|einsum|attention|tensordot|multi_dot|inner|cdi
 
 
 def has_driver() -> bool:
-    """Without asking it, which would fix the visible devices and spoil every later fork."""
+    """Looks for a GPU's driver without asking it, which would fix the visible devices and spoil
+    every later fork.
+    """
     return any(map(os.path.exists, _DRIVER_FILES))
 
 
 def synchronise() -> None:
-    """A bad access is raised only by a later call, so make one."""
+    """Waits for the GPU, since a bad access is raised only by a later call."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
 
@@ -36,7 +38,10 @@ def has_tf32(devices: Iterable[torch.device]) -> bool:
 
 
 def may_use_tf32(devices: Iterable[torch.device], names: Collection[str]) -> bool:
-    """For calls of the ops or functions with these names. Under inference_mode, none is split."""
+    """Whether ops or functions with these names may round to TF32.
+
+    Under inference_mode, none is split.
+    """
     if not has_tf32(devices):
         return False
     uses = {
@@ -50,7 +55,7 @@ def may_use_tf32(devices: Iterable[torch.device], names: Collection[str]) -> boo
 
 @contextmanager
 def own_cuda_graphs() -> Iterator[None]:
-    """The block's graphs share no memory with the program's, whose results a new step frees."""
+    """Keeps the block's CUDA graphs apart from the program's, whose results a new step frees."""
     from torch._inductor import cudagraph_trees as trees
 
     key, step = "tree_manager_containers", trees.MarkStepBox.mark_step_counter
@@ -69,7 +74,7 @@ def own_cuda_graphs() -> Iterator[None]:
 
 @contextmanager
 def without_cuda_graphs(given: Iterable[torch.Tensor]) -> Iterator[None]:
-    """On this thread, compiled code launches its kernels itself, as for an uncaptured size.
+    """Has compiled code on this thread launch its kernels itself, as for an uncaptured size.
 
     Nothing then aligns the `given` tensors for them, so with a misaligned one it raises Unchecked.
     """

@@ -53,13 +53,16 @@ class _Raised(str):
 
 
 def stage(name: str, seconds: float | None = None) -> None:
-    """In a worker, say what the task does next, which starts its time limit anew."""
+    """Says, in a worker, what the task does next, which starts its time limit anew."""
     for pipe in _to_parent:
         pipe.send(_Stage(name, seconds))
 
 
 def _serve(work: Any, pipe: Connection) -> None:
-    """A fork has its work. A new interpreter gets it in a payload, and may get more."""
+    """Works on the parent's tasks.
+
+    A fork has its work. A new interpreter gets it in a payload, and may get more.
+    """
     _to_parent[:] = [pipe]
     faulthandler.disable()  # the parent reports the signal
     with contextlib.suppress(ValueError):  # forked from a thread
@@ -91,7 +94,7 @@ def _serve(work: Any, pipe: Connection) -> None:
 
 class _Worker:
     def __init__(self, work: Work | None) -> None:
-        """A fork for this work, or else a new interpreter."""
+        """Starts a fork for this work, or else a new interpreter."""
         self.pipe, theirs = multiprocessing.Pipe()
         self.process: subprocess.Popen[bytes] | None = None
         with theirs:
@@ -175,7 +178,7 @@ def isolated(
     needs: Needs | None = None,
     deadline: float = math.inf,
 ) -> Iterator[tuple[Any, Any]]:
-    """Each task with `work(task)`, or with `Died`, as they finish.
+    """Yields each task with `work(task)`, or with `Died`, as they finish.
 
     A worker is replaced when it dies, or after `tasks_each` tasks. Where forking is not safe, it
     is a new interpreter that unpickles `work`; given what the work `needs`, it is kept for the

@@ -56,7 +56,10 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _globals_of(functions: Iterable[Any]) -> dict[tuple[str, str], Any]:
-    """By module and name. Functions of the same package that they name are followed."""
+    """Returns the data among their globals, by module and name.
+
+    Functions of the same package that they name are followed.
+    """
     found: dict[tuple[str, str], Any] = {}
     queue = [f for f in map(inspect.unwrap, functions) if inspect.isfunction(f)]
     for function in queue:
@@ -140,7 +143,7 @@ class Payload:
         self.payload = payload.getvalue()
 
     def open(self, stack: ExitStack) -> Any:
-        """The work, with the settings of its sender in force until the stack is closed."""
+        """Returns the work, with the settings of its sender in force until the stack is closed."""
         sys.path[:] = self.path
         os.chdir(self.folder)
         os.environ.clear()

@@ -15,7 +15,7 @@ T = TypeVar("T")
 def with_progress(
     items: Iterable[T], total: int, label: str, news: Callable[[T], str] = lambda _: ""
 ) -> Iterator[T]:
-    """A bar on a terminal. No thread: we fork.
+    """Yields the items, with a bar on a terminal. No thread: we fork.
 
     A log gets a line for each tenth, and each item's `news`, which outlast a run that is cut off.
     """

@@ -25,7 +25,7 @@ def has_peers() -> bool:
 
 
 def name() -> str | None:
-    """None for a process that is on its own."""
+    """Returns this process's name in the job, or None for a process that is on its own."""
     if _has_group():
         return f"rank {dist.get_rank()}"
     if rank := os.environ.get("RANK") or os.environ.get("SLURM_PROCID"):
@@ -34,14 +34,18 @@ def name() -> str | None:
 
 
 def say(text: str) -> None:
-    """On standard error, at once and in one piece, so that ranks do not cut into each other."""
+    """Prints on standard error, at once and in one piece, so that ranks do not cut into
+    each other.
+    """
     with contextlib.suppress(OSError, ValueError, AttributeError):  # the program has closed it
         sys.stderr.write(": ".join(filter(None, ["strideguard", name(), text])) + "\n")
         sys.stderr.flush()
 
 
 def place_among_finders(finding: str) -> int:
-    """1 for the first process of the job to come with this finding, 2 for the second, and so on."""
+    """Returns 1 for the first process of the job to come with this finding, 2 for the second, and
+    so on.
+    """
     key = f"strideguard-{hashlib.sha256(ascii(finding).encode()).hexdigest()}"
     try:
         if has_peers():
@@ -65,7 +69,7 @@ def hand_in(findings: dict[str, Any]) -> None:
 
 
 def handed_in() -> list[tuple[str, dict[str, Any]]]:
-    """The findings of the other processes, each after its name."""
+    """Returns the findings of the other processes, each after its name."""
     folder = job.folder() if job.is_first() else None
     files = Path(folder).glob("*.json") if folder else ()
     return sorted((tuple(json.loads(file.read_text())) for file in files), key=lambda x: x[0])

@@ -27,7 +27,8 @@ def of_function(function: Any) -> str | None:
 
 @contextmanager
 def entered() -> Iterator[list[str]]:
-    """A list that gets the first function of the user's which the block calls, past decorators.
+    """Yields a list that gets the first function of the user's which the block calls, past
+    decorators.
 
     The dispatcher cannot be asked for a kernel that was registered from Python.
     """
@@ -50,7 +51,7 @@ def entered() -> Iterator[list[str]]:
 
 
 def registration_of(op: Any) -> str | None:
-    """Where a kernel that is written in C++ was registered."""
+    """Returns where a kernel that is written in C++ was registered."""
     places = re.findall(
         r"(?:CPU|CUDA|\[alias\]): registered at (.+?):(\d+)", torch._C._dispatch_dump(op.name())
     )
@@ -58,7 +59,7 @@ def registration_of(op: Any) -> str | None:
 
 
 def fake_of(op: Any) -> Any:
-    """The Python function that is the op's fake, if there is one."""
+    """Returns the Python function that is the op's fake, if there is one."""
     definition = torch._library.custom_ops.OPDEFS.get(op.name())
     if definition is not None:
         return definition._abstract_fn
@@ -70,7 +71,7 @@ def fake_of(op: Any) -> Any:
 
 
 def kernel_of(op: Any) -> Any:
-    """The Python function that is the op's kernel, if it was made with `custom_op`."""
+    """Returns the Python function that is the op's kernel, if it was made with `custom_op`."""
     definition = torch._library.custom_ops.OPDEFS.get(op.name())
     return definition and definition._init_fn
 
@@ -82,7 +83,7 @@ def backward_of(op: Any) -> Any:
 
 @functools.lru_cache(maxsize=1)  # each repro of a sweep asks
 def modules_of(op: Any) -> list[Any]:
-    """The modules whose import defines the op."""
+    """Returns the modules whose import defines the op."""
     names = [getattr(f, "__module__", None) for f in (kernel_of(op), fake_of(op))]
     registered = torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
     file = registered and registered.source.rpartition(":")[0]
@@ -94,7 +95,7 @@ def modules_of(op: Any) -> list[Any]:
 
 
 def definitions_in(script: str) -> list[ast.stmt]:
-    """What a script defines, without what it runs."""
+    """Returns what a script defines, without what it runs."""
 
     def defines(node: ast.stmt) -> bool:
         if isinstance(node, (ast.Import, ast.ImportFrom)):

@@ -105,7 +105,9 @@ class Exported:
 
 
 def options_of(fn: Any) -> dict[str, Any]:
-    """The settings of Inductor that `mode=` and `options=` have given a compiled function."""
+    """Returns the settings of Inductor that `mode=` and `options=` have given a compiled
+    function.
+    """
     given = (fn.get_compiler_config() if uncompiled(fn) is not fn else None) or {}
     usual = torch._inductor.config.get_config_copy()
     plain = {key: value for key, value in given.items() if isinstance(value, (int, float, str))}

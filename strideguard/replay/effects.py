@@ -49,7 +49,7 @@ def is_effectful(op: Any) -> bool:
 
 
 def is_taped(op: Any) -> bool:
-    """Among ranks, any custom op may hold a collective."""
+    """Whether its calls are recorded. Among ranks, any custom op may hold a collective."""
     return is_effectful(op) or (is_custom(op) and ranks.has_peers())
 
 
@@ -68,7 +68,7 @@ def current() -> Tape | Player | None:
 
 
 def is_recording() -> bool:
-    """On any thread."""
+    """Whether a tape is in force on any thread."""
     return bool(_recording)
 
 
@@ -112,7 +112,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """A view of some elements from all over it: its beginning may be padding."""
+    """Returns a view of some elements from all over it: its beginning may be padding."""
     width = round(_SAMPLE ** (1 / max(tensor.dim(), 1)))
     return tensor[tuple(slice(None, None, size // width or 1) for size in tensor.shape)]
 
@@ -141,7 +141,7 @@ class _Entry:
         return same and self.family == op._schema.name.rstrip("_") and not self.unfinished
 
     def pairs(self, named: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Each tensor argument: a name, the one given here, and the one recorded."""
+        """Yields each tensor argument: a name, the one given here, and the one recorded."""
         recorded = _tensors_of(self.named)
         for name, tensor in _tensors_of(named).items():
             if name in recorded:
@@ -207,7 +207,7 @@ class Tape:
         self.entries.append(entry)
 
     def arguments(self) -> dict[str, Tensor]:
-        """What compiled code passed."""
+        """Returns what compiled code passed."""
         return {n: t.contiguous() for e in self.entries for n, t, _ in e.pairs(e.named)}
 
 
@@ -215,7 +215,10 @@ class Player:
     """Stands in for the taped ops of one run. Their results are varied as its inputs are."""
 
     def __init__(self, tape: Tape, vary: Variation, uninitialized: Uninitialized | None) -> None:
-        """Only an eager run has `uninitialized`. Compiled code keeps the tape's order."""
+        """Prepares one run.
+
+        Only an eager run has `uninitialized`. Compiled code keeps the tape's order.
+        """
         if tape.broken:
             raise tape.broken
         self.arguments: dict[str, Tensor] = {}  # what the run would have passed
@@ -224,7 +227,10 @@ class Player:
         self._let_run: OpOverload | None = None
 
     def call(self, op: Any, call: Call, make: Callable[[], Any]) -> Any:
-        """No dispatch mode can stand in for what a custom op or a higher-order op calls."""
+        """Makes the call, unless it may not be repeated.
+
+        No dispatch mode can stand in for what a custom op or a higher-order op calls.
+        """
         is_inner = not (
             torch._C._len_torch_dispatch_stack() or (op is self._let_run and not is_effectful(op))
         )
@@ -241,7 +247,7 @@ class Player:
         return min((each for each in self._entries if each.fits(op, named)), key=rank, default=None)
 
     def play(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
-        """The result, or NotImplemented for an op that is to run."""
+        """Returns the result, or NotImplemented for an op that is to run."""
         if op._schema.name == _WAIT or op is torch.ops.aten._print.default:
             return args[0] if op._schema.returns else None
         if not is_taped(op):

@@ -34,7 +34,7 @@ from .widened import Widened
 
 
 def seeds_for(outputs: list[Tensor]) -> list[Tensor]:
-    """Incoming gradients that are the same for every run, laid out like the outputs."""
+    """Returns incoming gradients that are the same for every run, laid out like the outputs."""
     generator = torch.Generator().manual_seed(0)
     draws = (torch.randn(t.shape, generator=generator, device="cpu").bfloat16() for t in outputs)
     with _disable_current_modes():  # they are no part of the program
@@ -43,7 +43,7 @@ def seeds_for(outputs: list[Tensor]) -> list[Tensor]:
 
 @contextmanager
 def initialised(fn: Callable[..., Any], call: Call) -> Iterator[None]:
-    """Lazy modules have their parameters in the block, and are lazy again after it."""
+    """Gives lazy modules their parameters in the block, and makes them lazy again after it."""
     held = state.Held.by(fn, *call[0])
     with held.kept():
         if lazy := list(filter(torch.nn.parameter.is_lazy, held.tensors)):
@@ -101,7 +101,10 @@ class Program:
         return {self._held.names.get(id(t), f"outside tensor {n}"): t for n, t in enumerate(found)}
 
     def _perturb_parameters(self, copier: Copier, places: state.Places) -> None:
-        """A model's inputs may be integers. `places` gives the parameters their memory back."""
+        """Perturbs the parameters, since a model's inputs may be integers.
+
+        `places` gives the parameters their memory back.
+        """
         for parameter, _ in self.watch.parameters.values():
             if storage_id(parameter) not in self.watch.written:
                 places.note(parameter)

@@ -36,7 +36,7 @@ _PLAIN = (int, float, str, type(None), torch.dtype, torch.device)
 
 @contextmanager
 def aside() -> Iterator[None]:
-    """What the program has in force does not see the block: modes, a tape, `checkpoint`'s hooks."""
+    """Hides the block from what the program has in force: modes, a tape, `checkpoint`'s hooks."""
     with ExitStack() as stack:
         stack.enter_context(checking())
         stack.enter_context(_disable_current_modes())
@@ -61,7 +61,7 @@ class Reference:
     def __init__(
         self, info: GraphInfo, inputs: Sequence[Any], compiled: Callable[..., Any]
     ) -> None:
-        """It is made before the real call of `compiled`, whose `inputs` these are."""
+        """Keeps the `inputs`, before the real call of `compiled` on them."""
         for name, value in zip(info.names, inputs, strict=True):
             _refuse_unusual(name, value)
         self._info, self._compiled = info, compiled
@@ -82,7 +82,9 @@ class Reference:
         self.inputs = self._copied(inputs, Copier(lent=self._lent))
 
     def _to_borrow(self, inputs: Sequence[Any]) -> set[int]:
-        """The storages that are only read, and dear to copy: weights, and data around a batch."""
+        """Returns the storages that are only read, and dear to copy: weights, and data around a
+        batch.
+        """
         verdicts: dict[int, bool] = {}
         for tensor, may_write in zip(inputs, self._info.may_write, strict=True):
             if isinstance(tensor, Tensor):
@@ -115,7 +117,7 @@ class Reference:
 
     @contextmanager
     def as_then(self) -> Iterator[None]:
-        """Grad mode and autocast as they were at the call."""
+        """Sets grad mode and autocast as they were at the call."""
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for kind, dtype, enabled in self._autocast:
@@ -123,7 +125,7 @@ class Reference:
             yield
 
     def shown_by(self, inputs: Sequence[Any], result: Any) -> Run:
-        """The run that a call has made, but for the inputs that both sides share."""
+        """Returns the run that a call has made, but for the inputs that both sides share."""
         named = {
             n: t for n, t in zip(self._info.names, inputs, strict=True) if isinstance(t, Tensor)
         }
@@ -145,7 +147,10 @@ class Reference:
         taped: bool = True,
         compiled: bool = False,
     ) -> Run:
-        """With `seeds`, the gradients of these results, it gives those of the `wanted` inputs."""
+        """Makes the call again.
+
+        With `seeds` for its results, returns the gradients of the `wanted` inputs.
+        """
         if any(t._version != version or storage.overruns(t) for t, version in self._versions):
             raise Unchecked("a parameter or an input has changed since the call")
         in_eager = (vary.fused and self._info.fused(vary.seed)) or self._info.in_eager
@@ -256,7 +261,7 @@ def _backward(results: dict[str, Any], seeds: dict[str, Tensor], leaves: dict[st
 
 
 def gradients_of(found: dict[str, Tensor | None], like: dict[str, Tensor]) -> Run:
-    """One that is None counts as zeros."""
+    """Returns them as a run. One that is None counts as zeros."""
     run = Run()
     for name, grad in found.items():
         zeros = like[name].new_zeros(()).expand(like[name].shape)

@@ -36,7 +36,7 @@ _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
 
 
 def _name(placeholder: Node, source: Any) -> str:
-    """As the user would write it."""
+    """Names an input as the user would write it."""
     source = getattr(placeholder.meta.pop("grapharg", None), "source", source)
     text = (
         re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", source.name)
@@ -68,7 +68,7 @@ class Backend:
 
 class GraphInfo:
     def __init__(self, gm: GraphModule, backend: Backend, sources: Mapping[Any, Any]) -> None:
-        """`sources` tell where Dynamo has found the graph's attributes."""
+        """Reads the graph. `sources` tell where Dynamo has found the graph's attributes."""
         graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
         calls = [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
         may_write = _writes_of(calls)
@@ -103,7 +103,7 @@ class GraphInfo:
         self._read(backend)
 
     def _read(self, backend: Backend) -> None:
-        """The settings of the compile, which may hold only while it lasts."""
+        """Keeps the settings of the compile, which may hold only while it lasts."""
         inductor = torch._inductor.config
         changed = {
             key: inductor_value
@@ -141,7 +141,7 @@ class GraphInfo:
         return [example([value.numel()], guess=8)[0] * value.itemsize for value in made]
 
     def source_of(self, name: str | None) -> str | None:
-        """The line that computes this output, or else the graph's first."""
+        """Returns the line that computes this output, or else the graph's first."""
         results = self.captured.gm.graph.output_node().args[0]
         position = re.match(r"output\[(\d+)\]", name or "")
         node = results[int(position[1])] if position else None
@@ -149,7 +149,9 @@ class GraphInfo:
 
 
 def _without_strides(gm: GraphModule) -> set[str]:
-    """The outputs whose strides in eager depend on the data, so that no compiler can have them."""
+    """Returns the outputs whose strides in eager depend on the data, so that no compiler can have
+    them.
+    """
     after: set[Node] = set()
     for node in gm.graph.nodes:
         name, value = name_of(node) if node.op.startswith("call") else "", value_of(node)

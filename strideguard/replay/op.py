@@ -58,7 +58,7 @@ class OpCall:
     with_backward: bool
 
     def run(self, dense: bool, vary: Variation = PLAIN) -> OpRun:
-        """In the step's layout or, if `dense`, with the same values contiguous."""
+        """Calls the op in the step's layout or, if `dense`, with the same values contiguous."""
         plan, copier, names = self.plan, Copier(vary), iter(self.plan.names)
         leaves: dict[str, Tensor] = {}
 

@@ -37,7 +37,7 @@ class Step:
 
 
 def function_of(op: Any) -> Any:
-    """The autograd.Function whose `apply` this is, if any."""
+    """Returns the autograd.Function whose `apply` this is, if any."""
     owner = getattr(op, "__self__", None)
     return owner if isinstance(owner, torch.autograd.function.FunctionMeta) else None
 
@@ -51,7 +51,7 @@ def name_of(op: Any) -> str:
 
 
 def arguments_of(op: Any, call: Call) -> dict[str, Any]:
-    """By the names of the schema, or of an autograd.Function's forward."""
+    """Returns the arguments, by the names of the schema, or of an autograd.Function's forward."""
     if isinstance(op, torch._ops.OpOverload):
         return named_arguments(op, *call)
     names: list[str] = []
@@ -92,7 +92,7 @@ class Plan:
         return any(tensor.device.type == "cuda" for tensor in tensors(self.call))
 
     def needs(self) -> Needs:
-        """For another interpreter to make the calls."""
+        """Returns what it takes for another interpreter to make the calls."""
         if self.has_schema:
             finders = (source.kernel_of, source.fake_of, source.backward_of)
             modules = source.modules_of(self.op) if is_custom(self.op) else []
@@ -123,7 +123,7 @@ class Plan:
                 yield Step(layout, GRADIENT)
 
     def arguments(self, step: Step) -> Call:
-        """The step's argument in its layout, and the others contiguous."""
+        """Returns the step's argument in its layout, and the others contiguous."""
         names = iter(self.names)
 
         def relay(tensor: Tensor) -> Tensor:
@@ -137,7 +137,10 @@ class Plan:
         return map_tensors(relay, self.call)
 
     def source(self, in_backward: bool, entries: dict[bool, str]) -> str | None:
-        """Of the kernel, or its backward. `entries` are the functions that a call has entered."""
+        """Returns the line of the kernel, or its backward.
+
+        `entries` are the functions that a call has entered.
+        """
         if function := function_of(self.op):
             return source.of_function(function.backward if in_backward else function.forward)
         if not self.has_schema:

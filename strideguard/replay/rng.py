@@ -31,7 +31,7 @@ _ROUNDS_SCALARS = 2, 12  # from then on, Inductor compares with a scalar in the 
 
 
 def _philox(counters: Tensor, key: tuple[int, int]) -> Tensor:
-    """The first word of each block."""
+    """Returns the first word of each block."""
     zeros = torch.zeros_like(counters)
     a, b, c, d = counters, zeros, zeros, zeros
     for turn in range(10):
@@ -46,7 +46,10 @@ def _philox(counters: Tensor, key: tuple[int, int]) -> Tensor:
 
 
 def uniform(seed: int, length: int, device: torch.device, by_triton: bool) -> Tensor:
-    """Triton keys with the whole seed, and C++ with its low word. They drop a bit differently."""
+    """Returns a kernel's random numbers.
+
+    Triton keys with the whole seed, and C++ with its low word. They drop a bit differently.
+    """
     key = seed & _WORD, (seed >> 32) & _WORD if by_triton else 0
     numbers = torch.empty(length, dtype=torch.float32, device=device)
     step = 2**16 if device.type == "cpu" else 2**23  # to stay in the cache, or to fill a GPU
@@ -61,7 +64,7 @@ class RngReplay:
     """Those of one call. `rewind` comes before each eager run of it."""
 
     def __init__(self, by_triton: bool) -> None:
-        """`by_triton` on a CPU too."""
+        """With `by_triton`, counts as Triton does on a CPU too."""
         self._by_triton = by_triton
         self._masks: dict[tuple[torch.device, int], Tensor] = {}
         self.rewind()
@@ -79,7 +82,7 @@ class RngReplay:
         return self._seeds[device].pop()
 
     def _like(self, tensor: Tensor, seed: int) -> Tensor:
-        """The numbers are counted in the order of its memory."""
+        """Returns a number for each element. The numbers are counted in the order of its memory."""
         by_triton, order = self._by_triton or not tensor.is_cpu, list(order_of(tensor))
         numbers = uniform(seed, tensor.numel(), tensor.device, by_triton)
         ordered = numbers.view([tensor.size(dim) for dim in order])
@@ -94,7 +97,7 @@ class RngReplay:
         return self._masks[key]
 
     def draw(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """The result, or NotImplemented for an op that is to run."""
+        """Returns the result, or NotImplemented for an op that is to run."""
         if op is aten.bernoulli_.float and args[0].is_cpu:  # eager's dropout on a CPU
             keep = named_arguments(op, args, kwargs).get("p", 0.5)
             return args[0].copy_(self._kept(args[0], 1 - keep))

@@ -29,7 +29,7 @@ class Widened(TorchFunctionMode):
         return self.copier.vary.dtype_for(dtype) != dtype and dtype.itemsize > 1  # float8 is meant
 
     def stand_in(self, tensor: Tensor) -> Tensor:
-        """What the program has used in place of this tensor from outside."""
+        """Returns what the program has used in place of this tensor from outside."""
         return self.copier(tensor) if self._is_narrow(tensor.dtype) else tensor
 
     def _wide(self, value: Any) -> Any:

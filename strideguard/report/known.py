@@ -36,18 +36,24 @@ class Entry(NamedTuple):
     label: str  # its place in the file, and what it names
 
     def is_of(self, op: str | None) -> bool:
-        """The op may be named without its overload, or by its bare name."""
+        """Whether it names the op.
+
+        The op may be named without its overload, or by its bare name.
+        """
         parts = (op or "").lower().split(".")
         names = ".".join(parts), ".".join(parts[:-1]), *parts[1:2]
         return self.for_this_torch and self.op in names
 
     def names(self, argument: str | None) -> bool:
-        """A list of tensors may be named as a whole."""
+        """Whether it names the argument. A list of tensors may be named as a whole."""
         name = (argument or "").lower()
         return self.argument in (None, name, name.rpartition("[")[0])
 
     def matches(self, fault: Fault) -> bool:
-        """An op that only passes its layouts on to a faulty one needs no entry of its own."""
+        """Whether it covers the fault.
+
+        An op that only passes its layouts on to a faulty one needs no entry of its own.
+        """
         if self.is_of(fault.via) and self.kind != "fake":
             return True
         is_named = self.is_of(fault.op) and self.names(fault.argument)
@@ -67,7 +73,7 @@ class KnownFailures:
             ) from error
 
     def reason_for(self, fault: Fault) -> str | None:
-        """Why the fault is known, or None if it is new."""
+        """Returns why the fault is known, or None if it is new."""
         return next((entry.reason for entry in self.failures if entry.matches(fault)), None)
 
     def spares(self, op: str, argument: str) -> bool:
@@ -75,7 +81,7 @@ class KnownFailures:
         return any(entry.is_of(op) and entry.names(argument) for entry in self.contiguous)
 
     def add(self, faults: Iterable[Fault]) -> None:
-        """An entry for each that is new and has an op."""
+        """Adds an entry for each that is new and has an op."""
         for fault in faults:
             if fault.op and re.fullmatch(_OP, fault.op) and not self.reason_for(fault):
                 named = {"op": fault.op, "kind": fault.kind, "argument": fault.argument}
@@ -90,14 +96,20 @@ class KnownFailures:
 
 
 def _holds(sign: str, version: str) -> bool:
-    """Only as many numbers count as are given, so that 2.13.1 is "2.13" and "<=2.13"."""
+    """Compares torch's version with this one.
+
+    Only as many numbers count as are given, so that 2.13.1 is "2.13" and "<=2.13".
+    """
     given = [int(number) for number in version.split(".")]
     ours = [int(number) for number in re.findall(r"\d+", torch.__version__)[: len(given)]]
     return _SIGNS[sign](ours, given)
 
 
 def _is_this_torch(text: str) -> bool:
-    """Of what commas part, one plain version or span must hold, and all comparisons."""
+    """Whether the text names this torch.
+
+    Of what commas part, one plain version or span must hold, and all comparisons.
+    """
     choices, limits = [], []
     for part in text.lower().strip().removeprefix("torch").split(","):
         if span := re.fullmatch(rf"\s*{_VERSION}\s*(?:-|\u2013|\.\.|to)\s*{_VERSION}\s*", part):
@@ -114,7 +126,7 @@ def _is_this_torch(text: str) -> bool:
 
 
 def _entry(fields: dict[str, Any], place: str) -> Entry:
-    """The message of its ValueError goes on from "has"."""
+    """Parses one entry. The message of its ValueError goes on from "has"."""
     if unknown := fields.keys() - _FIELDS:
         valid = ", ".join(sorted(_FIELDS))
         raise ValueError(f"the unknown field {min(unknown)!r}; valid are {valid}")

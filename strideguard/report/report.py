@@ -104,7 +104,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """No fault was found, and something was checked."""
+        """Whether no fault was found, and something was checked."""
         return bool(self.checked) and not self.faults
 
     def to_json(self) -> str:

@@ -27,7 +27,7 @@ _MOST_VALUES = 4096  # a larger tensor is filled at random, except a graph's ind
 
 
 def literal(value: Any) -> str:
-    """Source code for an argument."""
+    """Returns source code for an argument."""
     if isinstance(value, Tensor):
         return _tensor(value, any_integers=True)
     if isinstance(value, (list, tuple)):
@@ -41,7 +41,10 @@ def literal(value: Any) -> str:
 
 
 def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int, any_integers: bool) -> str:
-    """The values in its storage. Of a large one, only those that the `used` tensors hold."""
+    """Returns the values in its storage.
+
+    Of a large one, only those that the `used` tensors hold.
+    """
     whole = storage.whole(tensor)
     count, at = sum(each.numel() for each in used), ""
     is_part = len(whole) > max(_MOST_VALUES, 2 * count)
@@ -88,7 +91,7 @@ def _definitions_in_main(module: Any) -> str:
 
 
 def definitions(ops: Iterable[Any]) -> str:
-    """Code that defines the custom ops again, by importing the modules that did."""
+    """Returns code that defines the custom ops again, by importing the modules that did."""
     custom = [op for op in ops if is_custom(op)]
     lines = []
     for module in dict.fromkeys(m for op in custom for m in source.modules_of(op)):
@@ -119,7 +122,7 @@ def verdict_of(fault: Fault) -> tuple[str, str, float] | None:
 
 
 def script(message: str, *parts: str) -> str:
-    """A whole script: a description, the helpers that the parts call, and the parts."""
+    """Returns a whole script: a description, the helpers that the parts call, and the parts."""
     body = "\n\n\n".join(part.strip() for part in parts if part.strip())
     helpers = _helpers_of(body)
     about = f"{message} (torch {torch.__version__})"
@@ -132,7 +135,7 @@ def script(message: str, *parts: str) -> str:
 
 
 def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None) -> str | None:
-    """One call of an op, against its fake or against the same call on contiguous copies."""
+    """Returns one call of an op, against its fake or against the same call on contiguous copies."""
     if not isinstance(op, torch._ops.OpOverload):
         return None
     check = "against_fake" if fault.kind == "fake" else "against_contiguous"
@@ -145,7 +148,10 @@ def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None
 
 
 def calls_function(calls: list[Call], values: bool = True) -> str:
-    """A function that makes the calls' arguments afresh. Without `values`, floats are random."""
+    """Returns a function that makes the calls' arguments afresh.
+
+    Without `values`, floats are random.
+    """
 
     bases: dict[int, str] = {}
 

@@ -18,7 +18,10 @@ def tensor(
     at: Any = None,
     length: int = 0,
 ) -> Any:
-    """`data` is the storage, or its values `at` some places, or its length if any will do."""
+    """Builds a tensor.
+
+    `data` is the storage, or its values `at` some places, or its length if any will do.
+    """
     if isinstance(data, int):
         data = torch.randn(data, generator=torch.Generator().manual_seed(data))
     memory = torch.as_tensor(data, dtype=dtype, device=device)

@@ -112,11 +112,11 @@ class Summary:
         return list(groups.values())
 
     def distinct(self) -> list[Fault]:
-        """Those of an op that only calls a faulty one come last."""
+        """Returns each finding once. Those of an op that only calls a faulty one come last."""
         return sorted((met[0][1] for met in self._groups()), key=lambda fault: bool(fault.via))
 
     def stale(self, defined: Collection[str]) -> Iterator[str]:
-        """The entries of no more use. `defined` are the labels of those whose op exists."""
+        """Yields the entries of no more use. `defined` are the labels of those whose op exists."""
         checked = [name for kind in ("ops", "functions", "kernels") for name in self.names[kind]]
         faults = [fault for _, fault in self.faults]
         for entry in (*self.known.failures, *self.known.contiguous):

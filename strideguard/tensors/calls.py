@@ -26,7 +26,7 @@ def named_inputs(call: Call) -> list[tuple[str, Tensor]]:
 
 
 def overload_of(op: Any, call: Call) -> Any:
-    """The overload that the call goes to, or the function itself if it is no operator."""
+    """Returns the overload that the call goes to, or the function itself if it is no operator."""
     if isinstance(op, torch.library.CustomOpDef):
         return op._opoverload
     if isinstance(op, torch._ops.OpOverloadPacket):

@@ -56,7 +56,7 @@ class Copier:
     """Copies tensors with their strides, offsets, and the memory that they share."""
 
     def __init__(self, vary: Variation = PLAIN, lent: Collection[int] = ()) -> None:
-        """The storages whose `_cdata` is `lent` are not copied, unless they are varied."""
+        """Copies no storage whose id is `lent`, unless it is varied."""
         self.vary, self._lent = vary, lent
         self.leaves: dict[int, Tensor] = {}  # by the id of the copy
         self._storages: dict[tuple[int, Any], Any] = {}

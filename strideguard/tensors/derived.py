@@ -38,7 +38,7 @@ def _channels_last(size: Size) -> Layout | None:
 
 
 def _heads(size: Size) -> Layout | None:
-    """As attention code passes it: (batch, time, heads, dim), transposed."""
+    """Lays it out as attention code passes it: (batch, time, heads, dim), transposed."""
     if len(size) < 3:
         return None
     *batch, heads, time, dim = range(len(size))
@@ -84,7 +84,7 @@ GIVEN = "given"
 
 
 def choose(layouts: Any) -> list[str]:
-    """The names that an option selects: "all", one name, or several."""
+    """Returns the names that an option selects: "all", one name, or several."""
     valid = [GIVEN, *LAYOUTS]
     names = valid if layouts == "all" else [layouts] if isinstance(layouts, str) else list(layouts)
     if not names or any(name not in valid for name in names):
@@ -93,7 +93,7 @@ def choose(layouts: Any) -> list[str]:
 
 
 def lay(tensor: Tensor, layout: Layout) -> Tensor:
-    """The tensor's values in that layout, with NaN in the gaps.
+    """Returns the tensor's values in that layout, with NaN in the gaps.
 
     Along a broadcast dimension it has the values of the first entry. Its storage is as long as a
     dense tensor's at least, so that a kernel that ignores strides reads rubbish and not beyond.
@@ -113,7 +113,7 @@ def lay(tensor: Tensor, layout: Layout) -> Tensor:
 
 
 def places_of(tensor: Tensor) -> Tensor:
-    """Where each element lies in the tensor's storage."""
+    """Returns where each element lies in the tensor's storage."""
     places = torch.tensor(tensor.storage_offset(), device="cpu")
     for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
         places = places[..., None] + torch.arange(size, device="cpu") * stride
@@ -121,12 +121,12 @@ def places_of(tensor: Tensor) -> Tensor:
 
 
 def layout_for(tensor: Tensor, name: str) -> Layout | None:
-    """The named layout at the tensor's size, if it applies to that size."""
+    """Returns the named layout at the tensor's size, if it applies to that size."""
     return LAYOUTS[name](tuple(tensor.shape)) if name != GIVEN and tensor.numel() else None
 
 
 def derive(tensor: Tensor, name: str) -> Tensor:
-    """The tensor in the named layout, or as it is where that layout does not apply."""
+    """Returns the tensor in the named layout, or as it is where that layout does not apply."""
     layout = layout_for(tensor, name)
     if layout is None or layout == Layout.of(tensor):
         return tensor

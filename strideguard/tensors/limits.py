@@ -14,7 +14,7 @@ from .trees import named_tensors, tensors
 
 
 def unusual(name: str, tensor: torch.Tensor) -> str | None:
-    """Why the tensor cannot be copied or compared, if so."""
+    """Returns why the tensor cannot be copied or compared, if so."""
     if tensor.is_nested or tensor.layout != torch.strided:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
         return f"{name} is a {kind} tensor, which has no strides"
@@ -25,7 +25,7 @@ def unusual(name: str, tensor: torch.Tensor) -> str | None:
 
 
 def obstacle(calls: list[Any], interpret: bool = False) -> str | None:
-    """Why these calls cannot be checked, if so."""
+    """Returns why these calls cannot be checked, if so."""
     named = [
         pair
         for args, kwargs in calls

@@ -31,7 +31,7 @@ def _storages(tree: Any) -> set[int]:
 
 
 def perturb_product(seed: int, product: Any, *operands: Any) -> None:
-    """In place, and unseen by autograd. Seed 0 moves the fewest."""
+    """Moves some elements in place, and unseen by autograd. Seed 0 moves the fewest."""
     period, given = _DENSE if seed else _SPARSE, _storages(operands)
     for tensor in filter(is_half, tensors(product)):
         if (storage := tensor.untyped_storage())._cdata not in given:  # `einsum` can give a view

@@ -49,7 +49,7 @@ class Places:
 
 
 def _named_by(fn: Any) -> list[Any]:
-    """What a function is, is bound to, closes over or names."""
+    """Returns what a function is, is bound to, closes over or names."""
     found = [fn, getattr(fn, "__self__", None)]
     found += fn.args if isinstance(fn, functools.partial) else ()
     for cell in getattr(fn, "__closure__", None) or ():
@@ -109,7 +109,7 @@ class Held:
 
 
 def default_generators(devices: Iterable[torch.device] | None = None) -> list[torch.Generator]:
-    """The CPU's, and those of these GPUs, or of all."""
+    """Returns the CPU's generator, and those of these GPUs, or of all."""
     on_gpus = list(torch.cuda.default_generators)  # none before CUDA has started
     if devices is not None:
         on_gpus = [on_gpus[device.index] for device in devices if device.type == "cuda"]

@@ -14,7 +14,7 @@ from torch.utils import _pytree
 
 
 def _attributes(tree: Any) -> dict[str, Any] | None:
-    """The fields of a dataclass, or of a plain object such as a key-value cache."""
+    """Returns the fields of a dataclass, or of a plain object such as a key-value cache."""
     if isinstance(tree, (type, enum.Enum, torch.nn.Module)) or callable(tree):
         return None
     if dataclasses.is_dataclass(tree):
@@ -24,7 +24,9 @@ def _attributes(tree: Any) -> dict[str, Any] | None:
 
 
 def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:
-    """What is directly inside, with names, and a way to build the same thing of other parts."""
+    """Returns what is directly inside, with names, and a way to build the same thing of other
+    parts.
+    """
     if isinstance(tree, torch.Size):
         return [(f"[{dim}]", n) for dim, n in enumerate(tree)], torch.Size
     pairs, spec = _pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)
@@ -46,7 +48,7 @@ def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], A
 def named_leaves(
     tree: Any, name: str = "", above: tuple[int, ...] = ()
 ) -> Iterator[tuple[str, Any]]:
-    """The tensors, and all else that has nothing inside it."""
+    """Yields the tensors, and all else that has nothing inside it."""
     if isinstance(tree, Tensor):
         yield name, tree
     elif id(tree) not in above and len(above) < 12:
@@ -66,7 +68,9 @@ def tensors(tree: Any) -> list[Tensor]:
 
 
 def map_tensors(change: Callable[[Tensor], Any], tree: Any, above: tuple[int, ...] = ()) -> Any:
-    """A copy of the containers, with each tensor changed, in the order of `named_tensors`."""
+    """Returns a copy of the containers, with each tensor changed, in the order of
+    `named_tensors`.
+    """
     if isinstance(tree, Tensor):
         return change(tree)
     if id(tree) in above or len(above) >= 12:

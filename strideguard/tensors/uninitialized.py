@@ -37,7 +37,7 @@ class Uninitialized:
         return result
 
     def taken_from(self, other: Tensor, tensor: Tensor) -> Tensor:
-        """The `tensor`, with the values of the `other` where it is still uninitialized."""
+        """Returns the `tensor`, with the values of the `other` where it is still uninitialized."""
         if StorageWeakRef(tensor.untyped_storage()) not in self._made:
             return tensor
         if not tensor.is_floating_point():

@@ -26,7 +26,10 @@ class Variation(NamedTuple):
         return self.widen if self.widen and is_narrow else dtype
 
     def perturbed(self, values: Tensor) -> Tensor:
-        """Whole numbers stay, since they may be masks or counts."""
+        """Returns the values, moved a little.
+
+        Whole numbers stay, since they may be masks or counts.
+        """
         if not self.perturb:
             return values
         generator = torch.Generator(values.device).manual_seed(self.seed)

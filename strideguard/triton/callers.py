@@ -23,7 +23,10 @@ def is_users() -> bool:
 
 
 def put(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    """Unlike an `Edit`, it leaves no frame of its own for Dynamo to trace."""
+    """Sets an attribute until the stack closes.
+
+    Unlike an `Edit`, it leaves no frame of its own for Dynamo to trace.
+    """
     before = vars(owner).get(name, _MISSING)
     setattr(owner, name, value)
     if before is _MISSING:

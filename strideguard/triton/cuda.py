@@ -137,7 +137,9 @@ def _autocast(stack: ExitStack) -> None:
 
 
 def _kernels(stack: ExitStack) -> None:
-    """An op's Python kernel for CUDA serves the CPU too, unless it has one of its own for that."""
+    """Has an op's Python kernel for CUDA serve the CPU too, unless it has one of its own
+    for that.
+    """
     lent: dict[str, torch.library.Library] = {}
 
     def impl(
@@ -163,7 +165,10 @@ def _kernels(stack: ExitStack) -> None:
 
 @contextmanager
 def emulating() -> Iterator[None]:
-    """Within the block there seems to be one GPU. A real one is hidden, if CUDA has not started."""
+    """Pretends, within the block, that there is one GPU.
+
+    A real one is hidden, if CUDA has not started.
+    """
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""))
         stack.enter_context(interpreting())

@@ -36,7 +36,7 @@ class _NotCompiled:
 
 
 def _converted(name: str, value: Any, extents: list[memory.Extent]) -> Any:
-    """An argument as the kernel sees it."""
+    """Returns an argument as the kernel sees it."""
     if isinstance(value, tuple):
         items = [_converted(f"{name}[{n}]", item, extents) for n, item in enumerate(value)]
         return type(value)(*items) if hasattr(value, "_fields") else tl.tuple(items)
@@ -110,7 +110,10 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
 
 
 def _first_config(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Nothing is timed, and so nothing is put in the autotuner's caches."""
+    """Runs an autotuned kernel with its first config.
+
+    Nothing is timed, and so nothing is put in the autotuner's caches.
+    """
     self.nargs = named = dict(zip(self.arg_names, args, strict=False))
     self.best_config = chosen = (self.prune_configs(kwargs) if self.configs[1:] else self.configs)[
         0

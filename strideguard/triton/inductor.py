@@ -29,7 +29,7 @@ def _body(kernel: Any) -> str:
 
 
 def _as_written(copy: Any) -> Any:
-    """The user's kernel that Inductor has copied, so that a fault is at the user's line."""
+    """Returns the user's kernel that Inductor has copied, so that a fault is at the user's line."""
     kernels = (
         k.fn if hasattr(k, "configs") else k for k in kernel_side_table.id_to_kernel.values()
     )

@@ -19,7 +19,9 @@ _state = threading.local()
 
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
-    """Within the block, Inductor generates Triton for the CPU, pads as on a GPU, and interprets."""
+    """Has Inductor generate Triton for the CPU, pad as on a GPU, and interpret, within the
+    block.
+    """
     if getattr(_state, "is_on", False):
         yield
         return

@@ -49,12 +49,15 @@ def _tritons() -> _Changes:
 
 
 def as_tensor(value: Any) -> Any:
-    """A number as the compiler makes it a scalar. Anything else stays."""
+    """Returns a number as the compiler makes it a scalar. Anything else stays."""
     return interpreter.interpreter_semantic.to_tensor(value, False)
 
 
 def loop(first: Any, end: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[Any]:
-    """The variable of a loop that is not unrolled is a scalar of its bounds' type."""
+    """Stands in for `range`.
+
+    The variable of a loop that is not unrolled is a scalar of its bounds' type.
+    """
     bounds = [
         0 if end is None else first,
         first if end is None else end,
@@ -96,7 +99,7 @@ def _by_identity() -> dict[int, Any]:
 
 
 def stand_in(value: Any) -> Any:
-    """For what a kernel's module has imported by name."""
+    """Returns a stand-in for what a kernel's module has imported by name."""
     return _by_identity().get(id(value), value)
 
 

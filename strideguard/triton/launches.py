@@ -20,7 +20,7 @@ JIT = "triton.runtime.jit"
 
 
 def _has_dot(function: Any) -> bool:
-    """In the kernel, or in one that it calls."""
+    """Whether there is a `tl.dot` in the kernel, or in one that it calls."""
     names = function.__code__.co_names
     callees = (getattr(function.__globals__.get(name), "fn", None) for name in names)
     inner = (callee.__code__.co_names for callee in callees if inspect.isfunction(callee))
@@ -49,7 +49,7 @@ class Launch:
 
     @classmethod
     def of(cls, kernel: Any, arguments: dict[str, Any], is_interpreted: bool) -> Launch | None:
-        """None for a kernel that is torch's own."""
+        """Describes a launch, or returns None for a kernel that is torch's own."""
         if kernel.fn.__module__.partition(".")[0] == "torch":
             return None
         layouts = {n: Layout.of(t) for n, t in arguments.items() if isinstance(t, torch.Tensor)}
@@ -81,12 +81,14 @@ class Suspect(NamedTuple):
 
 class Launches(list[Launch]):
     def beyond(self) -> list[Fault]:
-        """The accesses that have left a tensor's storage, one for each line."""
+        """Returns the accesses that have left a tensor's storage, one for each line."""
         found = [each.fault(m) for each in self for m in each.misses.values() if m.is_beyond]
         return list({fault.source: fault for fault in reversed(found)}.values())[::-1]
 
     def suspect(self) -> Suspect | None:
-        """What missed an unusual tensor, or else was handed one without its strides, or with."""
+        """Returns what missed an unusual tensor, or else was handed one without its strides, or
+        with.
+        """
         unusual = [
             Suspect(launch, name, launch.first_access.get(name) or launch.definition)
             for launch in self
@@ -127,7 +129,7 @@ def recorded() -> Iterator[Launches]:
 
 
 def arguments_of(kernel: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Without the options of the launch, such as `num_warps`."""
+    """Returns the kernel's arguments, without the options of the launch, such as `num_warps`."""
     given = {**dict(zip(kernel.arg_names, args, strict=False)), **kwargs}
     return {name: value for name, value in given.items() if name in kernel.arg_names}
 
@@ -140,7 +142,7 @@ def _real(original: Function, kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def observe_real(edit: Edit) -> None:
-    """Of a launch on a GPU, only the arguments can be seen."""
+    """Records real launches. Of a launch on a GPU, only the arguments can be seen."""
     from triton.runtime.jit import JITFunction
 
     edit.wrap(JITFunction, "run", _real)

@@ -63,7 +63,7 @@ def _call(name: str, *args: Any, **_: Any) -> Any:
 
 
 def functions() -> Iterator[tuple[Any, str, Any]]:
-    """Each module and name, with what is to stand there."""
+    """Returns each module and name, with what is to stand there."""
     for module in (libdevice, cuda_libdevice):
         for name, value in vars(module).items():
             if inspect.isfunction(value) and not name.startswith("_"):

@@ -90,7 +90,7 @@ class Guard:
         self.is_plain = True  # each access was of whole elements of a dense argument
 
     def allowed(self, verb: str, pointers: Any, mask: Any) -> Any:
-        """The mask, without the lanes that would leave the tensor's storage."""
+        """Returns the mask, without the lanes that would leave the tensor's storage."""
         budget.need_time(self.name)
         live = np.broadcast_to(np.asarray(mask.data, bool), pointers.data.shape)
         addresses = pointers.data[live].view(np.int64)

@@ -41,7 +41,10 @@ def _is_hosts(tensor: Tensor) -> bool:
 
 
 def _placed(tensor: Any, device: Any) -> Any:
-    """The name "cpu" is the host, and the object may be a `tensor.device` that stands for CUDA."""
+    """Resolves a device argument.
+
+    The name "cpu" is the host, and the object may be a `tensor.device` that stands for CUDA.
+    """
     if isinstance(tensor, Tensor) and not torch.compiler.is_compiling():
         if isinstance(device, str) and device == "cpu":
             vars(tensor)[_HOST] = True
@@ -86,7 +89,7 @@ def _factory(original: Any, inherits: bool) -> Any:
 
 
 def _moved(tensor: Tensor, result: Tensor, device: Any) -> Tensor:
-    """Between the host and a GPU there is always a copy."""
+    """Moves a tensor. Between the host and a GPU there is always a copy."""
     to_host = isinstance(device, str) and device == "cpu"
     if torch.compiler.is_compiling() or (result is tensor and _is_hosts(tensor) == to_host):
         return result

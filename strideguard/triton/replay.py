@@ -69,7 +69,7 @@ class Replay:
             self._digests = [hashlib.sha1(extent.bytes).digest() for extent in extents]
 
     def repeat(self) -> Launch | None:
-        """The earlier launch, if there is one, once its stores have been made."""
+        """Returns the earlier launch, if there is one, once its stores have been made."""
         for effects in _known.get(self._key, ()):
             if all(self._digests[n] == digest for n, digest in effects.read.items()):
                 for n, (where, data) in effects.stored.items():
@@ -79,7 +79,7 @@ class Replay:
         return None
 
     def keep(self, launch: Launch) -> None:
-        """After it has run."""
+        """Remembers the launch after it has run."""
         if self._key is None:
             return
         read = {n: self._digests[n] for n, e in enumerate(self._extents) if e.was_read}

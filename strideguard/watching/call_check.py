@@ -63,7 +63,10 @@ class CallCheck:
         self.session.note(Note(reason, self.history.subject, text))
 
     def crashed(self, error: Exception) -> None:
-        """The error goes on to the program. It is a fault if eager does not raise."""
+        """Judges an error of compiled code.
+
+        The error goes on to the program. It is a fault if eager does not raise.
+        """
         is_no_fault = torch_errors.ends_a_recompute(error) or torch_errors.is_out_of_memory(error)
         if not (is_no_fault or isinstance(error, LayoutError)):
             self.reference.run()

@@ -102,7 +102,10 @@ class _Call:
 
 
 def on_launch(launch: Launch) -> None:
-    """It counts for the innermost function alone, whose callers are then plain Python."""
+    """Notes a launch.
+
+    It counts for the innermost function alone, whose callers are then plain Python.
+    """
     if _thread.calls:
         call = _thread.calls[-1]
     else:
@@ -156,7 +159,9 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def hooked() -> Iterator[None]:
-    """Below `Function.apply` where that is Python, so that one bound before now is seen too."""
+    """Intercepts calls below `Function.apply` where that is Python, so that one bound before now is
+    seen too.
+    """
     owner: Any = Function if vars(Function)["apply"] is _APPLY else _SingleLevelFunction
     owner.apply = classmethod(apply)
     try:

@@ -26,7 +26,7 @@ _SPARE_CALLS = 16  # in place of those that overflow: `GradScaler` halves its sc
 
 
 def watched(gm: GraphModule, trace: Any, compile: Callable[[], Any]) -> Any:
-    """`trace` is Dynamo's `OutputGraph`."""
+    """Compiles, and returns a function that checks its calls. `trace` is Dynamo's `OutputGraph`."""
     session, info = SESSIONS[-1], None
     with session.guarding("a graph"):
         backend = Backend(trace.compiler_fn)
@@ -70,7 +70,7 @@ class _Graph:
         return session.raises and bool(self.history.faults)
 
     def _look_at(self, args: tuple[Any, ...]) -> None:
-        """The first call tells which inputs can be new to the graph later."""
+        """Learns from the first call which inputs can be new to the graph later."""
         pairs = zip(self.info.captured.positions, self.info.fakes, strict=False)
         plain = [
             (n, f)
@@ -109,7 +109,9 @@ class _Graph:
             return CallCheck(session, self.info, self.history, inputs, self._with_sizes_of(args))
 
     def checked_call(self, session: Session, args: tuple[Any, ...]) -> Any:
-        """Compiled code runs once on the program's own tensors, as it would unwatched."""
+        """Runs compiled code once on the program's own tensors, as it would run unwatched, and
+        checks it.
+        """
         check, subject = None, self.history.subject
         with session.guarding(subject):
             check = None if is_checking() else self._prepared(session, args)

@@ -98,7 +98,10 @@ def _end(session: Session) -> None:
 
 
 def _in_a_fork() -> None:
-    """The worker of a check is not watched, and one of the program's has its own findings."""
+    """Resets the sessions.
+
+    The worker of a check is not watched, and one of the program's has its own findings.
+    """
     if is_checking():
         SESSIONS.clear()
     for session in SESSIONS:

@@ -13,7 +13,9 @@ MOST = 8  # different values of each aspect
 
 
 def _overlaps(tensors: list[Tensor]) -> tuple[Any, ...]:
-    """For each tensor, the first one with the same storage, and how far it lies from that."""
+    """Returns for each tensor, the first one with the same storage, and how far it lies
+    from that.
+    """
     storages = list(map(storage_id, tensors))
     if len(set(storages)) == len(storages):
         return ()
@@ -26,7 +28,9 @@ class Novelty:
     """It runs on every call, so it looks only at what Dynamo's guards leave open."""
 
     def __init__(self, moving: list[int], dynamic: list[int]) -> None:
-        """The positions of the inputs that are no parameters, and of those with symbolic sizes."""
+        """Takes the positions of the inputs that are no parameters, and of those with symbolic
+        sizes.
+        """
         aspects: dict[str, Callable[[Sequence[Any]], Any]] = {}
         if dynamic:
             aspects["sizes and strides"] = lambda a: tuple(

@@ -30,7 +30,7 @@ class Session:
     _lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
 
     def take(self) -> Findings:
-        """What has been found since the last time."""
+        """Returns what has been found since the last time."""
         with self._lock:
             findings, self.findings = self.findings, Findings()
         return findings
@@ -45,7 +45,7 @@ class Session:
 
     @contextmanager
     def guarding(self, subject: str) -> Iterator[None]:
-        """Whatever goes wrong in a check stays out of the program, and counts as not checked."""
+        """Keeps whatever goes wrong in a check out of the program, and counts it as not checked."""
         try:
             yield
         except LayoutError:

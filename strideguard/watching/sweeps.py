@@ -22,7 +22,7 @@ _CHOICES = (type(None), bool, str, enum.Enum, torch.dtype)
 
 
 def _traits(call: Call) -> Iterator[tuple[Any, ...]]:
-    """What a library chooses its code by, other than sizes."""
+    """Yields what a library chooses its code by, other than sizes."""
     yield torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
     for name, leaf in named_leaves(call):
         if isinstance(leaf, torch.Tensor):
@@ -40,7 +40,10 @@ class Record:
         self._traits: set[tuple[Any, ...]] = set()
 
     def is_due(self, session: Session, name: str, call: Call, first: int) -> bool:
-        """The first few distinct calls are, and later ones with a new dtype, option or layout."""
+        """Whether to check the call.
+
+        The first few distinct calls are, and later ones with a new dtype, option or layout.
+        """
         most = session.options.op_calls
         if len(self.reports) < min(first, most):
             return True
@@ -75,7 +78,7 @@ def record_of(session: Session, op: Any) -> Record:
 
 
 def key_of(session: Session, call: Call) -> Any:
-    """What is distinct about the call."""
+    """Returns what is distinct about the call."""
     layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors(call)]
     more = [*(t.storage_offset() for t in tensors(call)), *_traits(call)] if session.sweeps else ()
     return *layouts, *more, str(session.options.layouts)

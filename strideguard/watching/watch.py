@@ -19,14 +19,14 @@ class Watch:
     """It lasts until the end of its `with` block, or else of the process."""
 
     def __init__(self, on_fault: str, unasked: bool = False) -> None:
-        """`unasked`: it was not this process's own code that started it."""
+        """Starts it. `unasked`: it was not this process's own code that started it."""
         self._session, self._unasked = Session(raises=on_fault == "raise"), unasked
         self._end = monitor.start(self._session)
         atexit.register(self.__exit__)
         multiprocessing.util.register_after_fork(self, Watch._in_a_worker)
 
     def _in_a_worker(self) -> None:
-        """One that multiprocessing forks does not run `atexit`."""
+        """Arranges for its end in a fork. One that multiprocessing forks does not run `atexit`."""
         self._unasked = True
         multiprocessing.util.Finalize(None, self.__exit__, exitpriority=0)
 

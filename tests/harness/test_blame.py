@@ -39,7 +39,7 @@ def test_silent_wrong_values_and_a_repro_that_the_patches_cure(tmp_path):
         and "strideguard" not in fault.repro
     )
     (tmp_path / "repro.py").write_text(fault.repro)
-    assert "Tensor-likes are not close" in python(tmp_path / "repro.py", check=False).stderr
+    assert "is off by" in python(tmp_path / "repro.py", check=False).stderr
     python(tmp_path / "repro.py", STRIDEGUARD="1")
 
 

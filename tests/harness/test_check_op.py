@@ -85,6 +85,7 @@ def test_the_error_says_it_all_and_its_repro_fails_the_same_way(tmp_path):
 planted.ignores_strides.default: 1 fault in 4 checks
 
 values: against the contiguous run, result differs in 4 of 6 elements, by up to 2
+  distance:  0.331 on average; the rule wider allows 0.0001
   op:        planted.ignores_strides.default
   argument:  y
   at:        HERE
@@ -96,10 +97,7 @@ values: against the contiguous run, result differs in 4 of 6 elements, by up to 
     data = json.loads(caught.value.report.to_json())
     assert (data["format"], data["ok"], data["faults"][0]["eager"]["stride"]) == (1, False, [1, 2])
     caught.value.report.write_repro(tmp_path / "repro.py")
-    assert (
-        "Tensor-likes are not close"
-        in python(tmp_path / "repro.py", check=False, PYTHONPATH="").stderr
-    )
+    assert "is off by" in python(tmp_path / "repro.py", check=False, PYTHONPATH="").stderr
 
 
 def test_a_refusal_and_randomness_are_noted_and_a_tag_is_respected(device):
@@ -111,9 +109,7 @@ def test_a_refusal_and_randomness_are_noted_and_a_tag_is_respected(device):
         "every argument contiguous",
         "x offset",
     ]
-    assert check_op(planted.noisy, (sample(device),)).not_checked == [
-        "the values of result, which change from call to call"
-    ]
+    assert check_op(planted.noisy, (sample(device),)).not_checked == ["result, which is random"]
 
 
 def test_a_segfault_and_a_hang_are_faults_and_the_rest_still_runs():

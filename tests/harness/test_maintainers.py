@@ -10,6 +10,7 @@ import torch
 
 from strideguard import check_op
 from strideguard.plugin import github
+from strideguard.report.reasons import Reason
 from strideguard.report.report import Fault
 from tests.support import define, line_of, python
 
@@ -77,7 +78,7 @@ def test_from_the_first_run_to_a_green_one(run, tmp_path):
     assert (tmp_path / "report.json").stat().st_size < 20_000
     faults = json.loads((tmp_path / "report.json").read_text())["faults"]
     (tmp_path / "repro.py").write_text(faults[1]["repro"])
-    assert "not close" in python("repro.py", cwd=tmp_path, check=False).stderr
+    assert "is off by" in python("repro.py", cwd=tmp_path, check=False).stderr
 
     old = {"op": "lib::blind", "argument": " X ", "reason": "ours\n::error::ü"}
     (tmp_path / "known.json").write_text(json.dumps({"format": 1, "failures": [old]}))
@@ -184,7 +185,7 @@ def test_an_op_is_not_blamed_for_its_own_random_numbers(generator):
     op = define("(Tensor x, Generator? passed) -> Tensor", kernel, _like)
     passed = torch.Generator() if generator == "passed" else None
     report = check_op(op, (torch.randn(4, 6), passed))
-    assert "the values of result, which change from call to call" in report.not_checked
+    assert [gap.reason for gap in report.not_checked if "result" in gap] == [Reason.INCONCLUSIVE]
 
 
 def test_a_fault_points_at_the_kernel_of_this_device():

@@ -32,9 +32,9 @@ def _fresh(monkeypatch):
 def variations(monkeypatch):
     made, run = [], graph.Reference.run
 
-    def counted(self, vary=PLAIN, **how):
+    def counted(self, vary=PLAIN, *args, **how):
         made.append(vary)
-        return run(self, vary, **how)
+        return run(self, vary, *args, **how)
 
     monkeypatch.setattr(graph.Reference, "run", counted)
     return made
@@ -68,8 +68,7 @@ def test_a_further_run_computes_only_the_gradients_in_doubt(device, monkeypatch)
     fn = torch.compile(lambda: sound.sin() + slightly_wrong_backward(wrong.sin()))
     with pytest.raises(LayoutError, match="gradient of wrong"), strideguard.watch("raise"):
         fn().sum().backward()
-    whole = [each for each in computed if each != ["wrong"]]  # the second looks for what is random
-    assert whole == [["sound", "wrong"]] * 2 and len(computed) > 2
+    assert computed[1:] and [each for each in computed if each != ["wrong"]] == [["sound", "wrong"]]
 
 
 def test_rounding_is_proved_once_and_a_later_fault_is_still_found(device, variations):

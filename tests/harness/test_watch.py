@@ -14,9 +14,9 @@ import strideguard
 from strideguard import LayoutError
 from strideguard.blame import diagnosis
 from strideguard.patches._infra.demo import ops, rand
+from strideguard.process import gpu, memory
 from strideguard.process.errors import OutOfTime
 from strideguard.replay import graph
-from strideguard.tensors import limits
 from strideguard.watching import novelty
 from tests.harness import miscompiled
 from tests.support import line_of
@@ -349,9 +349,9 @@ def _raise(error):
 @pytest.mark.parametrize(
     ("owner", "name", "stand_in", "reason"),
     [
-        (limits, "_free_bytes", lambda device: 0, "memory is short: MemoryError"),
+        (memory, "_free_bytes", lambda device: 0, "memory is short: MemoryError"),
         (graph.Reference, "run", _raise(torch.OutOfMemoryError("full")), "memory is short"),
-        (graph.Reference, "judge", _raise(KeyError("ours")), "the check itself failed"),
+        (graph.Reference, "facts", _raise(KeyError("ours")), "the check itself failed"),
     ],
 )
 def test_trouble_in_a_check_stays_out_of_the_job(
@@ -366,7 +366,7 @@ def test_trouble_in_a_check_stays_out_of_the_job(
 
 
 def test_a_call_in_a_capture_is_left_alone(monkeypatch, capsys):
-    monkeypatch.setattr(limits, "is_capturing", lambda: True)
+    monkeypatch.setattr(gpu, "is_capturing", lambda: True)
     sense = ops().sense
     with strideguard.watch("raise"):
         torch.compile(lambda x: sense(x), backend="aot_eager")(torch.ones(2, 2))

@@ -186,7 +186,7 @@ def test_overlapping_inputs_are_caught_and_keep_their_overlap_in_the_repro(tmp_p
     assert failure_of(case, frozenset(), "cpu").kind == "values"
     assert failure_of(case, DEFAULT, "cpu") is None
     (tmp_path / "repro.py").write_text(case.script("wrong", "cpu", frozenset()))
-    assert "not close" in python(tmp_path / "repro.py", check=False).stderr
+    assert "is off by" in python(tmp_path / "repro.py", check=False).stderr
 
 
 def test_a_result_that_shares_memory_has_no_excuse():
