@@ -34,7 +34,9 @@ class Aliases(NamedTuple):
         found = [node]
         for each in found:
             for user in each.users:
-                results = user.users if _updates_its_bases(user) else [user]
+                results = (
+                    user.users if _updates_its_bases(user) or _updates_a_list(user) else [user]
+                )
                 found += [n for n in results if n is not until and self.source(n) is each]
         return found
 
@@ -52,7 +54,16 @@ def _updates_its_bases(call: Node) -> bool:
     return "only_clone_these_tensors" in call.meta and _name(call) == "auto_functionalized_v2"
 
 
+def _updates_a_list(call: Node) -> bool:
+    """Whether it is a foreach op that the reinplace pass has made in place, with its results."""
+    name = _name(call).partition(".")[0]
+    return name.startswith("_foreach_") and name.endswith("_")
+
+
 def _source_of_piece(call: Node, piece: Any) -> Node | None:
+    if _updates_a_list(call):
+        updated: Any = call.args[0]
+        return updated[piece]
     if _updates_its_bases(call):
         bases: Any = call.kwargs["_all_bases"]
         n = piece - len(call.meta["val"]) + len(bases)

@@ -260,3 +260,12 @@ def test_an_updated_input_with_a_gradient_keeps_its_place(backend, device):
 
     torch._dynamo.reset()
     torch.testing.assert_close(observe(torch.compile(fn, backend=backend)), observe(fn))
+
+
+def test_a_clone_of_what_a_foreach_op_has_updated_has_its_own_memory(device):
+    def fn(x, y):
+        torch._foreach_add_([x, y], [y * 2, x * 3])
+        copy = y.clone()
+        return copy, copy.slice_scatter(y, 1).mul_(2), x[1:]
+
+    same(fn, (rand(device, 3, 4), rand(device, 3, 4)))
