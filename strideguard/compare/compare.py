@@ -17,13 +17,14 @@ from .runner import Runner
 from .runs import Key, Run
 from .verdict import Bound, Outcome, Verdict
 
-EXACT, SPECIAL = "exact", "special_elements"  # what is compared before any rule
+EXACT = "exact"  # in place of a rule, for sizes, dtypes, plain results, NaNs and infinities
 _MOST_NAMES = 3
+Verdicts = dict[Key, Verdict]
 
 
 @dataclass
 class Comparison:
-    verdicts: dict[Key, Verdict] = field(default_factory=dict)
+    verdicts: Verdicts = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
 
     def inconclusive(self, doubt: doubts.Doubt | None = None) -> list[str]:
@@ -42,43 +43,54 @@ class Comparison:
         return [Note(Reason.INCONCLUSIVE, text) for text in texts]
 
 
-def _specials_agree(evidence: Evidence, key: Key, gap: Gap) -> bool:
-    """Whether NaNs, infinities and masks lie as in eager, unless that alone has overflowed."""
-    tol = evidence.coarsest
-    if gap.got is gap.want or gap.specials_agree(tol):
+def _non_finite_agree(evidence: Evidence, key: Key, gap: Gap) -> bool:
+    """Whether NaNs and infinities lie as in eager, unless that alone has overflowed."""
+    if gap.non_finite_agree():
         return True
     exact = evidence.value(key, evidence.wider()[0])
-    return exact is not None and gap.specials_agree(tol, exact)
+    return exact is not None and gap.non_finite_agree(exact, evidence.coarsest)
 
 
 def _remember(evidence: Evidence, key: Key, gap: Gap, rule: rules.Rule) -> None:
     is_by_runs = rule in (rules.fused, rules.wider) and gap.want.is_floating_point()
     if evidence.proven is None or not (evidence.has_halves and is_by_runs):
         return
-    if max(gap.relative) <= evidence.coarsest:
+    if not gap.huge and max(gap.relative) <= evidence.coarsest:
         evidence.proven[key] = gap.relative
 
 
-def _judge(evidence: Evidence, gaps: dict[Key, Gap], verdicts: dict[Key, Verdict]) -> None:
-    """Applies one rule after another to all values, so that later runs have fewer to compute."""
+def _passes(evidence: Evidence, rule: rules.Rule, key: Key, gap: Gap, verdicts: Verdicts) -> bool:
+    """Applies the rule, and keeps the bound that has come closest to holding as the verdict's."""
+    for bound in rule(evidence, key, gap):
+        closest = verdicts[key].bound
+        if bound.holds or closest is None or closest.holds or bound.excess < closest.excess:
+            verdicts[key] = Verdict(Outcome.DIFFERENT, rule.__name__, bound)
+        if bound.holds:
+            _remember(evidence, key, gap, rule)
+            return True
+    return False
+
+
+def _judge(evidence: Evidence, gaps: dict[Key, Gap], verdicts: Verdicts) -> None:
+    """Applies one rule after another to all values, so that later runs have fewer to compute.
+
+    The huge elements of those that pass then go the same way.
+    """
+    huge: dict[Key, Gap] = {}
     for rule in rules.RULES:
         for key, gap in list(gaps.items()):
-            for bound in rule(evidence, key, gap):
-                closest = verdicts[key].bound
-                if bound.holds or closest is None or bound.excess < closest.excess:
-                    verdicts[key] = Verdict(Outcome.DIFFERENT, rule.__name__, bound)
-                if bound.holds:
-                    break
-            else:
+            if not _passes(evidence, rule, key, gap, verdicts):
                 continue
-            if _specials_agree(evidence, key, gap):
-                verdicts[key] = verdicts[key]._replace(outcome=Outcome.EQUAL)
-                _remember(evidence, key, gap, rule)
-                evidence.settle(key)
-            else:
-                bound = Bound("element", math.inf, evidence.coarsest)
-                verdicts[key] = Verdict(Outcome.DIFFERENT, SPECIAL, bound)
             del gaps[key]
+            if not _non_finite_agree(evidence, key, gap):
+                verdicts[key] = Verdict(Outcome.DIFFERENT, EXACT, Bound("element", math.inf, 0))
+            elif part := gap.huge_part():
+                huge[key] = part
+            else:
+                verdicts[key] = verdicts[key]._replace(outcome=Outcome.EQUAL)
+                evidence.settle(key)
+    if huge:
+        _judge(evidence, huge, verdicts)
 
 
 def _fault(evidence: Evidence, key: Key, gap: Gap | None, verdict: Verdict) -> Fault:

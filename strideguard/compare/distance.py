@@ -88,18 +88,27 @@ def moved_by(change: tuple[Tensor, Tensor], want: Tensor) -> Tensor:
 class Gap:
     """Between a result and eager's. Each size is found once, and only if it is needed.
 
-    Where eager has NaN, an infinity or a mask's huge value, the element is *special*. It is
-    compared on its own and counts in no size, or one of them would widen the tolerance of all.
+    Where eager has NaN, an infinity or a mask's huge value, the element is *special*. It counts in
+    no size, or one of them would widen the tolerance of all. With `huge`, only the huge ones count.
     """
 
-    def __init__(self, got: Tensor, want: Tensor) -> None:
-        self.got, self.want = got, want
+    def __init__(self, got: Tensor, want: Tensor, huge: bool = False) -> None:
+        self.got, self.want, self.huge = got, want, huge
+
+    def of(self, other: Tensor) -> Gap:
+        """Returns the gap between another result and eager's, in the same elements."""
+        return Gap(other, self.want, self.huge)
 
     @property
     def is_alike(self) -> bool:
         """Whether the two can be compared element by element, which all else here needs."""
         got, want = self.got, self.want
         return got.shape == want.shape and got.dtype == want.dtype and not overruns(got)
+
+    @functools.cached_property
+    def is_exact(self) -> bool:
+        pieces = zip(_pieces(self.got), _pieces(self.want), strict=True)
+        return self.got is self.want or all(torch.equal(*pair) for pair in pieces)
 
     @functools.cached_property
     def _whole(self) -> Size:
@@ -120,16 +129,24 @@ class Gap:
                 return limit
         return math.inf if self._whole == INFINITE else None
 
-    def _ordinary(self, tensor: Tensor) -> Iterator[Tensor]:
+    def _counted(self, tensor: Tensor) -> Iterator[Tensor]:
         if (limit := self._special_from) is None:
             return _pieces(tensor)
         pairs = zip(_pieces(tensor), _pieces(self.want), strict=True)
+        if self.huge:
+            return (piece[want.isfinite() & (want.abs() >= limit)] for piece, want in pairs)
         return (piece[want.abs() < limit] for piece, want in pairs)
+
+    @functools.cached_property
+    def numel(self) -> int:
+        """The number of elements that count."""
+        is_whole = self._special_from is None
+        return self.want.numel() if is_whole else sum(map(len, self._counted(self.want)))
 
     def size_of(self, tensor: Tensor, minus: Tensor | None = None) -> Size:
         """Measures a tensor of eager's shape, or its difference from another."""
-        pieces = self._ordinary(tensor)
-        return Size.of(pieces if minus is None else map(torch.sub, pieces, self._ordinary(minus)))
+        pieces = self._counted(tensor)
+        return Size.of(pieces if minus is None else map(torch.sub, pieces, self._counted(minus)))
 
     @functools.cached_property
     def size(self) -> Size:
@@ -153,26 +170,34 @@ class Gap:
         """Whether it has something of eager's values."""
         return self.error.rms <= thresholds.NEAR_MISS * self.size.rms
 
-    def specials_agree(self, tol: float, exact: Tensor | None = None) -> bool:
-        """Whether each special element is eager's, or else that of a run in a wider type."""
-        if (limit := self._special_from) is None:
+    def non_finite_agree(self, exact: Tensor | None = None, tol: float = 0) -> bool:
+        """Whether it has eager's NaNs and infinities, or else what a run in a wider type has."""
+        if self.is_exact or is_discrete(self.want) or self._whole != INFINITE:
             return True
         sides = map(_pieces, (self.got, self.want, self.want if exact is None else exact))
         for got, want, other in zip(*sides, strict=True):
             close = [torch.isclose(got, to.to(got.dtype), tol, 0, True) for to in (want, other)]
-            if not (close[0] | close[1] | (want.abs() < limit)).all():
+            if not (close[0] | close[1] | want.isfinite()).all():
                 return False
         return True
 
+    def huge_part(self) -> Gap | None:
+        """Returns the gap in the huge elements, if there are any and they have not been counted."""
+        if self.huge or self.is_exact or self._special_from in (None, math.inf):
+            return None
+        return Gap(self.got, self.want, huge=True)
+
     def _by_element(self) -> Iterator[Tensor]:
         """Yields each error in units of its element's size and the typical one, together."""
-        for got, want in zip(self._ordinary(self.got), self._ordinary(self.want), strict=True):
-            errors = (got - want).abs_()
-            yield errors.div_(want.abs().add_(self.size.rms)) if self.size.rms else errors
+        for got, want in zip(self._counted(self.got), self._counted(self.want), strict=True):
+            errors, units = (got - want).abs_(), want.abs().add_(self.size.rms)
+            if self.size.largest + self.size.rms > (most := torch.finfo(units.dtype).max):
+                units.clamp_(max=most)
+            yield errors.div_(units) if self.size.rms else errors
 
     def each_within(self, tol: float) -> Bound:
         """Bounds each element by itself. Integers have to be the same."""
-        if self.got is self.want or (is_discrete(self.want) and torch.equal(self.got, self.want)):
+        if self.is_exact:
             return Bound("element", 0, 0)
         if is_discrete(self.want):
             return Bound("worst", self.relative.largest, 0)
@@ -181,7 +206,9 @@ class Gap:
         return Bound("element", distance, tol if self.size.rms else 0)
 
     def is_near(self, tol: float) -> bool:
-        return self.is_alike and self.each_within(tol).holds and self.specials_agree(tol)
+        if not (self.is_alike and self.each_within(tol).holds and self.non_finite_agree()):
+            return False
+        return (huge := self.huge_part()) is None or huge.each_within(tol).holds
 
     def within(self, allowed: Size, sound: Tensor | None = None) -> Bound:
         """Returns the bound that comes nearest to failing.
@@ -193,14 +220,9 @@ class Gap:
             Bound("average", ours.rms, allowed.rms / (size.rms or 1)),
             Bound("worst", ours.largest, allowed.largest / (size.largest or 1)),
         ]
-        has_a_norm = size.rms and self.want.numel() > thresholds.FEW and not is_discrete(self.want)
+        has_a_norm = size.rms and self.numel > thresholds.FEW and not is_discrete(self.want)
         is_amid_noise = thresholds.NORM_CHANGE < ours.rms <= bounds[0].allowed
-        if (
-            sound is not None
-            and has_a_norm
-            and is_amid_noise
-            and Gap(sound, self.want).is_near_miss
-        ):
+        if sound is not None and has_a_norm and is_amid_noise and self.of(sound).is_near_miss:
             theirs = abs(self.size_of(sound).rms / size.rms - 1)
             most = thresholds.NORM_CHANGE + thresholds.EVEN_SLACK * theirs
             bounds.append(Bound("norm", abs(self._got.rms / size.rms - 1), most))
@@ -209,7 +231,7 @@ class Gap:
     def count(self, tensor: Tensor, tol: float = 0) -> tuple[int, int]:
         """Counts the elements in which a tensor is above eager's, and those where it is below."""
         above = below = 0
-        for piece, want in zip(self._ordinary(tensor), self._ordinary(self.want), strict=True):
+        for piece, want in zip(self._counted(tensor), self._counted(self.want), strict=True):
             margin = tol * (want.abs() + self.size.rms) if want.is_floating_point() else 0
             above += int((piece > want + margin).sum())
             below += int((piece < want - margin).sum())

@@ -27,8 +27,8 @@ def overflows_float16(run: Run) -> bool:
 def _is_junk(tensor: Tensor) -> bool:
     if not (tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel()):
         return False
-    finite = tensor.detach().nan_to_num(0, 0, 0)
-    return bool(((finite.abs() > th.HUGE) & (finite.double() > th.LEAST_MASK)).any())
+    least, most = map(float, tensor.detach().nan_to_num(0, 0, 0).aminmax())
+    return most > th.HUGE or th.LEAST_MASK < least < -th.HUGE
 
 
 def _is_spoilt(evidence: Evidence, key: Key) -> bool:

@@ -41,7 +41,7 @@ def _slack(gap: Gap, of_floats: float) -> float:
 
 def as_before(evidence: Evidence, key: Key, gap: Gap) -> Iterator[Bound]:
     """Allows about what an earlier call of the same graph has shown to be rounding."""
-    if evidence.proven and (before := evidence.proven.get(key)):
+    if evidence.proven and not gap.huge and (before := evidence.proven.get(key)):
         average, worst = (min(x, evidence.coarsest) for x in before.times(*th.AS_BEFORE))
         yield gap.within(gap.size.times(average, worst))
 
@@ -58,14 +58,14 @@ def half_gradient(evidence: Evidence, key: Key, gap: Gap) -> Iterator[Bound]:
     """
     want, is_bfloat16 = gap.want, evidence.coarsest > th.TOLERANCE[torch.half]
     half = torch.bfloat16 if is_bfloat16 else torch.half
-    applies = evidence.can_fuse and key[0] == "gradient" and want.numel() <= th.FEW
+    applies = evidence.can_fuse and key[0] == "gradient" and gap.numel <= th.FEW
     if applies and want.is_floating_point() and torch.equal(want.to(half).to(want.dtype), want):
         yield gap.within(gap.size.times(th.TOLERANCE[half], th.TOLERANCE[half]))
 
 
 def fused(evidence: Evidence, key: Key, gap: Gap) -> Iterator[Bound]:
     """Allows the spread of an eager run that rounds its half types as fused code does."""
-    count, widest = gap.want.numel(), th.ANOTHER_PROGRAM * evidence.coarsest
+    count, widest = gap.numel, th.ANOTHER_PROGRAM * evidence.coarsest
     for vary in evidence.fused():
         if (sound := evidence.value(key, vary)) is None:
             return
@@ -86,7 +86,7 @@ def _of_perturbed_inputs(
         sound, negligible = evidence.value(key, vary), evidence.negligible(key)
         if spread := _spread(gap, sound, th.WIDEST_SPREAD, negligible):
             yield gap.within(spread.times(_slack(gap, th.SLACK), th.SLACK), sound)
-        if not (gap.is_near_miss or gap.want.numel() <= th.FEW):
+        if not (gap.is_near_miss or gap.numel <= th.FEW):
             return
 
 
@@ -105,7 +105,7 @@ def perturbed(evidence: Evidence, key: Key, gap: Gap) -> Iterator[Bound]:
     one such run here, since after that a wider run is the likelier to settle them.
     """
     is_coarse = evidence.has_halves or th.has_halves(evidence.facts.hidden)
-    if is_coarse and gap.want.numel() <= th.FEW:
+    if is_coarse and gap.numel <= th.FEW:
         yield from _of_perturbed_inputs(evidence, key, gap)
     elif _may_have_kinks(evidence, key):
         yield from _of_perturbed_inputs(evidence, key, gap, most=1)
@@ -127,7 +127,7 @@ def exact_values(evidence: Evidence, key: Key, gap: Gap) -> Iterator[Tensor | No
 
 
 def _flips(gap: Gap, exact: Tensor) -> Iterator[Bound]:
-    count = gap.want.numel()
+    count = gap.numel
     if (flips := sum(gap.count(exact))) <= th.MOST_FLIPS * count:
         yield Bound("share", sum(gap.count(gap.got)) / count, (th.SLACK + 1) * flips / count)
 
@@ -163,7 +163,7 @@ def cancellation(evidence: Evidence, key: Key, gap: Gap) -> Iterator[Bound]:
 
 def errs_one_way(evidence: Evidence, key: Key, gap: Gap, tensor: Tensor) -> bool:
     """Whether nearly all of a tensor lies on one side of eager's, in a program with no halves."""
-    count = gap.want.numel()
+    count = gap.numel
     if count <= th.ONE_WAY_LEAST or th.has_halves(evidence.meant):
         return False
     return max(gap.count(tensor, evidence.tolerance(key))) >= th.ONE_WAY * count
@@ -203,7 +203,7 @@ def rare_rounding(evidence: Evidence, key: Key, gap: Gap) -> Iterator[Bound]:
         ours = evidence.value(key, vary, tested=True)
         if ours is None or (eagers := evidence.value(key, vary)) is None:
             return
-        rest = Gap(moved_by((ours, eagers), gap.want), gap.want)
+        rest = gap.of(moved_by((ours, eagers), gap.want))
         if not any(th.EVEN_SLACK * x <= y for x, y in zip(rest.error, gap.error, strict=True)):
             continue
         earlier = itertools.takewhile(lambda rule: rule is not rare_rounding, RULES)

@@ -42,26 +42,24 @@ def assert_within(got: Any, want: Any, measure: str = "worst", allowed: Any = No
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), f"size or dtype of {n}"
         is_float = theirs.is_floating_point() or theirs.is_complex()
         rounding = 3 * torch.finfo(theirs.dtype).eps ** 0.5 if is_float else 0
-        g, w = (t.detach().to(torch.complex128).flatten() for t in (ours, theirs))
-        huge = ~(w.abs() < 2**13)  # masks, unless the other values are about as large
-        is_masked = not huge.all() and not (w[huge].abs() < 32 * w[~huge].abs().max()).any()
-        special = huge if is_masked else ~w.isfinite()
-        torch.testing.assert_close(g[special], w[special], rtol=rounding, atol=0, equal_nan=True)
-        g, w = g[~special].abs(), w[~special].abs()
-        error = (ours.detach().to(torch.complex128) - theirs.detach()).flatten()[~special].abs()
-        if error.any():
-            rms = w.square().mean().sqrt()
-            distance = {
-                "element": (error / (w + rms)).max(),
-                "worst": error.max() / (w.max() or 1),
-                "average": error.square().mean().sqrt() / (rms or 1),
-                "norm": (g.norm() / w.norm() - 1).abs(),
-                "share": error.ne(0).double().mean(),
-            }[measure]
-            most = rounding if allowed is None else allowed
-            assert distance <= most, (
-                f"tensor {n} is off by {distance:.3g} ({measure}), over {most:.3g}"
-            )
+        most = rounding if allowed is None else allowed
+        got_, want_ = (t.detach().to(torch.complex128).flatten() for t in (ours, theirs))
+        finite, small = want_.isfinite(), want_.abs() < 2**13
+        torch.testing.assert_close(got_[~finite], want_[~finite], equal_nan=True)
+        huge = finite & ~small  # masks, unless the other values are about as large
+        is_masked = small.any() and (want_[huge].abs() >= 32 * want_[small].abs().max()).all()
+        for part in (small, huge) if is_masked else (finite,):
+            g, w, error = got_[part].abs(), want_[part].abs(), (got_ - want_)[part].abs()
+            if error.any():
+                rms = w.square().mean().sqrt()
+                distance = {
+                    "element": (error / (w + rms)).max(),
+                    "worst": error.max() / (w.max() or 1),
+                    "average": error.square().mean().sqrt() / (rms or 1),
+                    "norm": (g.norm() / w.norm() - 1).abs(),
+                    "share": error.ne(0).double().mean(),
+                }[measure]
+                assert distance <= most, f"tensor {n} is off by {distance:.3g}, over {most:.3g}"
 
 
 def assert_alike(got: Any, want: Any, verdict: Any) -> None:

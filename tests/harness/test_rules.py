@@ -189,6 +189,13 @@ def test_special_elements_hide_no_fault_and_must_stay_where_they_are(fill, share
     assert verdict(want.masked_fill(STEPS == 995, fill), want, others, half=half) == "different"
 
 
+@pytest.mark.parametrize("rest", [0, 1, 1e5])
+def test_outliers_are_judged_by_the_same_rules_as_the_rest(rest):
+    want = (ONES * rest).index_fill(0, STEPS[:4], 1e5)
+    assert fused_run(first(4, 9e3, want), first(4, 4e3, want), want) == "fused"
+    assert fused_run(first(4, 2e4, want), first(4, 4e3, want), want) == "different"
+
+
 def test_an_element_that_overflows_only_in_eager_is_no_fault():
     exact = ONES.index_fill(0, STEPS[:1], 6e4)
     want = exact.index_fill(0, STEPS[:1], math.inf).half()
