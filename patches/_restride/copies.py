@@ -27,6 +27,7 @@ from .._analysis import stride_uses
 from .._analysis.aliases import NOW
 from .._hooks.fakes import FAKE
 from .._hooks.tracing import TRACED
+from ...base.layouts import may_overlap
 
 _KEY = "strideguard_restride"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
@@ -145,6 +146,32 @@ def _view_of_relaid(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
     return mode.fake_tensor_converter.from_meta_and_device(mode, view, source.device)
 
 
+def _copy_of_slice(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """By ATen's kernels too, since the fakes' cache keeps no result that has an offset."""
+    if op is not aten.copy.default or not all(isinstance(x, FakeTensor) for x in args[:2]):
+        return NotImplemented
+    like, source = args[:2]
+    if (
+        not is_strided(like)
+        or like._has_symbolic_sizes_strides
+        or source._has_symbolic_sizes_strides
+    ):
+        return NotImplemented
+    room = like.untyped_storage().nbytes()
+    if (
+        type(room) is not int
+        or like.shape != source.shape
+        or not like.storage_offset()
+        or may_overlap(like)
+    ):
+        return NotImplemented
+    with no_python_dispatcher(), in_kernel_invocation_manager(mode):
+        memory = torch.empty(room, dtype=torch.uint8, device="meta").untyped_storage()
+        copy = torch.empty(0, dtype=like.dtype, device="meta")
+        copy.set_(memory, like.storage_offset(), like.shape, like.stride())
+    return mode.fake_tensor_converter.from_meta_and_device(mode, copy, like.device)
+
+
 def _drop(node: Node, source: Node) -> bool:
     """Put `source` in the node's place, unless something could tell."""
     value: Any = source.meta.get("val")
@@ -211,3 +238,4 @@ def _settle(gm: GraphModule) -> bool:
 def install(edit: Edit) -> None:
     edit.register(TRACED, _settle)
     edit.register(FAKE, _view_of_relaid)
+    edit.register(FAKE, _copy_of_slice)
