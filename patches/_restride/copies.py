@@ -21,13 +21,12 @@ from ...base import record
 from ...base.edit import Edit
 from ...base.examples import example
 from ...base.formats import FORMATS, has_format, leads_to_channels_last, looks_channels_last
-from ...base.layouts import dense, is_dense, is_slice, is_strided, order_of
+from ...base.layouts import dense, is_dense, is_slice, is_strided, may_overlap, order_of
 from ...base.record import Action
 from .._analysis import stride_uses
 from .._analysis.aliases import NOW
 from .._hooks.fakes import FAKE
 from .._hooks.tracing import TRACED
-from ...base.layouts import may_overlap
 
 _KEY = "strideguard_restride"
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "torch_fn", "tensor_meta")
