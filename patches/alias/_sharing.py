@@ -98,11 +98,12 @@ class Sharing:
 
         def holds(scope: Any) -> bool:
             tensors = written(scope)
-            # A storage's Python object counts as a user, so each is given one.
-            storages = [tensor.untyped_storage()._cdata for tensor in tensors[:1]]
-            if may_be_alone and _users_of(storages[0]) == 2:
-                storages = [tensor.untyped_storage()._cdata for tensor in tensors]
-                if sum(map(_users_of, storages)) == 2 * len(storages):
+            if may_be_alone:
+                for tensor in tensors:
+                    # A storage's Python object counts as a user, so each is given one.
+                    if _users_of(tensor.untyped_storage()._cdata) != 2:
+                        break
+                else:
                     self.history.refused = False
                     return True
             answer = self._at_these_places([*tensors, *passed(scope)], lambda: state(scope))
