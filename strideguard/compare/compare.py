@@ -26,6 +26,7 @@ Verdicts = dict[Key, Verdict]
 class Comparison:
     verdicts: Verdicts = field(default_factory=dict)
     faults: list[Fault] = field(default_factory=list)
+    doubtful: dict[str, Fault] = field(default_factory=dict)  # how each inconclusive one differs
 
     def inconclusive(self, doubt: doubts.Doubt | None = None) -> list[str]:
         """Returns the names of the values that are, for that doubt or for any."""
@@ -126,9 +127,11 @@ def compare(
     alike = {key: gap for key, gap in gaps.items() if gap.is_alike}
     _judge(evidence, dict(alike), verdicts)
     for key in [key for key in verdicts if key in evidence.in_doubt]:
+        fault = _fault(evidence, key, gaps.get(key), verdicts[key])
         if doubt := next((d for d in doubts.DOUBTS if d(evidence, key, alike.get(key))), None):
             verdicts[key] = Verdict(Outcome.INCONCLUSIVE, doubt.__name__, verdicts[key].bound)
+            result.doubtful[key[1]] = fault
         else:
-            result.faults.append(_fault(evidence, key, gaps.get(key), verdicts[key]))
+            result.faults.append(fault)
     result.faults += [fault for fault in layout_faults(want, got) if fault.kind not in ignore]
     return result

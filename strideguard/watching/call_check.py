@@ -166,8 +166,8 @@ class CallCheck:
             return None, False
         found = self._recompile()
         if found and not isinstance(found, str):
-            message = f"{names[0]} differs; with eager's random numbers, {found[0].message}"
-            return dataclasses.replace(found[0], message=message, argument=names[0]), True
+            fault = comparison.doubtful[names[0]].with_verdict_of(found[0])
+            return dataclasses.replace(fault, kind=found[0].kind), True
         recompile = "deterministic recompile"
         verdict = f"no {recompile} could be checked: {found}" if found else f"a {recompile} agrees"
         text = f"{', '.join(names[:3])}, whose random numbers could not be repeated; {verdict}"
