@@ -14,10 +14,11 @@ from torch._inductor.compile_fx import compile_fx
 
 from strideguard.compare.runner import Facts
 from strideguard.compare.runs import Run
+from strideguard.graphs.backend import Backend
 from strideguard.process.errors import Unchecked
 from strideguard.replay.function import seeds_for
 from strideguard.replay.graph import GraphRunner, Reference
-from strideguard.replay.graph_info import Backend, GraphInfo
+from strideguard.replay.graph_info import GraphInfo
 from strideguard.tensors.variation import PLAIN, Variation
 
 from .corpus import Entry
@@ -38,7 +39,7 @@ def _references(entry: Entry) -> list[tuple[Reference, list[str]]]:
     found = []
 
     def inductor(gm: torch.fx.GraphModule, examples: Any) -> Callable[..., Any]:
-        info = GraphInfo(gm, Backend(inductor), {})
+        info = GraphInfo(gm, Backend.behind(inductor), {})
         compiled = compile_fx(gm, examples)
 
         def run(*args: Any) -> Any:

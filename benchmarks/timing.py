@@ -41,7 +41,7 @@ def parser_of(description: str | None) -> argparse.ArgumentParser:
 
 @contextmanager
 def watching(calls: int = Options.compiled_calls) -> Iterator[Session]:
-    session = Session(Options(compiled_calls=calls), raises=True)
+    session = Session(Options(compiled_calls=calls, sampled=True), on_fault="raise")
     end = monitor.start(session)
     try:
         yield session

@@ -18,7 +18,7 @@ from torch._dynamo.utils import counters
 from strideguard.activation.selection import DEFAULT
 from strideguard.patches._infra.demo import ops
 from strideguard.report.findings import Options
-from strideguard.watching.call_check import History
+from strideguard.watching.history import History
 from strideguard.watching.session import Session
 
 from .bfloat16 import fast_products

@@ -8,23 +8,24 @@ from collections.abc import Callable
 
 from . import job
 from .importhook import Watcher
-from .selection import OFF
+from .selection import OFF, ON
 
 VARIABLE = "STRIDEGUARD_WATCH"
-ON_FAULT = ("warn", "raise")
+ON_FAULT = FALLBACK, WARN, RAISE = "fallback", "warn", "raise"
 
 
 def asked_for() -> str | None:
     """What is to be done on a fault. A mistyped value still asks for a watch."""
     word = os.environ.get(VARIABLE, "").strip().lower()
-    return None if word in ("", *OFF) else word if word in ON_FAULT else "warn"
+    return None if word in ("", *OFF) else word if word in ON_FAULT else FALLBACK
 
 
 def from_variable(start: Callable[[str], object]) -> None:
     if (on_fault := asked_for()) is None:
         return
     job.join_or_begin()
-    if (value := os.environ[VARIABLE]).strip().lower() != on_fault and job.is_first():
+    value = os.environ[VARIABLE]
+    if value.strip().lower() not in (on_fault, *ON) and job.is_first():
         valid = ", ".join((*ON_FAULT, "off"))
         message = f"{VARIABLE} is {value!r}, and is taken as {on_fault}. Valid values: {valid}"
         print(f"strideguard: {message}", file=sys.stderr)

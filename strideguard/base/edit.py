@@ -59,7 +59,7 @@ def _function(value: Any) -> Any:
     return value.__func__ if isinstance(value, (classmethod, staticmethod)) else value
 
 
-def _hide_from_dynamo(function: Function) -> None:
+def hide_from_dynamo(function: Function) -> None:
     """Dynamo leaves torch's own frames alone, but would compile ours where torch calls them.
 
     That happens in a compiled function's eager parts, as when compiled autograd makes its fakes.
@@ -82,7 +82,7 @@ class _Chain:
         def entry(*args: Any, **kwargs: Any) -> Any:
             return self.call(*args, **kwargs)  # type: ignore[misc]
 
-        _hide_from_dynamo(entry)
+        hide_from_dynamo(entry)
         if self.original is not None and found is not _MISSING:
             functools.update_wrapper(entry, self.original)
         bound = isinstance(found, (classmethod, staticmethod))

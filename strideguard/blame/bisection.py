@@ -7,19 +7,20 @@ still goes wrong is found. Its last op is guilty, unless the trace had left eage
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
 from ..base import lines
 from ..base.operators import is_custom
-from ..graphs.captured import Captured, name_of, source_of
+from ..graphs.captured import Captured, name_of, origin_of, returned, source_of
+from ..graphs.cuts import ancestry, on_its_own
 from ..graphs.dropout import graph_without_dropout
 from ..process import source
-from ..process.errors import Unchecked
+from ..process.errors import OutOfTime, discarding_errors
 from ..replay.function import Program
 from ..replay.setting import Setting
 from ..report.report import YOUR_KERNEL, Fault
@@ -28,52 +29,30 @@ from ..tensors.layout import Layout
 from . import evidence, scripts
 from .capture import capture
 from .cures import add_cure
-from .trial import OF_RESULTS, Outcome, trial
-
-
-def _fails(fn: Any, calls: list[Call], setting: Setting, kind: str) -> Outcome | None:
-    """Returns the outcome, if it goes wrong in the way of `kind`."""
-    try:
-        outcome = trial(fn, calls, setting)
-    except Unchecked:
-        return None
-    return outcome if outcome.shows(kind) else None
+from .trial import OF_RESULTS, Outcome, fails
 
 
 def _shortest(graph: Captured, setting: Setting, kind: str) -> tuple[Node, Outcome] | None:
     steps, passes = graph.steps, -1
-    for fails, part in [*graph.parts(), (len(steps) - 1, graph.gm)]:
-        if outcome := _fails(part, graph.calls, setting, kind):
+    for last, part in [*graph.parts(), (len(steps) - 1, graph.gm)]:
+        if outcome := fails(part, graph.calls, setting, kind):
             break
-        passes = fails
+        passes = last
     else:
         return None
-    while fails - passes > 1:
-        middle = (passes + fails) // 2
-        if shorter := _fails(graph.up_to(steps[middle]), graph.calls, setting, kind):
-            fails, outcome = middle, shorter
+    while last - passes > 1:
+        middle = (passes + last) // 2
+        if shorter := fails(graph.up_to(steps[middle]), graph.calls, setting, kind):
+            last, outcome = middle, shorter
         else:
             passes = middle
-    return steps[fails], outcome
-
-
-def _returned(name: str | None, nodes: Any) -> Node | None:
-    position = re.match(r"output\[(\d+)\]", name or "")
-    return nodes[int(position[1])] if position else None
-
-
-def _ancestry(node: Node) -> list[Node]:
-    found = {node}
-    for candidate in reversed(node.graph.nodes):
-        if candidate in found:
-            found.update(candidate.all_input_nodes)
-    return [candidate for candidate in node.graph.nodes if candidate in found]
+    return steps[last], outcome
 
 
 def _mislaid_result(graph: Captured, node: Node, setting: Setting) -> Layout | None:
     """Returns the layout that the node's result has in compiled code, if that is not eager's."""
     head = graph.up_to(node, read=False)
-    outcome = _fails(head, graph.calls, setting, "strides")
+    outcome = fails(head, graph.calls, setting, "strides")
     last = f"output[{len(head.graph.output_node().args[0]) - 1}]"
     return (
         next((f.compiled for f in outcome.differences if f.argument == last), None)
@@ -84,7 +63,8 @@ def _mislaid_result(graph: Captured, node: Node, setting: Setting) -> Layout | N
 
 def _describe(
     fault: Fault, graph: Captured, node: Node, head: GraphModule, setting: Setting, outcome: Outcome
-) -> None:
+) -> Node:
+    """Fills in the fault, and returns the guilty node: this one, or an earlier one."""
     calls = graph.calls[: outcome.calls_made]
     with setting.applied():
         steps = evidence.EagerSteps(head, calls[-1])
@@ -96,25 +76,25 @@ def _describe(
         fault.source, fault.argument = source_of(guilty), argument
         fault.eager, fault.traced = steps.layouts.get(guilty.name, (None, None))
 
-    for ancestor in _ancestry(node):
+    for ancestor in ancestry(node):
         if wrong := steps.wrong_fakes.get(ancestor.name):
             point_at(ancestor, wrong.argument or "result")
             fault.op, fault.eager, fault.traced = wrong.op, wrong.eager, wrong.traced
             fault.owner, fault.fix = wrong.owner, wrong.fix
             fault.message += f"; before that, {wrong.message}"
-            return
+            return ancestor
     first = next(f for f in outcome.differences if f.kind == fault.kind or f.kind not in OF_RESULTS)
     point_at(node, "result")
     fault.compiled = first.compiled
     op, eager = steps.ops.get(node.name, (node.target, {}))
     if first.kind in OF_RESULTS:
-        return
+        return node
     if first.kind == "gradient":
         fault.message += "; it goes wrong in the backward of this op"
     real = fault.eager and evidence.from_assertion(outcome.error, fault.eager)
     if real and isinstance(op, torch._ops.OpOverload):
         fault.compiled = real
-        return
+        return node
     operands = {
         n.name: steps.layouts[n.name] for n in node.all_input_nodes if n.name in steps.layouts
     }
@@ -130,8 +110,9 @@ def _describe(
                 fault.fix = (
                     "its tag lets Inductor change the layout: remove the tag, or honour strides"
                 )
-            return
+            return node
     fault.compiled = _mislaid_result(graph, node, setting)
+    return node
 
 
 def _tolerates_other_strides(op: Any) -> bool:
@@ -139,25 +120,71 @@ def _tolerates_other_strides(op: Any) -> bool:
     return tag != torch.Tag.needs_exact_strides
 
 
+def _wrong_operand(
+    graph: Captured, node: Node, setting: Setting, outcome: Outcome
+) -> tuple[Node, GraphModule, Outcome] | None:
+    """Returns the first op before the node whose own values are wrong, if there is one.
+
+    The kernel that reads the end of a cut graph can make other code of it, such as scalar code.
+    """
+    found, steps = None, set(graph.steps)
+    operands = [each for each in node.all_input_nodes if each in steps]
+    while operands and outcome.differences[0].kind == "values":
+        head = graph.up_to(operand := operands.pop(), read=False)
+        wrong = fails(head, graph.calls, setting, "values")
+        last = f"output[{len(head.graph.output_node().args[0]) - 1}]"
+        if wrong and any((f.kind, f.argument) == ("values", last) for f in wrong.differences):
+            found = operand, head, wrong
+            operands = [each for each in operand.all_input_nodes if each in steps]
+    return found
+
+
 def _guilty_part(
     graph: Captured, setting: Setting, kind: str
 ) -> tuple[Node, GraphModule, Outcome] | None:
     if kind in OF_RESULTS:
-        if (outcome := _fails(graph.gm, graph.calls, setting, kind)) is None:
+        if (outcome := fails(graph.gm, graph.calls, setting, kind)) is None:
             return None
         name = next(f.argument for f in outcome.differences if f.kind == kind)
-        node = _returned(name, graph.gm.graph.output_node().args[0])
+        node = returned(graph.gm, name)
         return node or graph.steps[-1], graph.gm, outcome
     if (found := _shortest(graph, setting, kind)) is None:
         return None
     node, outcome = found
+    if earlier := _wrong_operand(graph, node, setting, outcome):
+        return earlier
     short = graph.up_to(node)
-    again = _fails(short, graph.calls, setting, kind) if node is graph.steps[-1] else outcome
+    again = fails(short, graph.calls, setting, kind) if node is graph.steps[-1] else outcome
     return (node, short, again) if again else (node, graph.gm, outcome)
 
 
-def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Fault]:
-    """If this graph shows the fault, yield it with its op filled in, and again with its cure."""
+def _cut_down(
+    node: Node, head: GraphModule, calls: list[Call], setting: Setting, outcome: Outcome
+) -> tuple[GraphModule, list[Call], Setting, Outcome]:
+    """Returns the fewest of the node's nearest ancestors that show the fault, with their inputs.
+
+    They are compiled without the patches, if it shows so too.
+    """
+    kind = outcome.differences[0].kind
+    with discarding_errors("cutting a repro down"), suppress(OutOfTime):
+        for part, given in on_its_own(head, node.name, calls):
+            shown = fails(part, given, setting, kind)
+            if shown and shown.differences[0].kind == kind:
+                head, calls, outcome = part, given, shown
+                break
+        stock = dataclasses.replace(setting, patches=frozenset())
+        if setting.patches and setting.alone and (shown := fails(head, calls, stock, kind)):
+            setting, outcome = stock, shown
+    return head, calls, setting, outcome
+
+
+class Blamed(NamedTuple):
+    fault: Fault
+    called: str  # what the graph calls there, as `name_of` has it
+
+
+def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Blamed]:
+    """If this graph shows the fault, yields it with its op, and again with cure and repro."""
     variants = dict.fromkeys([graph_without_dropout(graph.gm), graph.gm]) if graph.steps else {}
     with torch.set_grad_enabled(graph.grad):
         for gm in variants:
@@ -167,14 +194,16 @@ def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Fau
         else:
             return
         node, head, outcome = found
-        _describe(fault, graph, node, head, setting, outcome)
+        blamed = Blamed(fault, origin_of(_describe(fault, graph, node, head, setting, outcome)))
         calls = graph.calls[: outcome.calls_made]
-        shown = dataclasses.replace(outcome.differences[0], op=fault.op, message=fault.message)
-        fault.repro = scripts.of_graph(head, calls, setting, shown)
-    yield fault
+        fault.repro = scripts.of_graph(head, calls, setting, fault, outcome)
+    yield blamed
     with torch.set_grad_enabled(graph.grad):
-        add_cure(fault, head, calls, setting)
-    yield fault
+        part, given, plainest, shown = _cut_down(node, head, calls, setting, outcome)
+        fault.repro = scripts.of_graph(part, given, plainest, fault, shown)
+        with suppress(OutOfTime):
+            add_cure(fault, head, calls, setting)
+    yield blamed
 
 
 def blame(fn: Callable[..., Any], calls: list[Call], setting: Setting, outcome: Outcome) -> Fault:

@@ -9,10 +9,15 @@ import textwrap
 import torch
 from torch.fx import GraphModule
 
+from ..graphs.cuts import without_unused_inputs
+from ..process.source import custom_ops
 from ..replay.setting import Setting
 from ..report.report import Fault
 from ..report.repro import calls_function, definitions, literal, script, verdict_of
 from ..tensors.calls import Call
+from ..tensors.subclasses import is_wrapper
+from ..tensors.trees import tensors
+from .trial import Outcome
 
 
 def _module(gm: GraphModule, name: str) -> list[str]:
@@ -46,7 +51,7 @@ def comparison(
     """Returns the lines that compile `fn` as the setting says, and compare it with eager."""
     options = {
         "dynamic": {"static": False, "dynamic": True}.get(setting.sizes),
-        "config": setting.inductor_config() or None,
+        "config": setting.plain().inductor_config() or None,
         "export": setting.export or None,
         "fullgraph": False if breaks else None,
         "backend": None if setting.backend == "inductor" else setting.backend,
@@ -59,16 +64,19 @@ def comparison(
     return f"{patched}{grad}\nagainst_eager({fn}, {calls}{given})"
 
 
-def of_graph(gm: GraphModule, calls: list[Call], setting: Setting, fault: Fault) -> str:
+def of_graph(
+    gm: GraphModule, calls: list[Call], setting: Setting, fault: Fault, outcome: Outcome
+) -> str | None:
+    """Returns the script of a graph's outcome. Wrappers among its inputs cannot be written."""
+    gm, calls = without_unused_inputs(gm, calls)
+    if any(map(is_wrapper, tensors(calls))):
+        return None
     graphs = [module for module in gm.modules() if isinstance(module, GraphModule)]
     targets = [node.target for module in graphs for node in module.graph.nodes]
-    ops = [t for t in targets if isinstance(t, torch._ops.OpOverload)]
-    for packet in (t for t in targets if isinstance(t, torch._ops.OpOverloadPacket)):
-        ops += [getattr(packet, name) for name in packet.overloads()]
     return script(
         f"{fault.op}: {fault.message}",
-        definitions(ops),
+        definitions(custom_ops(targets)),
         *_module(gm, "Repro"),
         calls_function(calls),
-        comparison("Repro()", "calls", setting, fault=fault),
+        comparison("Repro()", "calls", setting, fault=outcome.differences[0]),
     )

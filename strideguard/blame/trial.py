@@ -144,3 +144,12 @@ def _excuse(error: BaseException) -> None:
         if is_out_of_memory(cause):
             raise NoMemory(f"it does not fit in memory: {brief(cause)}") from error
         cause = cause.__cause__ or cause.__context__
+
+
+def fails(fn: Callable[..., Any], calls: list[Call], setting: Setting, kind: str) -> Outcome | None:
+    """Returns the outcome, if it goes wrong in the way of `kind`."""
+    try:
+        outcome = trial(fn, calls, setting)
+    except Unchecked:
+        return None
+    return outcome if outcome.shows(kind) else None

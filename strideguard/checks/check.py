@@ -98,7 +98,7 @@ def check(
         )
     ]
     report = Report(getattr(fn, "__qualname__", type(fn).__name__), interpreted=interpret)
-    problem = obstacle(calls, interpret)
+    problem = obstacle(calls, interpret, wrappers=True)
     if interpret and any(setting.export for setting in settings):
         problem = "an AOTInductor package cannot be interpreted"
     if problem:

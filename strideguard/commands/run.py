@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
+import math
 import os
 import runpy
 import sys
@@ -66,14 +67,15 @@ def main(options: argparse.Namespace) -> int:
     report = options.json and options.json.resolve()  # the program may change directory
     start = _program(options)
     name = sys.argv[0]
-    on_fault = os.environ[watching.VARIABLE] = watching.asked_for() or "warn"
+    on_fault = os.environ[watching.VARIABLE] = watching.asked_for() or watching.WARN
     job.begin()
     session = Session(
-        interpret=options.interpret, sweeps=True, raises=on_fault == "raise", known=summary.known
+        interpret=options.interpret, sweeps=True, on_fault=on_fault, known=summary.known
     )
     end = monitor.start(session)
     status = _exit_status(start)
     end()
+    session.finish_diagnoses(math.inf)
     if not job.is_first():  # a fork of the program's has come to its end
         ranks.hand_in(session.take().to_dict())
         return status

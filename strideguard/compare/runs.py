@@ -12,6 +12,7 @@ from torch import Tensor
 from ..base.layouts import is_strided
 from ..report.reasons import Note, Reason
 from ..tensors.storage import storage_id
+from ..tensors.subclasses import kind_of, named_parts
 from ..tensors.trees import named_leaves
 
 Key = tuple[str, str]  # the kind of fault, and a name
@@ -30,16 +31,25 @@ class Run:
     shares_with: dict[str, str] = field(default_factory=dict)
     same_as: dict[str, str] = field(default_factory=dict)  # an earlier result, as an object
     not_compared: list[Note] = field(default_factory=list)
+    ends: dict[str, Tensor] = field(default_factory=dict)  # the results that need gradients
+
+    def add(self, key: Key, tensor: Tensor) -> None:
+        """Adds a tensor, or the parts of a wrapper."""
+        kind, name = key
+        self.values.update({(kind, each): part for each, part in named_parts(tensor, name)})
+        if wrapper := kind_of(tensor):
+            self.plain[f"the type of {name}"] = wrapper
 
     @classmethod
     def of(cls, inputs: dict[str, Tensor], result: Any, called: str = "output") -> Run:
         """Returns the results, still attached to autograd, and the inputs as the call has left
         them.
         """
-        run, outputs = cls(), {}
+        run = cls()
         for name, leaf in named_leaves(result, called):
             if is_strided(leaf):
-                run.values["values", name] = outputs[name] = leaf
+                run.add(("values", name), leaf)
+                run.ends.update({name: leaf} if leaf.requires_grad else {})
             elif isinstance(leaf, (float, complex)):  # mostly an `.item()`, and so rounded
                 run.values["values", name] = torch.tensor(leaf, device="cpu")
             elif isinstance(leaf, (*_EXACT, *_OF_TORCH)):
@@ -48,8 +58,10 @@ class Run:
                 kind = f"{leaf.layout} tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
                 text = f"{name}, whose type is {kind.removeprefix('torch.')}"
                 run.not_compared.append(Note(Reason.UNSUPPORTED, text))
-        run.values.update({("mutation", name): tensor for name, tensor in inputs.items()})
-        run.shares_with = _sharing({**inputs, **outputs})
+        outputs = run.outputs
+        given = dict(part for name, t in inputs.items() for part in named_parts(t, name))
+        run.values.update({("mutation", name): tensor for name, tensor in given.items()})
+        run.shares_with = _sharing({**given, **outputs})
         first: dict[int, str] = {}
         run.same_as = {name: first.setdefault(id(t), name) for name, t in outputs.items()}
         return run
@@ -60,6 +72,7 @@ class Run:
 
     def detached(self) -> Run:
         self.values = {key: tensor.detach() for key, tensor in self.values.items()}
+        self.ends = {}
         return self
 
 

@@ -3,30 +3,37 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
 import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from ..base import lines
 from ..base.examples import is_unbacked
 from ..base.operators import is_custom_namespace
 from ..tensors.calls import Call
-from ..tensors.copies import copied
+from ..tensors.copies import Copier
+from ..tensors.trees import map_tensors
 
 # A graph that is cut short still has to leave the modes that it has entered.
 _MODE_SWITCHES = ("_autocast", "_set_grad_enabled", "_inference_mode")
 _OWN_MODULES = ("torch", "_operator", "builtins", "math")
 _UNSEEN_WRITES = re.compile(r"triton_kernel|data_attr|\bset_$|setattr|resize")
 _IN_PLACE = re.compile(r"[^_]_(\.\w+)?$")
+ORIGIN = "strideguard_origin"  # a key among a node's annotations
 _FIRST_PART = 24  # steps
 
 
 def value_of(node: Node) -> Any:
-    return node.meta.get("example_value")
+    """Returns the node's fake result, as Dynamo or `make_fx` has left it."""
+    return node.meta.get("example_value", node.meta.get("val"))
 
 
 def is_opaque(target: Any) -> bool:
@@ -48,6 +55,10 @@ def may_write_unseen(node: Node) -> bool:
     name = name_of(node)
     target = node.args[0] if node.args and _IN_PLACE.search(name) else node.kwargs.get("out")
     is_of_a_list = isinstance(target, (list, tuple))  # as the `_foreach` ops are
+    # The fakes of `make_fx` are snapshots, which no later write reaches.
+    is_mutable = isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    if is_mutable and "example_value" not in node.meta:
+        return True
     return is_data or is_of_a_list or is_opaque(node.target) or bool(_UNSEEN_WRITES.search(name))
 
 
@@ -58,8 +69,45 @@ def name_of(node: Node) -> str:
     return f"Tensor.{name}" if node.op == "call_method" else name
 
 
+def origin_of(node: Node) -> str:
+    """Returns the name of what it calls, or of the call that it was traced from."""
+    return node.meta.get("custom", {}).get(ORIGIN) or name_of(node)
+
+
 def source_of(node: Node) -> str | None:
     return lines.in_text(node.meta.get("stack_trace"))
+
+
+def returned(gm: GraphModule, name: str | None) -> Node | None:
+    """Returns the node that is this output of the graph."""
+    position = re.match(r"output\[(\d+)\]", name or "")
+    node = tree_leaves(gm.graph.output_node().args[0])[int(position[1])] if position else None
+    return node if isinstance(node, Node) else None
+
+
+def is_mode_switch(node: Node) -> bool:
+    return node.op.startswith("call") and name_of(node).endswith(_MODE_SWITCHES)
+
+
+def fill_in_values(gm: GraphModule, inputs: Sequence[Any]) -> None:
+    """Gives each node its fake result, by a run of the graph on fakes of these inputs."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv  # which imports sympy
+
+    mode = detect_fake_mode(tuple(inputs)) or FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=ShapeEnv(), static_shapes=True
+    )
+
+    def fake(value: Any) -> Any:
+        is_real = isinstance(value, torch.Tensor) and not is_fake(value)
+        return mode.from_tensor(value) if is_real else value
+
+    class Run(torch.fx.Interpreter):
+        def run_node(self, n: Node) -> Any:
+            result = n.meta["example_value"] = fake(super().run_node(n))
+            return result
+
+    with mode, enable_python_dispatcher():
+        Run(gm).run(*inputs)
 
 
 def _size_of(symbol: Any, placeholders: list[Node]) -> tuple[Node, int] | None:
@@ -108,9 +156,12 @@ class Captured:
         """Returns the copy's inputs, for a call of the original."""
         return [*(args[position] for position in self.positions), *self.lifted]
 
-    def keep(self, given: Sequence[Any]) -> None:
-        """Keep a copy of a call, with the same sizes dynamic as in the original graph."""
-        inputs = copied(tuple(given))
+    def keep(self, given: Sequence[Any], lent: Collection[int] = ()) -> None:
+        """Keeps a copy of a call, with the same sizes dynamic as in the original graph.
+
+        The storages whose ids are `lent` are not copied.
+        """
+        inputs = map_tensors(Copier(lent=lent), tuple(given))
         for node, tensor in zip(self.gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
             for dim, n in enumerate(getattr(value_of(node), "shape", ())):
                 if is_unbacked([n]):
@@ -125,7 +176,7 @@ class Captured:
         """The nodes that work on tensors."""
 
         def on_tensors(node: Node) -> bool:
-            values = torch.utils._pytree.tree_leaves(value_of(node))
+            values = tree_leaves(value_of(node))
             if any(isinstance(value, torch.Tensor) for value in values):
                 return True
             reads = any(isinstance(value_of(n), torch.Tensor) for n in node.all_input_nodes)
@@ -163,7 +214,7 @@ class Captured:
         graph = Graph()
         copies: dict[Node, Node] = {}
         for node in nodes:
-            if node in inside or name_of(node).endswith(_MODE_SWITCHES):
+            if node in inside or is_mode_switch(node):
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         if read and isinstance(value := value_of(last), torch.Tensor):
             copies[last] = graph.call_function(torch.flip, (copies[last], list(range(value.dim()))))

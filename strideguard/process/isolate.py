@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import faulthandler
+import functools
 import gc
 import math
 import multiprocessing
@@ -12,6 +13,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -24,10 +26,12 @@ import torch
 from . import gpu, torch_errors
 from .forking import can_fork, fork
 from .payload import CannotIsolate, Needs, Payload
+from .threads import THREAD
 from .torch_errors import brief
 
 Work = Callable[[Any], Any]
 _START_UP_SECONDS = 180  # for a new interpreter to import torch and the op's library
+_LOOK_SECONDS = 0.5
 _NONE = object()
 _to_parent: list[Connection] = []
 
@@ -58,11 +62,23 @@ def stage(name: str, seconds: float | None = None) -> None:
         pipe.send(_Stage(name, seconds))
 
 
-def _serve(work: Any, pipe: Connection) -> None:
+def _end_with(parent: int) -> None:
+    """Ends this process soon after its parent, however that ends."""
+
+    def look() -> None:
+        while os.getppid() == parent:
+            time.sleep(_LOOK_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=look, name=THREAD, daemon=True).start()
+
+
+def _serve(work: Any, pipe: Connection, parent: int) -> None:
     """Works on the parent's tasks.
 
     A fork has its work. A new interpreter gets it in a payload, and may get more.
     """
+    _end_with(parent)
     _to_parent[:] = [pipe]
     faulthandler.disable()  # the parent reports the signal
     with contextlib.suppress(ValueError):  # forked from a thread
@@ -101,17 +117,18 @@ class _Worker:
             self._pid = self._fork(work, theirs) if work else self._spawn(theirs.fileno())
 
     def _fork(self, work: Work, pipe: Connection) -> int:
-        pid = fork()
+        parent, pid = os.getpid(), fork()
         if not pid:
             try:
                 self.pipe.close()
-                _serve(work, pipe)
+                _serve(work, pipe, parent)
             finally:
                 os._exit(0)
         return pid
 
     def _spawn(self, pipe: int) -> int:
-        command = [sys.executable, "-c", f"import {__name__} as worker; worker.main({pipe})"]
+        program = f"import {__name__} as worker; worker.main({pipe}, {os.getpid()})"
+        command = [sys.executable, "-c", program]
         unwatched = {**os.environ, "STRIDEGUARD_WATCH": ""}
         self.process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, pass_fds=[pipe], env=unwatched
@@ -176,20 +193,33 @@ def isolated(
     workers: int = 1,
     tasks_each: int | None = None,
     needs: Needs | None = None,
-    deadline: float = math.inf,
 ) -> Iterator[tuple[Any, Any]]:
     """Yields each task with `work(task)`, or with `Died`, as they finish.
 
     A worker is replaced when it dies, or after `tasks_each` tasks. Where forking is not safe, it
     is a new interpreter that unpickles `work`; given what the work `needs`, it is kept for the
-    next such work. Past the `deadline`, a time of `time.monotonic`, a task counts as a hang.
+    next such work.
     """
+    hire = functools.partial(_hired, work, needs=needs)
+    return _worked_on(tasks, hire, seconds, workers, tasks_each, keep=bool(needs))
+
+
+def _worked_on(
+    tasks: Iterable[Any],
+    hire: Callable[[Any], _Worker],
+    seconds: float,
+    workers: int = 1,
+    tasks_each: int | None = None,
+    keep: bool = False,
+    deadline: float = math.inf,
+) -> Iterator[tuple[Any, Any]]:
+    """Past the `deadline`, a time of `time.monotonic`, a task counts as a hang."""
     queue = iter(tasks)
     pool: list[_Worker] = []
     try:
         while True:
             while len(pool) < workers and (task := next(queue, _NONE)) is not _NONE:
-                pool.append(_hired(work, task, needs))
+                pool.append(hire(task))
             if not pool:
                 return
             worker = min(pool, key=lambda w: w.deadline)
@@ -222,7 +252,7 @@ def isolated(
                 worker.done += 1
                 if worker.done == tasks_each or (following := next(queue, _NONE)) is _NONE:
                     pool.remove(worker)
-                    _dismiss(worker, keep=bool(needs))
+                    _dismiss(worker, keep)
                 else:
                     worker.give(following, seconds)
             yield task, result
@@ -231,6 +261,20 @@ def isolated(
             worker.end()
 
 
-def main(pipe: int) -> None:
+def beside(work: Work | Payload, steps: int, seconds: float) -> Iterator[Any]:
+    """Returns the results of so many calls of the work, or `Died`, for any thread to read.
+
+    Unless it is in a payload, the work goes to a fork, which is made now.
+    """
+    payload, forked = (work, None) if isinstance(work, Payload) else (None, _Worker(work))
+
+    def hire(task: Any) -> _Worker:
+        return (forked or _Worker(None)).start(task, payload)
+
+    done = _worked_on(range(steps), hire, seconds, deadline=time.monotonic() + seconds)
+    return (result for _, result in done)
+
+
+def main(pipe: int, parent: int) -> None:
     with contextlib.suppress(EOFError):  # the parent has ended
-        _serve(None, Connection(pipe))
+        _serve(None, Connection(pipe), parent)

@@ -103,7 +103,7 @@ class _Settings:
         self.autocast = {device: torch.get_autocast_dtype(device) for device in casting}
         self.patches = registry.wanted()
 
-    def enter(self, stack: ExitStack) -> None:
+    def set(self) -> None:
         torch.set_float32_matmul_precision(self.precision)
         for flag, value in self.flags.items():
             setattr(*_owner(flag), value)
@@ -111,6 +111,9 @@ class _Settings:
         torch._C._set_deterministic_algorithms(self.is_deterministic, warn_only=self.only_warns)
         if self.gpu is not None:
             torch.cuda.set_device(self.gpu)
+
+    def enter(self, stack: ExitStack) -> None:
+        self.set()
         if self.device.type != "cpu":
             stack.enter_context(self.device)
         stack.enter_context(registry.only(self.patches))
@@ -141,6 +144,12 @@ class Payload:
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
             raise CannotIsolate(str(error)) from error
         self.payload = payload.getvalue()
+
+    def open_here(self, stack: ExitStack) -> Any:
+        """Returns a copy of the work in the sender's own process, with its settings as sent."""
+        stack.callback(_Settings().set)
+        self.settings.enter(stack)
+        return torch.load(io.BytesIO(self.payload), weights_only=False)[0]
 
     def open(self, stack: ExitStack) -> Any:
         """Returns the work, with the settings of its sender in force until the stack is closed."""

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import logging
+import math
 import multiprocessing
 import os
 import sys
@@ -14,6 +16,9 @@ from typing import Any
 import torch.distributed as dist
 
 from ..activation import job
+
+_SHARE_OF_A_TIMEOUT = 1 / 4  # the ranks are not in step, and the job needs time too
+_UNKNOWN_TIMEOUT = 60  # seconds
 
 
 def _has_group() -> bool:
@@ -33,12 +38,38 @@ def name() -> str | None:
     return f"process {os.getpid()}" if multiprocessing.parent_process() else None
 
 
-def say(text: str) -> None:
-    """Prints on standard error, at once and in one piece, so that ranks do not cut into
-    each other.
+def patience() -> float:
+    """Returns the seconds for which this process may keep the other ranks waiting."""
+    limits = [math.inf]
+    for group in dist.distributed_c10d._world.pg_map if has_peers() else ():
+        for device in group._device_types:
+            timeout = getattr(
+                getattr(group._get_backend(device), "options", None), "_timeout", None
+            )
+            limits.append(timeout.total_seconds() if timeout else _UNKNOWN_TIMEOUT)
+    return min(limits) * _SHARE_OF_A_TIMEOUT
+
+
+def _is_heard(log: logging.Logger, level: int) -> bool:
+    """Whether the program has set up logging so that such a record goes anywhere."""
+    logger: logging.Logger | None = log
+    handlers: list[logging.Handler] = []
+    while logger:
+        handlers += [each for each in logger.handlers if not isinstance(each, logging.NullHandler)]
+        logger = logger.parent if logger.propagate else None
+    return log.isEnabledFor(level) and any(level >= handler.level for handler in handlers)
+
+
+def say(text: str, level: int = logging.WARNING) -> None:
+    """Tells the logger `strideguard` or, if nobody would hear that, standard error.
+
+    It is written at once and in one piece, so that ranks do not cut into each other.
     """
+    log, text = logging.getLogger("strideguard"), ": ".join(filter(None, [name(), text]))
+    if _is_heard(log, level):
+        return log.log(level, "%s", text)
     with contextlib.suppress(OSError, ValueError, AttributeError):  # the program has closed it
-        sys.stderr.write(": ".join(filter(None, ["strideguard", name(), text])) + "\n")
+        sys.stderr.write(f"strideguard: {text}\n")
         sys.stderr.flush()
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from ..base.lines import first_of_user
+from ..base.operators import is_custom
 
 _PASSES_ALL_ON = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _CPP = (".cpp", ".cc", ".cu")
@@ -56,6 +57,14 @@ def registration_of(op: Any) -> str | None:
         r"(?:CPU|CUDA|\[alias\]): registered at (.+?):(\d+)", torch._C._dispatch_dump(op.name())
     )
     return next((f"{file}:{line}" for file, line in places if file.endswith(_CPP)), None)
+
+
+def custom_ops(targets: list[Any]) -> list[Any]:
+    """Returns the overloads of the custom ops among what a graph calls."""
+    ops = list(targets)
+    for packet in (t for t in targets if isinstance(t, torch._ops.OpOverloadPacket)):
+        ops += [getattr(packet, name) for name in packet.overloads()]
+    return list(dict.fromkeys(filter(is_custom, ops)))
 
 
 def fake_of(op: Any) -> Any:

@@ -6,7 +6,6 @@ eager would have passed to them is compared with what compiled code did pass.
 
 from __future__ import annotations
 
-import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,7 +18,6 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..base.edit import Edit, Function
 from ..base.operators import is_custom, named_arguments, written_arguments
 from ..process import ranks
 from ..process.errors import Unchecked
@@ -30,9 +28,8 @@ from ..tensors.storage import storage_id
 from ..tensors.trees import map_tensors, named_tensors, tensors
 from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
+from .collectives import WAIT, is_collective, stand_in
 
-_COLLECTIVES = re.compile(r"_?(all|reduce|broadcast|gather|scatter|send|recv|.*barrier)")
-_WAIT = "_c10d_functional::wait_tensor"
 _SAMPLE = 256  # elements, by which a call is told from the others of its op
 
 
@@ -40,7 +37,7 @@ def is_effectful(op: Any) -> bool:
     if isinstance(op, torch._ops.OpOverloadPacket):
         return any(is_effectful(getattr(op, name)) for name in op.overloads())
     if isinstance(op, OpOverload) and not is_custom(op):
-        return "c10d" in op.namespace or op is torch.ops.aten._print.default
+        return is_collective(op) or op is torch.ops.aten._print.default
     if isinstance(op, torch._ops.OperatorBase):
         from torch._higher_order_ops.effects import has_effects
 
@@ -55,7 +52,7 @@ def is_taped(op: Any) -> bool:
 
 class _Thread(threading.local):
     tape: Any = None
-    task = -1  # the backward pass that a Tape is for; an error may have cut that short
+    task = -1  # the backward pass that a real call's Tape is for; an error may have cut that short
 
 
 _thread = _Thread()
@@ -63,8 +60,8 @@ _recording: set[int] = set()
 
 
 def current() -> Tape | Player | None:
-    is_due = isinstance(_thread.tape, Player) or _thread.task == torch._C._current_graph_task_id()
-    return _thread.tape if is_due else None
+    is_ours = getattr(_thread.tape, "is_aside", False)
+    return _thread.tape if is_ours or _thread.task == torch._C._current_graph_task_id() else None
 
 
 def is_recording() -> bool:
@@ -85,23 +82,6 @@ def switched(tape: Tape | Player | None) -> Iterator[None]:
         yield
     finally:
         switch(before)
-
-
-@contextmanager
-def no_collectives() -> Iterator[None]:
-    """Stop those of this thread, which no dispatch mode sees inside a custom op."""
-    edit, thread = Edit(), threading.get_ident()
-
-    def stopped(original: Function, /, *args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread:
-            raise Unchecked("a custom op in it holds a collective, which may not run twice")
-        return original(*args, **kwargs)
-
-    group = getattr(torch.distributed, "ProcessGroup", object)
-    for name in filter(_COLLECTIVES.match, vars(group)):
-        edit.wrap(group, name, stopped)
-    with edit:
-        yield
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -160,8 +140,14 @@ class _Entry:
 
 
 class Tape:
-    def __init__(self) -> None:
+    def __init__(self, dry: bool = False, is_aside: bool = False) -> None:
+        """A `dry` one has local stand-ins for collectives, and refuses other effects.
+
+        One that `is_aside` is for a run of the check's own, and holds in that run's backward too.
+        """
+        self.is_aside = is_aside
         self.entries: list[_Entry] = []
+        self._dry = dry
         self.broken: Exception | None = None
         self._awaited: dict[int, tuple[_Entry, int]] = {}  # by storage
 
@@ -179,16 +165,17 @@ class Tape:
         entry = None
         with self._safely():
             op = overload_of(op, call)
-            if is_taped(op) and op._schema.name != _WAIT:
+            if is_taped(op) and op._schema.name != WAIT:
                 named = named_arguments(op, *call)
                 title = f"{op._schema.name.rstrip('_')} (call {len(self.entries) + 1})"
                 entry = _Entry(title, op._schema.name.rstrip("_"), map_tensors(_copy, named))
         with switched(None if entry else self):  # what it calls in turn is part of it
-            result = make()
+            is_held_back = self._dry and is_effectful(op)
+            result = stand_in(op, *call) if is_held_back else make()
         with self._safely():
             if entry:
                 self._finish(entry, op, named, result)
-            elif op._schema.name == _WAIT and (key := storage_id(result)) in self._awaited:
+            elif op._schema.name == WAIT and (key := storage_id(result)) in self._awaited:
                 waiting, n = self._awaited.pop(key)
                 tensors(waiting.result)[n].copy_(result.detach())
                 waiting.unfinished.remove(n)
@@ -200,11 +187,14 @@ class Tape:
             entry.updated = map_tensors(_copy, {k: named.get(k) for k in written_arguments(op)})
         else:  # a collective, whose results are there once they have been waited for
             entry.result = map_tensors(lambda t: torch.empty_like(t.detach()), result)
-            entry.updated = dict.fromkeys(written_arguments(op), entry.result)
             for n, tensor in enumerate(tensors(result)):
                 entry.unfinished.add(n)
                 self._awaited[storage_id(tensor)] = entry, n
         self.entries.append(entry)
+
+    def is_in_order(self, played: list[_Entry]) -> bool:
+        """Whether a run has made just these calls, in this order."""
+        return played == self.entries
 
     def arguments(self) -> dict[str, Tensor]:
         """Returns what compiled code passed."""
@@ -213,6 +203,8 @@ class Tape:
 
 class Player:
     """Stands in for the taped ops of one run. Their results are varied as its inputs are."""
+
+    is_aside = True
 
     def __init__(self, tape: Tape, vary: Variation, uninitialized: Uninitialized | None) -> None:
         """Prepares one run.
@@ -223,7 +215,8 @@ class Player:
             raise tape.broken
         self.arguments: dict[str, Tensor] = {}  # what the run would have passed
         self._entries, self._vary, self._uninitialized = tape.entries, vary, uninitialized
-        self._played: set[_Entry] = set()
+        self.played: list[_Entry] = []
+        self.is_live = False  # from then on, every op runs
         self._let_run: OpOverload | None = None
 
     def call(self, op: Any, call: Call, make: Callable[[], Any]) -> Any:
@@ -234,7 +227,7 @@ class Player:
         is_inner = not (
             torch._C._len_torch_dispatch_stack() or (op is self._let_run and not is_effectful(op))
         )
-        if is_inner and is_taped(overload_of(op, call)):
+        if is_inner and not self.is_live and is_taped(overload_of(op, call)):
             raise Unchecked(f"{op} may not run twice, and is called inside another op")
         return make()
 
@@ -242,13 +235,15 @@ class Player:
         def rank(entry: _Entry) -> tuple[float, bool]:
             return entry.distance(
                 named, self._uninitialized
-            ) if self._uninitialized else 0, entry in self._played
+            ) if self._uninitialized else 0, entry in self.played
 
         return min((each for each in self._entries if each.fits(op, named)), key=rank, default=None)
 
     def play(self, op: OpOverload, args: Any, kwargs: Any) -> Any:
         """Returns the result, or NotImplemented for an op that is to run."""
-        if op._schema.name == _WAIT or op is torch.ops.aten._print.default:
+        if self.is_live:
+            return NotImplemented
+        if op._schema.name == WAIT or op is torch.ops.aten._print.default:
             return args[0] if op._schema.returns else None
         if not is_taped(op):
             return NotImplemented
@@ -262,7 +257,7 @@ class Player:
         if not is_effectful(op) and any(a.stride() != b.stride() for _, a, b in pairs):
             entry.is_run_by_eager |= self._vary == PLAIN
             return NotImplemented  # it is for the op to show whether that matters
-        self._played.add(entry)
+        self.played.append(entry)
         if entry.is_run_by_eager and self._vary.perturb:
             return NotImplemented
         for name, given, recorded in pairs:
@@ -271,6 +266,8 @@ class Player:
             )
             self.arguments[name] = tensor.clone(memory_format=torch.contiguous_format)
         updated, result = map_tensors(Copier(self._vary), (entry.updated, entry.result))
+        if not is_custom(op):  # compiled code may have called the collective's other form
+            updated = dict.fromkeys(written_arguments(op), result)
         for key, value in updated.items():
             for target, new in zip(tensors(named.get(key)), tensors(value), strict=True):
                 target.copy_(new)

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..compare.runner import Facts
 from ..compare.runs import Run, gradient_key
 from ..compare.thresholds import has_halves
+from ..process import ranks
 from ..process.dynamo_state import really_eager
 from ..process.errors import discarding_errors
 from ..process.torch_errors import brief
@@ -24,9 +25,11 @@ from ..tensors.calls import Call, named_inputs
 from ..tensors.copies import Copier, copied
 from ..tensors.limits import release
 from ..tensors.storage import memory_of, same_bytes, storage_id
+from ..tensors.subclasses import is_distributed, is_wrapper, map_parts, named_parts, parts
 from ..tensors.trees import map_tensors, tensors
 from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
+from .collectives import standing_in
 from .eager_errors import failing_in_eager
 from .observer import Observer, Watch
 from .rng import drawn_in
@@ -36,9 +39,16 @@ from .widened import Widened
 def seeds_for(outputs: list[Tensor]) -> list[Tensor]:
     """Returns incoming gradients that are the same for every run, laid out like the outputs."""
     generator = torch.Generator().manual_seed(0)
-    draws = (torch.randn(t.shape, generator=generator, device="cpu").bfloat16() for t in outputs)
+
+    def drawn(like: Tensor) -> Tensor:
+        if not (like.is_floating_point() or like.is_complex()):
+            return like.clone()
+        numbers = torch.randn(like.shape, generator=generator, device="cpu").bfloat16()
+        return torch.empty_like(like).copy_(numbers)
+
     with _disable_current_modes():  # they are no part of the program
-        return [torch.empty_like(t).copy_(draw) for t, draw in zip(outputs, draws, strict=True)]
+        seeds = [map_parts(drawn, tensor) for tensor in outputs]
+    return [getattr(t, "__coerce_tangent_metadata__", lambda t=t: t)() for t in seeds]
 
 
 @contextmanager
@@ -48,7 +58,7 @@ def initialised(fn: Callable[..., Any], call: Call) -> Iterator[None]:
     with held.kept():
         if lazy := list(filter(torch.nn.parameter.is_lazy, held.tensors)):
             args, kwargs = copied(call)
-            watch = Watch(tensors((args, kwargs)))
+            watch = Watch(parts((args, kwargs)))
             # If it fails in eager, the run that counts fails too, and says so.
             with (
                 discarding_errors("the first call of a lazy module"),
@@ -70,7 +80,14 @@ class Program:
         self._held = state.Held.by(fn, *call[0])
         self._moved: list[Tensor] = []  # from outside, and given other memory or sizes
         copy = map_tensors(Copier(), call)
-        self.watch = Watch(tensors(copy), builtins_too)
+        self.watch = Watch(parts(copy), builtins_too)
+        trained = (t for t in self._held.tensors if is_wrapper(t) and t.requires_grad and t.is_leaf)
+        self.watch.parameters.update({id(tensor): (tensor, tensor.grad) for tensor in trained})
+        reached = (*tensors(call), *self._held.tensors)
+        self._is_distributed = ranks.has_peers() and any(map(is_distributed, reached))
+        if self._is_distributed:
+            text = "the collectives, for which there were local stand-ins"
+            self.watch.not_compared.append(Note(Reason.UNSUPPORTED, text))
         with self._fresh(0) as places, really_eager():
             try:
                 with Observer(self.watch):
@@ -93,6 +110,8 @@ class Program:
         with ExitStack() as stack:
             stack.callback(self.watch.restore)
             stack.enter_context(state.seeded(seed))
+            if self._is_distributed:  # the ranks' checks do not make the same runs
+                stack.enter_context(standing_in())
             # CUDA's backward would run on a thread that has none of this one's settings.
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield stack.enter_context(self._held.kept())
@@ -106,7 +125,7 @@ class Program:
         `places` gives the parameters their memory back.
         """
         for parameter, _ in self.watch.parameters.values():
-            if storage_id(parameter) not in self.watch.written:
+            if not (is_wrapper(parameter) or storage_id(parameter) in self.watch.written):
                 places.note(parameter)
                 parameter.data = copier(parameter).data
 
@@ -133,7 +152,7 @@ class Program:
             if scope:
                 parameters = {name: scope.stand_in(t) for name, t in parameters.items()}
                 written = {name: scope.stand_in(t) for name, t in written.items()}
-            ends = [t for t in run.outputs.values() if t.requires_grad]
+            ends = list(run.ends.values())
             leaves = {n: copier.leaves[id(t)] for n, t in inputs.items() if id(t) in copier.leaves}
             leaves.update(parameters)
             grads: Any = ()
@@ -146,12 +165,13 @@ class Program:
             for name, tensor in run.outputs.items():
                 if storage_id(tensor) in self.watch.written:
                     run.values["values", name] = Copier()(tensor)
-            for (name, copy), original in zip(inputs.items(), tensors(self.call), strict=True):
+            copies = (part for name, t in inputs.items() for part in named_parts(t, name))
+            for (name, copy), original in zip(copies, parts(self.call), strict=True):
                 if vary == PLAIN and same_bytes(memory_of(copy), memory_of(original)):
                     run.values["mutation", name] = original
             run.values.update({("mutation", n): t.detach().clone() for n, t in written.items()})
             for name, grad in zip(leaves, grads, strict=False):
-                run.values[gradient_key(name)] = grad.to_dense()
+                run.add(gradient_key(name), grad.to_dense())
         return run.detached()
 
     def eager(self, vary: Variation = PLAIN) -> Run:
@@ -168,7 +188,7 @@ class FunctionRunner:
     def facts(self) -> Facts:
         watch = self.program.watch
         return Facts(
-            tensors(self.program.call),
+            parts(self.program.call),
             watch.dtypes,
             hidden=[torch.float16] if watch.uses_tf32 else [],
             can_fuse=True,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from ..base.operators import is_custom
 from ..compare.runner import Facts
 from ..compare.runs import Run, gradient_key
+from ..graphs.captured import is_written
 from ..process import memory
 from ..process.busy import checking
 from ..process.errors import Unchecked
@@ -21,17 +23,28 @@ from ..process.gpu import may_use_tf32, without_cuda_graphs
 from ..tensors import limits, state, storage
 from ..tensors.copies import Copier
 from ..tensors.storage import memory_of, same_bytes, storage_bytes, storage_id
-from ..tensors.trees import tensors
+from ..tensors.subclasses import is_wrapper, map_parts, named_parts, parts
 from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
 from . import effects
+from .collectives import no_collectives
 from .eager_errors import failing_in_eager
+from .function import seeds_for
 from .graph_info import GraphInfo
 from .observer import Observer
 from .rng import AroundRandomOps, RngReplay
 from .widened import Widened
 
+Seeds = dict[str, Tensor]  # the incoming gradients, by the names of the results
+Gradients = dict[str, Tensor | None]  # by the names of the inputs
+ANY_SEEDS: Seeds = {}  # stands for the same made-up ones in every run
+_is_graph_kept = torch._C._autograd._get_current_graph_task_keep_graph
 _PLAIN = (int, float, str, type(None), torch.dtype, torch.device)
+
+
+def saved_tensors_hooks() -> Any:
+    """Returns the pair that is in force, if any."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
 
 
 @contextmanager
@@ -42,7 +55,7 @@ def aside() -> Iterator[None]:
         stack.enter_context(_disable_current_modes())
         stack.enter_context(effects.switched(None))
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        if torch._C._autograd._top_saved_tensors_default_hooks(False):
+        if saved_tensors_hooks():
             hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
             stack.enter_context(hooks)
         yield
@@ -50,11 +63,15 @@ def aside() -> Iterator[None]:
 
 def _refuse_unusual(name: str, value: Any) -> None:
     if isinstance(value, Tensor):
-        problem = limits.unusual(name, value)
-        if problem or storage.overruns(value):
+        problem = limits.unusual_part(name, value)
+        if problem or any(map(storage.overruns, parts(value))):
             raise Unchecked(problem or f"the memory of {name} has been freed")
     elif not isinstance(value, _PLAIN) and "distributed" not in type(value).__module__:
         raise Unchecked(f"{name} is a {type(value).__name__}, which cannot be copied")
+
+
+def _tensors(inputs: Sequence[Any]) -> list[Tensor]:
+    return [value for value in inputs if isinstance(value, Tensor)]
 
 
 class Reference:
@@ -64,7 +81,7 @@ class Reference:
         """Keeps the `inputs`, before the real call of `compiled` on them."""
         for name, value in zip(info.names, inputs, strict=True):
             _refuse_unusual(name, value)
-        self._info, self._compiled = info, compiled
+        self._info, self.compiled = info, compiled
         self.rng: RngReplay | None = None
         self.tape = effects.Tape() if info.needs_tape else None
         self._grad = torch.is_grad_enabled()
@@ -74,12 +91,33 @@ class Reference:
         ]
         self._generators = state.default_generators(info.devices)
         self._states = [generator.get_state() for generator in self._generators]
+        self.has_rehearsed_draws = False
         self._is_random = False  # in a run that has been made here
         self._lent = self._to_borrow(inputs)
-        borrowed = [t for t in tensors(inputs) if storage_id(t) in self._lent] + info.constants
+        borrowed = [t for t in _tensors(inputs) if self._lent & {*map(storage_id, parts(t))}]
+        borrowed += info.constants
         self._versions = [(t.detach(), t._version) for t in borrowed if not t.is_inference()]
+        self.is_in_order = False  # whether eager's last run has made the tape's calls, in its order
         self._need_room(inputs, copies=2)
         self.inputs = self._copied(inputs, Copier(lent=self._lent))
+        self.trained = [n for n, t in self.named(inputs).items() if t.requires_grad and self._grad]
+
+    def with_code(self, compiled: Callable[..., Any]) -> Reference:
+        """Returns the same call, of other compiled code."""
+        other = copy.copy(self)
+        other.compiled = compiled
+        return other
+
+    def in_eager(self) -> Reference:
+        """Returns the same call, with eager's own random numbers."""
+        other = copy.copy(self)
+        other.rng = None
+        return other
+
+    def for_a_rehearsal(self) -> Reference:
+        other = self.in_eager()
+        other.tape = self.tape and effects.Tape(dry=True, is_aside=True)
+        return other
 
     def _to_borrow(self, inputs: Sequence[Any]) -> set[int]:
         """Returns the storages that are only read, and dear to copy: weights, and data around a
@@ -87,24 +125,33 @@ class Reference:
         """
         verdicts: dict[int, bool] = {}
         for tensor, may_write in zip(inputs, self._info.may_write, strict=True):
-            if isinstance(tensor, Tensor):
-                is_part = storage_bytes(tensor) > max(2 * tensor.nbytes, 2**20)
-                is_dear = is_part or isinstance(tensor, torch.nn.Parameter)
-                verdicts[storage_id(tensor)] = (
-                    verdicts.get(storage_id(tensor), True) and is_dear and not may_write
-                )
+            for part in parts(tensor) if isinstance(tensor, Tensor) else ():
+                is_piece = storage_bytes(part) > max(2 * part.nbytes, 2**20)
+                is_dear = is_piece or isinstance(tensor, torch.nn.Parameter)
+                key = storage_id(part)
+                verdicts[key] = verdicts.get(key, True) and is_dear and not may_write
         return {storage for storage, lent in verdicts.items() if lent}
 
     def _need_room(self, inputs: Sequence[Any], copies: int, vary: Variation = PLAIN) -> None:
-        found, sizes, widen = tensors(inputs), self._info.sizes, vary.widen
+        found, sizes, widen = _tensors(inputs), self._info.sizes, vary.widen
         lent = () if widen or vary.perturb else self._lent
-        storages = {storage_id(t): storage_bytes(t) for t in found}
+        storages = {storage_id(t): storage_bytes(t) for t in parts(found)}
         copied = sum(size for key, size in storages.items() if key not in lent)
-        gradients = sum(t.nbytes for t in found if t.requires_grad and self._grad)
+        gradients = sum(
+            t.nbytes for t in parts([t for t in found if t.requires_grad and self._grad])
+        )
         computed = sum(sizes) if gradients else 3 * max(sizes, default=0)
         device = max(self._info.devices, key=lambda each: each.type == "cuda")
         size = (copies * copied + gradients + computed) * (widen.itemsize // 2 if widen else 1)
         memory.need_room(size // 2, device, "an eager run of it")
+
+    def has_room_beside(self) -> bool:
+        """Whether another process could compile and run the graph, and leave the job as much."""
+        try:
+            self._need_room(self.inputs, copies=4, vary=Variation(torch.float32))
+        except MemoryError:
+            return False
+        return True
 
     @staticmethod
     def _copied(inputs: Sequence[Any], copier: Copier) -> list[Any]:
@@ -124,14 +171,30 @@ class Reference:
                 stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             yield
 
+    @contextmanager
+    def rewound(self, reseed: bool = False) -> Iterator[None]:
+        """Has the block draw the random numbers that eager would have in the call, or others."""
+        with state.generators_kept(self._generators):
+            self._rewind()
+            for generator in self._generators if reseed else ():
+                generator.manual_seed(generator.initial_seed() ^ 1)
+            yield
+
+    def _rewind(self) -> None:
+        for generator, before in zip(self._generators, self._states, strict=True):
+            generator.set_state(before)
+
+    def named(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
+        pairs = zip(self._info.names, inputs, strict=True)
+        return {name: value for name, value in pairs if isinstance(value, Tensor)}
+
     def shown_by(self, inputs: Sequence[Any], result: Any) -> Run:
         """Returns the run that a call has made, but for the inputs that both sides share."""
-        named = {
-            n: t for n, t in zip(self._info.names, inputs, strict=True) if isinstance(t, Tensor)
-        }
+        named = self.named(inputs)
         run = Run.of(named, result)
         has_windows = any("as_strided" in name for name in self._info.called)
-        for (name, tensor), kept in zip(named.items(), tensors(self.inputs), strict=True):
+        given = (part for name, tensor in named.items() for part in named_parts(tensor, name))
+        for (name, tensor), kept in zip(given, parts(_tensors(self.inputs)), strict=True):
             if storage_id(kept) in self._lent:
                 del run.values["mutation", name]
             elif has_windows and storage_bytes(tensor) > tensor.nbytes:
@@ -139,10 +202,37 @@ class Reference:
                 run.values["mutation", f"the memory around {name}"] = whole
         return run
 
+    def _fresh_inputs(self, vary: Variation = PLAIN) -> tuple[list[Any], Copier]:
+        for tensor, version in self._versions:
+            if tensor._version != version or any(map(storage.overruns, parts(tensor))):
+                raise Unchecked("a parameter or an input has changed since the call")
+        self._need_room(self.inputs, copies=1, vary=vary)
+        copier = Copier(vary, self._lent)
+        return self._copied(self.inputs, copier), copier
+
+    def _gradients(
+        self, inputs: Sequence[Any], copier: Copier, run: Run, seeds: Seeds, wanted: Collection[str]
+    ) -> Gradients:
+        named = self.named(inputs)
+        if seeds is ANY_SEEDS:
+            seeds = dict(zip(run.ends, seeds_for([*run.ends.values()]), strict=True))
+        results = {name: t for name, t in {**named, **run.ends}.items() if t.requires_grad}
+        ends = {name: results[name] for name in seeds if name in results}
+        leaves = [copier.leaves[id(named[name])] for name in wanted]
+        given = [seeds[name].to(end.dtype) for name, end in ends.items()]
+        if not ends:
+            return dict.fromkeys(wanted)
+        # Compiled code that is first run without it may never again be run with it.
+        retain = _is_graph_kept() if isinstance(effects.current(), effects.Tape) else None
+        found = torch.autograd.grad(
+            [*ends.values()], leaves, given, retain_graph=retain, allow_unused=True
+        )
+        return dict(zip(wanted, found, strict=True))
+
     def run(
         self,
         vary: Variation = PLAIN,
-        seeds: dict[str, Tensor] | None = None,
+        seeds: Seeds | None = None,
         wanted: Collection[str] = (),
         taped: bool = True,
         compiled: bool = False,
@@ -151,47 +241,104 @@ class Reference:
 
         With `seeds` for its results, returns the gradients of the `wanted` inputs.
         """
-        if any(t._version != version or storage.overruns(t) for t, version in self._versions):
-            raise Unchecked("a parameter or an input has changed since the call")
         in_eager = (vary.fused and self._info.fused(vary.seed)) or self._info.in_eager
-        graph = self._compiled if compiled else in_eager
-        copier, widen = Copier(vary, self._lent), vary.widen
-        self._need_room(self.inputs, copies=1, vary=vary)
-        inputs = self._copied(self.inputs, copier)
+        graph = self.compiled if compiled else in_eager
+        inputs, copier = self._fresh_inputs(vary)
         is_filled = not compiled and (self.tape or vary.fill is not None)
         uninitialized = Uninitialized(vary.fill or 0) if is_filled else None
         tape = self.tape and (self.tape if taped else effects.Tape())
         player = effects.Player(tape, vary, uninitialized) if tape else None
+        is_plain = self._info.is_plain and not self._info.has_wrappers
         with (
-            state.generators_kept(self._generators),
+            self.rewound(bool(vary.reseed)),
             effects.switched(player),
-            _observed(player, None if compiled else self.rng, uninitialized, self._info.is_plain),
-            without_cuda_graphs(tensors((inputs, seeds))) if compiled else nullcontext(),
+            _observed(player, None if compiled else self.rng, uninitialized, is_plain),
+            without_cuda_graphs(parts((_tensors(inputs), seeds))) if compiled else nullcontext(),
         ):
-            for generator, before in zip(self._generators, self._states, strict=True):
-                generator.set_state(before)
-                if vary.reseed:  # with any seed but the program's own
-                    generator.manual_seed(generator.initial_seed() ^ 1)
-            with self.as_then(), Widened(copier) if widen else nullcontext(), failing_in_eager():
+            with (
+                self.as_then(),
+                Widened(copier) if vary.widen else nullcontext(),
+                _nothing_saved() if seeds is None and self._info.is_forward_only else nullcontext(),
+                failing_in_eager(),
+            ):
                 result = graph(*inputs)
             self._is_random |= not vary.reseed and self.has_drawn()
             run = self.shown_by(inputs, result)
             if seeds is not None:
-                named = dict(zip(self._info.names, inputs, strict=True))
+                named = self.named(inputs)
                 if vary.only is not None and not self.tape:  # a tape has to be played in full
-                    wanted = [name for name in wanted if gradient_key(name) in vary.only]
-                leaves = {name: copier.leaves[id(named[name])] for name in wanted}
+                    wanted = [
+                        name
+                        for name in wanted
+                        if gradient_key(name) in vary.only or is_wrapper(named[name])
+                    ]
                 with failing_in_eager():
-                    run = _backward({**named, **run.outputs}, seeds, leaves)
-        run.values.update({("values", n): t for n, t in player.arguments.items()} if player else {})
+                    run = gradients_of(self._gradients(inputs, copier, run, seeds, wanted), named)
+        if tape and player:
+            run.values.update({("values", name): t for name, t in player.arguments.items()})
+            if vary == PLAIN and taped and not compiled:
+                self.is_in_order = tape.is_in_order(player.played)
         return run.detached()
 
-    def facts(self, seeds: dict[str, Tensor] | None) -> Facts:
+    def is_repeatable(self, seeds: Seeds | None = None, wanted: Collection[str] = ()) -> bool:
+        """Whether eager can run every op again: none has effects, or holds a collective."""
+        try:
+            if self.tape:
+                self.run(PLAIN, seeds, wanted, taped=False)
+        except Unchecked:
+            return False
+        return True
+
+    def gradients(self, seeds: Seeds, wanted: Collection[str], live: bool) -> Gradients:
+        """Returns eager's gradients, for the program. If `live`, backward makes its collectives."""
+        inputs, copier = self._fresh_inputs()
+        player = effects.Player(self.tape, PLAIN, Uninitialized()) if self.tape else None
+        with self.rewound(), effects.switched(player), _observed(player, self.rng, None, False):
+            with self.as_then():
+                run = self.shown_by(inputs, self._info.in_eager(*inputs))
+            if player:
+                player.is_live = live
+            found = self._gradients(inputs, copier, run, seeds, wanted)
+            parts(found)  # which waits for their collectives
+        return found
+
+    def rehearse(self, seeds: Seeds | None = None, wanted: Collection[str] = ()) -> Run:
+        """Makes the call in place of the program, on copies and with stand-ins for collectives.
+
+        It is for a reference from `for_a_rehearsal`, and returns what `run` does.
+        """
+        inputs, copier = self._fresh_inputs()
+        with (
+            self.rewound(),
+            effects.switched(self.tape or effects.Tape(dry=True, is_aside=True)),
+            no_collectives(),
+            without_cuda_graphs(parts((_tensors(inputs), seeds))),
+        ):
+            with self.as_then():
+                run = self.shown_by(inputs, self.compiled(*inputs))
+            self.has_rehearsed_draws = self.has_drawn()
+            if seeds is None:
+                return run
+            found = self._gradients(inputs, copier, run, seeds, wanted)
+            return gradients_of(found, self.named(inputs))
+
+    def record_draws(self, rng: RngReplay) -> None:
+        """Runs compiled code on copies, to learn in which order it draws."""
+        inputs, _ = self._fresh_inputs()
+        with (
+            self.rewound(),
+            self.as_then(),
+            without_cuda_graphs(parts(_tensors(inputs))),
+            Observer(rng.record),
+        ):
+            self.compiled(*inputs)
+
+    def facts(self, seeds: Seeds | None) -> Facts:
         info = self._info
         # On a GPU, compiled code has generators of its own for these, and a run would move them on.
         draws_in_a_checkpoint = self._is_random and "tag_activation_checkpoint" in info.called
         return Facts(
-            tensors((self.inputs, seeds)),
+            parts((_tensors(self.inputs), seeds)),
             info.dtypes,
             hidden=[torch.float16] if may_use_tf32(info.devices, info.called) else [],
             can_fuse=info.fused(0) is not None,
@@ -199,12 +346,37 @@ class Reference:
             may_call_empty=info.may_call_empty,
         )
 
-    def put_back(self, inputs: Sequence[Any]) -> None:
-        """Undo the real call's writes to its inputs."""
-        for real, kept in zip(tensors(inputs), tensors(self.inputs), strict=True):
-            now, before = memory_of(real), memory_of(kept)
-            if now.shape == before.shape and not same_bytes(now, before):
-                now.copy_(before)
+    def changed(self, inputs: Sequence[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields each input whose memory the real call has changed, with its copy from before."""
+        for real, kept in zip(parts(_tensors(inputs)), parts(_tensors(self.inputs)), strict=True):
+            if storage_id(kept) not in self._lent:
+                now, before = memory_of(real), memory_of(kept)
+                if now.shape == before.shape and not same_bytes(now, before):
+                    yield real, kept
+
+    def copies_to_write(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
+        """Returns, by name, fresh copies from before the call of the inputs that it may write."""
+        changed = {storage_id(real) for real, _ in self.changed(inputs)}
+        copier, kept = Copier(lent=self._lent), self.named(self.inputs)
+        fakes = dict(zip(self._info.names, self._info.fakes, strict=True))
+        return {
+            name: copier(kept[name])
+            for name, real in self.named(inputs).items()
+            if storage_id(real) in changed or is_written(fakes[name])
+        }
+
+    def undo(self, inputs: Sequence[Any]) -> None:
+        """Undoes the real call's writes to its inputs, and its draws of random numbers."""
+        for real, kept in self.changed(inputs):
+            memory_of(real).copy_(memory_of(kept))
+        self._rewind()
+
+    def in_eager_from_the_tape(self, inputs: Sequence[Any]) -> Any:
+        """Runs the graph on the program's own inputs, without repeating the real call's effects."""
+        assert self.tape
+        player = effects.Player(self.tape, PLAIN, Uninitialized())
+        with effects.switched(player), _observed(player, None, None, False):
+            return self._info.in_eager(*inputs)
 
 
 @dataclass(frozen=True)
@@ -212,7 +384,7 @@ class GraphRunner:
     """The call's forward or, with the `seeds` of its results, its gradients of the `wanted`."""
 
     reference: Reference
-    seeds: dict[str, Tensor] | None = None
+    seeds: Seeds | None = None
     wanted: Collection[str] = ()
 
     @property
@@ -243,7 +415,7 @@ def _observed(
         for stand_in in (player and player.play, rng and rng.draw):
             if stand_in and (result := stand_in(op, args, kwargs)) is not NotImplemented:
                 return result
-        with effects.no_collectives() if player and is_custom(op) else nullcontext():
+        with no_collectives() if player and is_custom(op) else nullcontext():
             return uninitialized.call(op, args, kwargs) if uninitialized else op(*args, **kwargs)
 
     if player or uninitialized or (rng and not is_plain):
@@ -251,19 +423,16 @@ def _observed(
     return AroundRandomOps(Observer(on_call)) if rng else nullcontext()
 
 
-def _backward(results: dict[str, Any], seeds: dict[str, Tensor], leaves: dict[str, Tensor]) -> Run:
-    ends = {name: results[name] for name in seeds if results[name].requires_grad}
-    given = [seeds[name].to(end.dtype) for name, end in ends.items()]
-    found: Any = [None] * len(leaves)
-    if ends:
-        found = torch.autograd.grad([*ends.values()], [*leaves.values()], given, allow_unused=True)
-    return gradients_of(dict(zip(leaves, found, strict=True)), leaves)
+def _nothing_saved() -> Any:
+    """Keeps no activations, in a run that has no backward."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None)
 
 
-def gradients_of(found: dict[str, Tensor | None], like: dict[str, Tensor]) -> Run:
+def gradients_of(found: Gradients, like: dict[str, Tensor]) -> Run:
     """Returns them as a run. One that is None counts as zeros."""
     run = Run()
     for name, grad in found.items():
-        zeros = like[name].new_zeros(()).expand(like[name].shape)
-        run.values[gradient_key(name)] = zeros if grad is None else grad.to_dense()
+        if grad is None:
+            grad = map_parts(lambda part: part.new_zeros(()).expand(part.shape), like[name])
+        run.add(gradient_key(name), grad.to_dense())
     return run

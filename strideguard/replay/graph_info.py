@@ -17,22 +17,30 @@ from ..activation import registry
 from ..base import lines
 from ..base.examples import example, has_unbacked
 from ..base.layouts import is_strided
+from ..graphs.backend import Backend
 from ..graphs.captured import (
     Captured,
     is_opaque,
     is_written,
     may_write_unseen,
     name_of,
+    returned,
     source_of,
     value_of,
 )
 from ..graphs.fused import fused
 from ..graphs.unrolled import unrolled
 from ..process import ranks
+from ..tensors.subclasses import is_distributed, is_wrapper
 from . import effects
 from .setting import Setting
 
 _CONTROL_FLOW = ("cond", "while_loop", "scan", "map_impl")
+_DIFFERENTIATES = re.compile(r"^grad$|backward|hooks|nesting")
+_ATENS_DRAWS = re.compile(
+    r"bernoulli|binomial|cauchy|dirichlet|dropout\dd|(alpha|feature)_dropout|exponential|gamma$"
+    r"|geometric|gumbel|multinomial|normal_?(\.|$)|poisson|random_|rrelu|uniform"
+)
 
 
 def _name(placeholder: Node, source: Any) -> str:
@@ -45,25 +53,6 @@ def _name(placeholder: Node, source: Any) -> str:
     )
     text = re.sub(r"^.*\.cell_contents\.", "", text)
     return re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text) or placeholder.name
-
-
-class Backend:
-    """The compiler behind Dynamo's wrappers of it."""
-
-    def __init__(self, compiler: Any) -> None:
-        while inner := getattr(compiler, "_torchdynamo_orig_backend", None) or getattr(
-            getattr(compiler, "__self__", None),
-            "backend_compile_fn",
-            None,  # DDP's
-        ):
-            compiler = inner
-        function = getattr(compiler, "compiler_fn", compiler)
-        self.name = getattr(compiler, "compiler_name", None) or getattr(compiler, "__name__", "")
-        self.config = (
-            dict(compiler.config) if self.name == "inductor" and hasattr(compiler, "config") else {}
-        )
-        for_debugging = getattr(function, "__module__", "") == "torch._dynamo.backends.debugging"
-        self.is_eager = for_debugging and not self.name.startswith("aot_")
 
 
 class GraphInfo:
@@ -90,8 +79,9 @@ class GraphInfo:
         self.called = set(map(name_of, calls))
         self.is_opaque = any(is_opaque(node.target) for node in calls)
         self.is_plain = not self.is_opaque and len(graphs) == 1  # so its backward draws nothing
+        self.is_forward_only = self.is_plain and not any(map(_DIFFERENTIATES.search, self.called))
         self.may_call_empty = self.is_opaque or any("empty" in name for name in self.called)
-        self.has_effects = any(effects.is_effectful(node.target) for node in calls)
+        self.may_draw_by_aten = any(map(_ATENS_DRAWS.search, self.called))
         self.may_write = list(map(may_write, self.fakes))
         self.obstacle = _obstacle(calls)
         values = [
@@ -100,17 +90,25 @@ class GraphInfo:
         self._values: list[Tensor] = list(filter(is_strided, values))
         self.dtypes = {value.dtype for value in self._values}
         self.devices = {value.device for value in self._values}
-        self._read(backend)
+        self.has_wrappers = any(map(is_wrapper, self._values))
+        self.has_effects = any(effects.is_effectful(node.target) for node in calls) or (
+            ranks.has_peers() and any(map(is_distributed, self._values))
+        )
+        # Autograd then takes such an input for a result of the call, which cannot be undone.
+        self.writes_with_history = any(
+            may_write(fake) and getattr(fake, "grad_fn", None) and is_written(fake)
+            for fake in self.fakes
+        )
+        self.backend = backend
+        self.read_settings()
 
-    def _read(self, backend: Backend) -> None:
+    def read_settings(self) -> None:
         """Keeps the settings of the compile, which may hold only while it lasts."""
-        inductor = torch._inductor.config
-        changed = {
-            key: inductor_value
-            for key, inductor_value in inductor._get_dict(skip_default=True).items()
-        }
-        config = {**changed, **backend.config}
-        self.is_padded = bool(config.get("pad_outputs"))
+        backend = self.backend
+        config = {**torch._inductor.config._get_dict(skip_default=True), **backend.config}
+        self.is_a_package = backend.name == "aoti"
+        self.not_compared = ["strides"] if config.get("pad_outputs") else []  # kinds of faults
+        self.not_compared += ["aliasing"] if self.is_a_package else []
         self.draws_as_eager = backend.name.startswith("aot_") or config.get("fallback_random")
         self.by_triton = config.get("cpu_backend") == "triton"
         on_gpu = any(device.type == "cuda" for device in self.devices)
@@ -122,12 +120,15 @@ class GraphInfo:
         )
         takes_copies = not self.captured.lifted
         self.may_run_again = is_torchs and takes_copies and (has_trees or not self.has_cuda_graphs)
-        plain = {k: v for k, v in config.items() if isinstance(v, (bool, int, float, str))}
-        plain.pop("triton.cudagraphs", None)  # a new CUDA graph would free the results of others
-        is_known = backend.name in torch._dynamo.list_backends(exclude_tags=())
-        self.setting = (
-            Setting(registry.wanted(), config=plain, backend=backend.name) if is_known else None
+        # Ops are seen where Python calls them.
+        self.can_be_rehearsed = self.may_run_again and not (
+            config.get("cpp_wrapper") or "aten._print.default" in self.called
         )
+        kept = {k: v for k, v in config.items() if isinstance(v, (int, float, str)) or callable(v)}
+        kept.pop("triton.cudagraphs", None)  # a new CUDA graph would free the results of others
+        is_known = backend.name in torch._dynamo.list_backends(exclude_tags=())
+        name = backend.name if is_known else "inductor"  # which most others call in the end
+        self.setting = Setting(registry.wanted(), config=kept, backend=name)
 
     @property
     def needs_tape(self) -> bool:
@@ -142,10 +143,8 @@ class GraphInfo:
 
     def source_of(self, name: str | None) -> str | None:
         """Returns the line that computes this output, or else the graph's first."""
-        results = self.captured.gm.graph.output_node().args[0]
-        position = re.match(r"output\[(\d+)\]", name or "")
-        node = results[int(position[1])] if position else None
-        return (source_of(node) if isinstance(node, Node) else None) or self.where
+        node = returned(self.captured.gm, name)
+        return (node and source_of(node)) or self.where
 
 
 def _without_strides(gm: GraphModule) -> set[str]:
@@ -158,8 +157,8 @@ def _without_strides(gm: GraphModule) -> set[str]:
         picks_a_kernel = name.startswith("conv") and is_strided(value) and has_unbacked(value)
         if picks_a_kernel or name in _CONTROL_FLOW or not after.isdisjoint(node.all_input_nodes):
             after.add(node)
-    results = gm.graph.output_node().args[0]
-    return {f"output[{n}]" for n, node in enumerate(results) if node in after}
+    results = enumerate(tree_leaves(gm.graph.output_node().args[0]))
+    return {f"output[{n}]" for n, node in results if node in after}
 
 
 def _obstacle(calls: list[Node]) -> str | None:

@@ -55,9 +55,13 @@ class Observer(TorchDispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if isinstance(func, torch._ops.OpOverload):
-            return self.on_call(func, args, kwargs or {})
-        return func(*args, **(kwargs or {}))
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **(kwargs or {}))
+        if any(hasattr(each, "__tensor_flatten__") for each in types):
+            return NotImplemented  # the wrapper goes first, and then its ops on its parts come here
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return func(*args, **(kwargs or {}))  # as DTensor finds the sizes of a result
+        return self.on_call(func, args, kwargs or {})
 
 
 class Watch:

@@ -1,14 +1,16 @@
-"""Gives an eager run the random numbers that Inductor's kernels have drawn.
+"""Gives an eager run the random numbers that compiled code has drawn.
 
-Those take one seed from torch's generator for each random op, in the graph's order, and get each
-element's number from that seed and its position, by Philox-4x32 (Salmon and others, 2011). Where
-this does not hold, the results differ, and the graph is judged in another way.
+Inductor's kernels take one seed from torch's generator for each `rand`, `randn` and `randint`, in
+the graph's order, and get each element's number from that seed and its position, by Philox-4x32
+(Salmon and others, 2011). Other random ops are decomposed into these, or left to ATen. Where this
+does not hold, the results differ, and the graph is judged in another way.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
 
@@ -22,42 +24,38 @@ from ..patches import torch_version
 from ..tensors import state
 from ..tensors.trees import tensors
 from .observer import Observer
+from .philox import Stream
 
 aten = torch.ops.aten
-_WORD = 2**32 - 1
-_MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
 _MOST_SEEDS = 4096
 _ROUNDS_SCALARS = 2, 12  # from then on, Inductor compares with a scalar in the tensor's dtype
+_SEEDS = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
+_Numbers = Callable[[Stream], Tensor]
+_Draw = tuple[str, torch.device, torch.Size]
 
 
-def _philox(counters: Tensor, key: tuple[int, int]) -> Tensor:
-    """Returns the first word of each block."""
-    zeros = torch.zeros_like(counters)
-    a, b, c, d = counters, zeros, zeros, zeros
-    for turn in range(10):
-        low, high = (
-            (word + turn * step) & _WORD for word, step in zip(key, _KEY_STEPS, strict=True)
-        )
-        first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]
-        a = (second >> 32).bitwise_xor_(b).bitwise_xor_(low).bitwise_and_(_WORD)
-        c = (first >> 32).bitwise_xor_(d).bitwise_xor_(high).bitwise_and_(_WORD)
-        b, d = second, first
-    return a
+def _draw_of(op: Any, args: Any) -> _Draw | None:
+    """Returns what an op's call has in common with that of its functional or in-place form."""
+    first = next(iter(tensors(args[:1])), None)
+    family = op._schema.name.rstrip("_").removesuffix("_functional")
+    return None if first is None else (family, first.device, first.shape)
 
 
-def uniform(seed: int, length: int, device: torch.device, by_triton: bool) -> Tensor:
-    """Returns a kernel's random numbers.
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags
 
-    Triton keys with the whole seed, and C++ with its low word. They drop a bit differently.
-    """
-    key = seed & _WORD, (seed >> 32) & _WORD if by_triton else 0
-    numbers = torch.empty(length, dtype=torch.float32, device=device)
-    step = 2**16 if device.type == "cpu" else 2**23  # to stay in the cache, or to fill a GPU
-    for start in range(0, length, step):
-        words = _philox(torch.arange(start, min(start + step, length), device=device), key)
-        kept = torch.minimum(words, _WORD - words) if by_triton else words & (_WORD >> 1)
-        numbers[start : start + step] = kept.float() * 4.6566127342e-10
-    return numbers
+
+def _state_of(device: torch.device) -> Tensor:
+    return state.default_generators([device])[-1].get_state()
+
+
+@contextmanager
+def _drawing_from(device: torch.device, before: Tensor | None) -> Iterator[None]:
+    generators = state.default_generators([device])
+    with state.generators_kept(generators):
+        if before is not None:
+            generators[-1].set_state(before)
+        yield
 
 
 class RngReplay:
@@ -67,25 +65,40 @@ class RngReplay:
         """With `by_triton`, counts as Triton does on a CPU too."""
         self._by_triton = by_triton
         self._masks: dict[tuple[torch.device, int], Tensor] = {}
+        self._recorded: list[tuple[_Draw | None, Tensor]] = []  # each with the generator's state
+        self._recorded_seeds: dict[torch.device, list[int]] = {}
         self.rewind()
 
     def rewind(self) -> None:
-        self._seeds: dict[torch.device, list[int]] = {}
+        self._seeds = {device: seeds[::-1] for device, seeds in self._recorded_seeds.items()}
+        self._left_to_aten = self._recorded.copy()
+
+    def record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Makes a call of compiled code's. One that draws is noted, since their order is free."""
+        if not _is_random(op):
+            return op(*args, **kwargs)
+        first = next(iter(tensors((args, kwargs))), None)
+        device = first.device if first is not None else torch.device(kwargs.get("device", "cpu"))
+        before, result = _state_of(device), op(*args, **kwargs)
+        if op is aten.randint.low_out and args[:2] == _SEEDS:
+            self._recorded_seeds.setdefault(device, []).extend(result.tolist())
+        else:
+            self._recorded.append((_draw_of(op, args), before))
+        return result
 
     def _next_seed(self, device: torch.device) -> int:
-        if device not in self._seeds:
-            limits = torch.iinfo(torch.int64)
-            with state.generators_kept(state.default_generators([device])):
-                seeds = torch.randint(limits.min, limits.max, [_MOST_SEEDS], device=device)
+        if not self._seeds.get(device):
+            with _drawing_from(device, None):
+                seeds = torch.randint(*_SEEDS, [_MOST_SEEDS], device=device)
             self._seeds[device] = seeds.tolist()[::-1]
-            torch.randint(limits.min, limits.max, [1], device=device)  # as far as a GPU's moves on
+            torch.randint(*_SEEDS, [1], device=device)  # as far as a GPU's moves on
         return self._seeds[device].pop()
 
-    def _like(self, tensor: Tensor, seed: int) -> Tensor:
+    def _like(self, tensor: Tensor, seed: int, numbers: _Numbers = Stream.uniform) -> Tensor:
         """Returns a number for each element. The numbers are counted in the order of its memory."""
         by_triton, order = self._by_triton or not tensor.is_cpu, list(order_of(tensor))
-        numbers = uniform(seed, tensor.numel(), tensor.device, by_triton)
-        ordered = numbers.view([tensor.size(dim) for dim in order])
+        flat = numbers(Stream(seed, tensor.numel(), tensor.device, by_triton))
+        ordered = flat.view([tensor.size(dim) for dim in order])
         return ordered.permute([order.index(dim) for dim in range(tensor.dim())])
 
     def _kept(self, tensor: Tensor, p: float) -> Tensor:
@@ -96,19 +109,51 @@ class RngReplay:
             self._masks[key] = self._like(tensor, key[1]) > p
         return self._masks[key]
 
+    def _by_a_kernel(self, op: Any, args: Any, kwargs: Any, numbers: _Numbers) -> Tensor:
+        with state.generators_kept(state.default_generators()):
+            result = op(*args, **kwargs)  # for its size and layout
+        return result.copy_(self._like(result, self._next_seed(result.device), numbers))
+
+    def _decomposed(self, op: Any, args: Any, kwargs: Any) -> Any:
+        from torch._inductor.decomposition import fast_random_decomps
+
+        decomposition = fast_random_decomps().get(op)
+        if decomposition is None:
+            return NotImplemented
+
+        def on_call(inner: Any, args: Any, kwargs: Any) -> Any:
+            result = NotImplemented if inner is op else self.draw(inner, args, kwargs)
+            return inner(*args, **kwargs) if result is NotImplemented else result
+
+        with Observer(on_call):
+            return decomposition(*args, **kwargs)
+
     def draw(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Returns the result, or NotImplemented for an op that is to run."""
+        if not _is_random(op) or kwargs.get("generator") is not None:
+            return NotImplemented
+        draw = _draw_of(op, args)
+        for n, (recorded, before) in enumerate(self._left_to_aten):
+            if draw and recorded == draw:
+                del self._left_to_aten[n]
+                with _drawing_from(draw[1], before):
+                    return op(*args, **kwargs)
         if op is aten.bernoulli_.float and args[0].is_cpu:  # eager's dropout on a CPU
             keep = named_arguments(op, args, kwargs).get("p", 0.5)
             return args[0].copy_(self._kept(args[0], 1 - keep))
-        if op is aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
+        if op is aten.native_dropout.default:
+            if args[2] is False or not 0 < args[1] < 1:
+                return NotImplemented
             mask = self._kept(args[0], args[1])
             return args[0] * mask * (1 / (1 - args[1])), mask.clone()
         if op is aten.rand.default or op is aten.rand_like.default:
-            empty = aten.empty.memory_format if op is aten.rand.default else aten.empty_like.default
-            result = empty(*args, **kwargs)
-            return result.copy_(self._like(result, self._next_seed(result.device)))
-        return NotImplemented
+            return self._by_a_kernel(op, args, kwargs, Stream.uniform)
+        if op is aten.randn.default or op is aten.randn_like.default:
+            return self._by_a_kernel(op, args, kwargs, Stream.normal)
+        if op is aten.randint.default or op is aten.randint.low:
+            low, high = (0, *args[:-1])[-2:]
+            return self._by_a_kernel(op, args, kwargs, lambda each: each.integers(low, high))
+        return self._decomposed(op, args, kwargs)
 
 
 @functools.cache
@@ -117,7 +162,7 @@ def _may_draw(name: str) -> bool:
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return True
     overloads = (getattr(packet, each) for each in packet.overloads())
-    return any(torch.Tag.nondeterministic_seeded in op.tags for op in overloads)
+    return any(map(_is_random, overloads))
 
 
 class AroundRandomOps(TorchFunctionMode):
@@ -146,7 +191,7 @@ def drawn_in(run: Callable[[], object]) -> list[Tensor]:
         return [generator.get_state() for generator in state.default_generators()]
 
     def on_call(op: Any, args: Any, kwargs: Any) -> Any:
-        if torch.Tag.nondeterministic_seeded not in op.tags and not is_custom(op):
+        if not (_is_random(op) or is_custom(op)):
             return op(*args, **kwargs)
         before, result = states(), op(*args, **kwargs)
         if not all(map(torch.equal, before, states())):

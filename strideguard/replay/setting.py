@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -50,6 +50,10 @@ class Setting:
     def has_cuda_graphs(self) -> bool:
         is_on = self.config.get("triton.cudagraphs", torch._inductor.config.triton.cudagraphs)
         return is_on and not self.export
+
+    def plain(self) -> Setting:
+        """Returns it without what cannot be written: the functions in its config, as passes."""
+        return replace(self, config={k: v for k, v in self.config.items() if not callable(v)})
 
     def inductor_config(self) -> dict[str, Any]:
         return {**(PADDING if self.padding or self.interpret else {}), **self.config}

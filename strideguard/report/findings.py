@@ -21,6 +21,7 @@ class Options:
     layouts: Any = "all"
     op_calls: int = 10  # distinct calls of each op
     compiled_calls: int = 3  # first calls of each graph
+    sampled: bool = False  # and some later ones
     timeout: float = 60.0
     budget: float = math.inf  # seconds, for a test that interprets kernels and for each sweep
 
@@ -43,8 +44,12 @@ class Findings:
     def __bool__(self) -> bool:
         return bool(self.faults or self.not_checked or +self.counts)
 
+    def distinct_faults(self) -> list[Fault]:
+        """Returns one of each finding. Two faults can turn out to be one when blame has ended."""
+        return list({fault.identity: fault for fault in reversed(self.faults)}.values())[::-1]
+
     def to_dict(self) -> dict[str, Any]:
-        faults = [dataclasses.asdict(fault) for fault in self.faults]
+        faults = [dataclasses.asdict(fault) for fault in self.distinct_faults()]
         return {
             **vars(self),
             "faults": faults,

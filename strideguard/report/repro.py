@@ -23,6 +23,7 @@ from ..tensors.derived import places_of
 from . import standalone
 from .report import Fault
 
+_ANNOTATION = re.compile(r"(:| ->) Any\b")  # without them, a script imports nothing but torch
 _MOST_VALUES = 4096  # a larger tensor is filled at random, except a graph's indices
 
 
@@ -106,7 +107,11 @@ def definitions(ops: Iterable[Any]) -> str:
 def _helpers_of(code: str) -> list[str]:
     """Returns the source of the helpers that the code calls, and of those that they call."""
     known = {"load": load, **vars(standalone)}
-    sources = {name: inspect.getsource(f) for name, f in known.items() if inspect.isfunction(f)}
+    sources = {
+        name: _ANNOTATION.sub("", inspect.getsource(f))
+        for name, f in known.items()
+        if inspect.isfunction(f)
+    }
     texts = [code]
     for text in texts:
         called = (sources[name] for name in sources if re.search(rf"(?<![\w.]){name}\(", text))
@@ -130,7 +135,7 @@ def script(message: str, *parts: str) -> str:
         " ".join(about.split()), 100, initial_indent="# ", subsequent_indent="# "
     )
     printable = "".join(c if c.isprintable() or c == "\n" else "?" for c in comment)
-    head = f"# -*- coding: utf-8 -*-\n{printable}\nfrom typing import Any\n\nimport torch"
+    head = f"# -*- coding: utf-8 -*-\n{printable}\nimport torch"
     return "\n\n\n".join([head, *(helper.strip() for helper in helpers), body]) + "\n"
 
 

@@ -32,6 +32,10 @@ def _at_most(most: int, texts: Sequence[str]) -> list[str]:
     return [*texts[:most], f"{len(texts) - most} more"] if len(texts) > most else [*texts]
 
 
+def gaps_of(findings: Findings) -> list[Note]:
+    return [*findings.not_checked, *_without_backward(findings.counts)]
+
+
 def one_line(findings: Findings) -> str:
     counts = findings.counts
     checked: list[Any] = [
@@ -42,13 +46,15 @@ def one_line(findings: Findings) -> str:
         and f"the fakes of {count(counts['op_calls'], 'call')} "
         f"of {count(len(findings.ops), 'custom op')}",
     ]
-    gaps = _at_most(_MOST_REASONS, [*findings.not_checked, *_without_backward(counts)])
+    gaps = _at_most(_MOST_REASONS, gaps_of(findings))
     if not any(checked) and not gaps:
         return "nothing was checked: no graph was compiled and called, and no custom op was called"
     done = (
         f"checked {' and '.join(filter(None, checked))}" if any(checked) else "nothing was checked"
     )
-    faults = f"{count(findings.faults, 'fault')}; " if any(checked) or findings.faults else ""
+    faults = (
+        f"{count(findings.distinct_faults(), 'fault')}; " if any(checked) or findings.faults else ""
+    )
     left = f"not checked: {' | '.join(gaps)}" if gaps else "none was skipped"
     return " ".join(f"{faults}{done}; {left}".split())
 

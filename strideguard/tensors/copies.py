@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..process.errors import Unchecked
 from .storage import storage_id
+from .subclasses import is_wrapper, map_parts
 from .trees import map_tensors
 from .variation import PLAIN, Variation
 
@@ -45,7 +47,7 @@ class NoLeaf(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
-        return _over(leaf.untyped_storage(), leaf)
+        return map_parts(lambda part: _over(part.untyped_storage(), part), leaf)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
@@ -67,21 +69,32 @@ class Copier:
             self._copies[id(tensor)] = tensor, with_marks(self._copy(tensor), tensor)
         return self._copies[id(tensor)][1]
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        dtype = self.vary.dtype_for(tensor.dtype)
-        if _is_plain_view(tensor):  # the compiler treats views of one base in a way of its own
-            place = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return self(tensor._base).as_strided(*place)  # type: ignore[arg-type]
-        storage = tensor.untyped_storage()
-        is_perturbed = self.vary.perturb and tensor.is_floating_point() and tensor.itemsize > 1
+    def _plain(self, tensor: Tensor, vary: Variation) -> Tensor:
+        dtype, storage = vary.dtype_for(tensor.dtype), tensor.untyped_storage()
+        is_perturbed = vary.perturb and tensor.is_floating_point() and tensor.itemsize > 1
         same = dtype == tensor.dtype and not is_perturbed
         key = (storage._cdata, None if same else tensor.dtype)
         if key not in self._storages and same:
             self._storages[key] = storage if storage._cdata in self._lent else storage.clone()
         elif key not in self._storages:
             whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
-            self._storages[key] = self.vary.perturbed(whole.to(dtype)).untyped_storage()
-        leaf = copy = _over(self._storages[key], tensor, dtype)
+            self._storages[key] = vary.perturbed(whole.to(dtype)).untyped_storage()
+        return _over(self._storages[key], tensor, dtype)
+
+    def _wrapper(self, tensor: Tensor) -> Tensor:
+        """Copies the parts. Those in float8 are codes, which no variation reaches."""
+        copy = map_parts(lambda t: self._plain(t, self.vary if t.itemsize > 1 else PLAIN), tensor)
+        if copy.dtype != self.vary.dtype_for(tensor.dtype):
+            raise Unchecked(f"a {type(tensor).__name__} keeps its dtype")
+        return copy
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        if _is_plain_view(tensor):  # the compiler treats views of one base in a way of its own
+            place = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return self(tensor._base).as_strided(*place)  # type: ignore[arg-type]
+        leaf = copy = (
+            self._wrapper(tensor) if is_wrapper(tensor) else self._plain(tensor, self.vary)
+        )
         if isinstance(tensor, torch.nn.Parameter):
             leaf = copy = torch.nn.Parameter(copy, tensor.requires_grad)
         if tensor.requires_grad:

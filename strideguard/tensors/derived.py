@@ -14,6 +14,7 @@ from ..base.layouts import dense
 from ..process.memory import need_room
 from .copies import with_marks
 from .layout import Layout
+from .subclasses import is_wrapper
 
 Size = tuple[int, ...]
 
@@ -127,7 +128,7 @@ def layout_for(tensor: Tensor, name: str) -> Layout | None:
 
 def derive(tensor: Tensor, name: str) -> Tensor:
     """Returns the tensor in the named layout, or as it is where that layout does not apply."""
-    layout = layout_for(tensor, name)
+    layout = None if is_wrapper(tensor) else layout_for(tensor, name)
     if layout is None or layout == Layout.of(tensor):
         return tensor
     return with_marks(lay(tensor, layout), tensor)

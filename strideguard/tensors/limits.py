@@ -10,7 +10,8 @@ import torch
 
 from ..process.memory import LARGE
 from .storage import storage_bytes
-from .trees import named_tensors, tensors
+from .subclasses import named_parts, parts
+from .trees import named_tensors
 
 
 def unusual(name: str, tensor: torch.Tensor) -> str | None:
@@ -24,8 +25,13 @@ def unusual(name: str, tensor: torch.Tensor) -> str | None:
     return None
 
 
-def obstacle(calls: list[Any], interpret: bool = False) -> str | None:
-    """Returns why these calls cannot be checked, if so."""
+def unusual_part(name: str, tensor: torch.Tensor) -> str | None:
+    """Returns what `unusual` does, but takes a wrapper for its parts."""
+    return next(filter(None, (unusual(*part) for part in named_parts(tensor, name))), None)
+
+
+def obstacle(calls: list[Any], interpret: bool = False, wrappers: bool = False) -> str | None:
+    """Returns why these calls cannot be checked, if so, by a check that takes `wrappers` or not."""
     named = [
         pair
         for args, kwargs in calls
@@ -34,7 +40,7 @@ def obstacle(calls: list[Any], interpret: bool = False) -> str | None:
     if not named:
         return "there is no tensor among the arguments"
     for name, tensor in named:
-        if problem := unusual(name, tensor):
+        if problem := (unusual_part if wrappers else unusual)(name, tensor):
             return problem
         if interpret and tensor.device.type != "cpu":
             return f"Triton's interpreter is for CPU tensors, and {name} is on {tensor.device}"
@@ -48,5 +54,5 @@ def cannot_interpret() -> str | None:
 
 def release(calls: Any) -> None:
     """Free the copies of large inputs that the compiler's reference cycles still hold."""
-    if sum(storage_bytes(tensor) for tensor in tensors(calls)) > LARGE:
+    if sum(storage_bytes(tensor) for tensor in parts(calls)) > LARGE:
         gc.collect()

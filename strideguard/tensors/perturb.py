@@ -12,7 +12,7 @@ import torch
 
 from ..base.layouts import is_strided
 from .storage import storage_id
-from .trees import tensors
+from .subclasses import parts
 
 PRODUCT = re.compile(
     r"(Tensor\.)?(linear|(add|b|baddb)?mm|(__)?matmul(__)?|einsum|conv(_transpose)?\dd"
@@ -27,13 +27,13 @@ def is_half(value: Any) -> bool:
 
 
 def _storages(tree: Any) -> set[int]:
-    return {storage_id(t) for t in tensors(tree) if is_strided(t)}
+    return {storage_id(t) for t in parts(tree) if is_strided(t)}
 
 
 def perturb_product(seed: int, product: Any, *operands: Any) -> None:
     """Moves some elements in place, and unseen by autograd. Seed 0 moves the fewest."""
     period, given = _DENSE if seed else _SPARSE, _storages(operands)
-    for tensor in filter(is_half, tensors(product)):
+    for tensor in filter(is_half, parts(product)):
         if (storage := tensor.untyped_storage())._cdata not in given:  # `einsum` can give a view
             memory = tensor.new_empty(0).set_(storage)
             step = 0.75 * torch.finfo(tensor.dtype).eps

@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..base.layouts import is_strided
 from .storage import storage_id
+from .subclasses import is_wrapper
 
 
 def _place(tensor: Tensor) -> tuple[Any, ...]:
@@ -29,7 +30,7 @@ class Places:
         self._saved: dict[int, tuple[Tensor, type[Tensor], Tensor]] = {}
 
     def note(self, tensor: Tensor) -> None:
-        if id(tensor) not in self._saved:
+        if id(tensor) not in self._saved and not is_wrapper(tensor):
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 if is_strided(tensor) and torch._C._has_storage(tensor):
                     self._saved[id(tensor)] = tensor, type(tensor), tensor.data

@@ -1,223 +1,232 @@
-"""Sets one real call of a graph, and later its backward, against eager."""
+"""Sets one real call of a graph, and later its backward, against eager, and acts on a fault."""
 
 from __future__ import annotations
 
-import dataclasses
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from ..blame import diagnosis
-from ..compare import doubts
-from ..compare.compare import Comparison, compare
-from ..compare.evidence import Proven
-from ..compare.runs import Run
+from ..intercept import op_interceptors
+from ..intercept.graphs import Code
 from ..process import ranks, torch_errors
-from ..process.errors import Unchecked
-from ..process.torch_errors import brief
-from ..replay.graph import GraphRunner, Reference, aside, gradients_of
-from ..replay.graph_info import GraphInfo
-from ..replay.rng import RngReplay
-from ..report.reasons import Note, Reason
+from ..process.errors import Unchecked, discarding_errors
+from ..replay import effects
+from ..replay.graph import (
+    ANY_SEEDS,
+    Gradients,
+    GraphRunner,
+    Reference,
+    Seeds,
+    aside,
+    gradients_of,
+)
 from ..report.report import Fault, LayoutError, Report
-from .gradients import Tap
+from . import policy
+from .fallback import Fallback
+from .gradients import Backward, Tap
+from .history import History
+from .judging import Judge
+from .regions import Region
+from .rehearsal import rehearsed
 from .session import Session
 
 
-@dataclasses.dataclass
-class History:
-    """What a graph's earlier calls have shown."""
-
-    subject: str
-    # Whether compiled code draws random numbers as `RngReplay` does, or by ATen's kernels. The
-    # likelier answer comes first.
-    guesses: list[bool]
-    faults: dict[str, Fault] = dataclasses.field(default_factory=dict)  # by kind
-    proven: Proven = dataclasses.field(default_factory=dict)
-    recompile: list[Fault] | str | None = None  # its differences, or why there is none
-    overflows: int = 0  # the calls whose checks showed nothing for that reason
+def _as_autograd_has_them(inputs: Sequence[Any]) -> list[Any]:
+    return [(t.grad_fn, t.shape, t.stride()) for t in inputs if isinstance(t, Tensor)]
 
 
 class CallCheck:
     def __init__(
         self,
         session: Session,
-        info: GraphInfo,
         history: History,
-        inputs: Sequence[Any],
-        compiled: Callable[..., Any],
+        fallback: Fallback,
+        reference: Reference,
+        spend: Callable[[float], None],
     ) -> None:
-        self.session, self.info, self.history = session, info, history
-        self.reference = Reference(info, inputs, compiled)
-        self._tap: Tap | None = Tap(self._named(inputs)) if torch.is_grad_enabled() else None
-        self._rng = RngReplay(info.by_triton)
-        self._is_random = self._had_backward = False
-
-    def _named(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
-        return {n: t for n, t in zip(self.info.names, inputs, strict=True) if isinstance(t, Tensor)}
-
-    def _note(self, reason: Reason, text: str) -> None:
-        self.session.note(Note(reason, self.history.subject, text))
-
-    def crashed(self, error: Exception) -> None:
-        """Judges an error of compiled code.
-
-        The error goes on to the program. It is a fault if eager does not raise.
-        """
-        is_no_fault = torch_errors.ends_a_recompute(error) or torch_errors.is_out_of_memory(error)
-        if not (is_no_fault or isinstance(error, LayoutError)):
-            self.reference.run()
-            self.session.count(compiled_calls=1)
-            self._found(Fault("crash", brief(error)))
-
-    def returned(self, inputs: Sequence[Any], result: Any) -> None:
-        tap, self._tap = self._tap, None
-        self._is_random = self.reference.has_drawn()
-        got = self.reference.shown_by(inputs, result)
-        ends = {**got.outputs, **self._named(inputs)}
-        for gap in got.not_compared:
-            self._note(gap.reason, gap)
-        fault, is_whole = self._first_fault(got.detached(), GraphRunner(self.reference))
-        self.session.count(compiled_calls=int(is_whole or bool(fault)))
-        if fault:
-            report = self._found(fault)
-            if self.session.stops_at(report):
-                self.reference.put_back(inputs)
-                raise LayoutError(report)
-        elif tap and torch._dynamo.config.compiled_autograd:
-            self._note(Reason.UNSUPPORTED, "its gradients, under compiled autograd")
-        elif (
-            tap and is_whole and tap.attach(ends, self.reference.tape, self._guard, self._backward)
-        ):
-            self.session.count(awaiting_backward=1)
+        """`spend` is told of the seconds that the check takes."""
+        self.session, self.history, self.info = session, history, history.info
+        self.reference, self.spend = reference, spend
+        self.awaits_backward = False
+        self._fallback, self._judge = fallback, Judge(session, history, is_random=False)
+        self._is_in_a_region = False
+        self._rehearsed: Gradients | None = None  # eager's, after a fault in a rehearsal
 
     @contextmanager
-    def _guard(self) -> Iterator[None]:
-        if not self._had_backward:
-            self._had_backward = True
-            self.session.count(awaiting_backward=-1)
-        with self.session.guarding(f"the gradients of {self.history.subject}"), aside():
-            yield
-
-    def _backward(
-        self, seeds: dict[str, Tensor], found: dict[str, Tensor | None], spoilt: list[str]
-    ) -> None:
-        fault: Fault | None
-        if spoilt:
-            is_whole, fault = (
-                True,
-                Fault("values", f"backward has overwritten {spoilt[0]}", argument=spoilt[0]),
-            )
-        else:
-            got = gradients_of(found, self._named(self.reference.inputs))
-            fault, is_whole = self._first_fault(
-                got, GraphRunner(self.reference, seeds, list(found))
-            )
-        self.session.count(backward_calls=int(is_whole or bool(fault)))
-        if fault and self.session.stops_at(report := self._found(fault)):
-            raise LayoutError(report)
-
-    def _compare(self, got: Run, runner: GraphRunner) -> Comparison:
-        want = runner.eager()
-        if torch.float16 in self.info.dtypes and doubts.overflows_float16(want):
-            self._overflowed("they overflow float16")
-        ignore = ["strides"] if self.info.is_padded else []
-        comparison = compare(runner, want, got, ignore, self.history.proven)
-        if comparison.inconclusive(doubts.overflow):
-            self._overflowed("huge numbers among the inputs spoil the results")
-        for fault in comparison.faults.copy():
-            if fault.kind == "strides" and fault.argument in self.info.without_strides:
-                comparison.faults.remove(fault)
-                text = f"the strides of {fault.argument}, which in eager depend on the data"
-                self._note(Reason.INCONCLUSIVE, text)
-        return comparison
-
-    def _overflowed(self, how: str) -> NoReturn:
-        self.history.overflows += 1
-        raise Unchecked(f"in a call {how} in eager")
-
-    def _guessing(self, got: Run, runner: GraphRunner) -> Comparison:
-        """Compares under the guess that leaves no difference, or else under the likeliest."""
-        guesses, failed = self.history.guesses, None
-        for guess in guesses[: 1 if self.history.recompile is not None else None]:
-            self.reference.rng = rng = self._rng if guess else None
-            comparison = self._compare(got, runner)
-            if not (comparison.faults or comparison.inconclusive()):
-                guesses.sort(key=lambda each: each is not guess)
-                return comparison
-            failed = failed or (rng, comparison)
-        assert failed
-        self.reference.rng, comparison = failed
-        return comparison
-
-    def _first_fault(self, got: Run, runner: GraphRunner) -> tuple[Fault | None, bool]:
-        """Returns it, and whether all of the run could be compared."""
-        if tape := self.reference.tape:
-            got.values.update({("values", name): t for name, t in tape.arguments().items()})
-        comparison = (self._guessing if self._is_random else self._compare)(got, runner)
-        if comparison.faults or not comparison.inconclusive():
-            return next(iter(comparison.faults), None), True
-        if not (self._is_random and (names := comparison.inconclusive(doubts.random_numbers))):
-            for gap in comparison.notes:
-                self._note(gap.reason, gap)
-            return None, False
-        found = self._recompile()
-        if found and not isinstance(found, str):
-            fault = comparison.doubtful[names[0]].with_verdict_of(found[0])
-            return dataclasses.replace(fault, kind=found[0].kind), True
-        recompile = "deterministic recompile"
-        verdict = f"no {recompile} could be checked: {found}" if found else f"a {recompile} agrees"
-        text = f"{', '.join(names[:3])}, whose random numbers could not be repeated; {verdict}"
-        self._note(Reason.INCONCLUSIVE, text)
-        return None, False
-
-    def _recompile(self) -> list[Fault] | str:
-        if self.history.recompile is None:
-            self._say(
-                f"{self.history.subject} differs from eager, perhaps only in its random numbers; "
-                f"recompiling it deterministically to find out, for at most {diagnosis.SECONDS} s"
-            )
-            try:
-                found = diagnosis.differences_when_deterministic(
-                    self.info, self.reference, self.session.interpret
-                )
-                self.history.recompile = found
-            except Unchecked as why:
-                self.history.recompile = str(why)
-        return self.history.recompile
-
-    def _say(self, text: str) -> None:
-        if self.session.tells:
-            ranks.say(text)
-
-    def _found(self, fault: Fault) -> Report:
-        """Tell a fault that is new to the graph, and only then look for its cause."""
-        history = self.history
-        if fault.kind not in history.faults:
-            fault.source = self.info.source_of(fault.argument)
-            fault.seen_with = list(filter(None, [ranks.name()]))
-            history.faults[fault.kind] = fault
-            is_first = self.session.announce(history.subject, fault)
-            if is_first or self.session.raises:
-                self._blame(fault, self._say if is_first else lambda _: None)
-        report = Report(history.subject, [history.faults[fault.kind]], ["a call of the program's"])
-        self.session.keep(report)
-        return report
-
-    def _blame(self, fault: Fault, say: Any) -> None:
-        say(f"looking for the guilty op, which takes compiles: at most {diagnosis.SECONDS} s")
-        why = "a fresh compile does not show the fault, which may depend on the calls before"
+    def guard(self, subject: str) -> Iterator[None]:
+        start = time.monotonic()
         try:
-            for known in diagnosis.blamed(fault, self.info, self.reference, self.session.interpret):
-                if self.history.faults[fault.kind] is fault:
-                    say(f"the guilty op is {known.op}, at {known.source}")
-                self.history.faults[fault.kind], why = known, ""
+            with self.session.guarding(subject), aside():
+                yield
+        finally:
+            self.spend(time.monotonic() - start)
+
+    @property
+    def _may_have_collectives(self) -> bool:
+        return self.info.has_effects and ranks.has_peers()
+
+    @property
+    def _may_rehearse(self) -> bool:
+        return self.session.falls_back and self.info.can_be_rehearsed
+
+    def made(self, compiled: Code, inputs: Sequence[Any], region: Region | None) -> Any:
+        """Runs compiled code once on the program's own tensors, as it would run unwatched.
+
+        Returns the result that the program is to get.
+        """
+        reference, subject = self.reference, self.history.subject
+        faults: list[Fault] = []
+        self._is_in_a_region = region is not None
+        if self._may_rehearse and (self._may_have_collectives or self.info.writes_with_history):
+            with self.guard(subject), discarding_errors("a rehearsal"):
+                (faults, _), rehearsal = rehearsed(self.session, self.history, reference)
+            if faults:
+                self.session.count(compiled_calls=1)
+                self._fall_back(self._found(faults, rehearsal), rehearsal, sent=[])
+                return self._in_eager(inputs, region)
+        tap = Tap(reference.named(inputs)) if reference.trained else None
+        before, result = _as_autograd_has_them(inputs), None
+        op_interceptors.recall()
+        try:
+            with effects.switched(reference.tape):
+                result = compiled(*inputs)
         except Exception as error:
-            why = str(error) if isinstance(error, Unchecked) else brief(error)
-        if (known := self.history.faults[fault.kind]) is fault:
-            say(f"no op was found: {why}")
+            with self.guard(subject):
+                faults = self._crashed(error)
+            if faults:
+                self._found(faults, reference)
+            if not (faults and self.session.falls_back):
+                raise
         else:
-            say(f"{known}" + (f"\n  no patch was found: {why}" if why else ""))
+            with self.guard(subject):
+                faults = self._returned(inputs, result, tap)
+        if not faults:
+            return result
+        report = self._found(faults, reference)
+        if not (self.session.falls_back or self.session.stops_at(report)):
+            return result
+        del result
+        with aside():
+            reference.undo(inputs)
+        if not self.session.falls_back:
+            raise LayoutError(report)
+        if before != _as_autograd_has_them(inputs):
+            policy.give_up(report, Unchecked("the call has changed an input beyond its values"))
+        self._fall_back(report, reference, sent=faults)
+        return self._in_eager(inputs, region, from_the_tape=reference.tape is not None)
+
+    def _in_eager(
+        self, inputs: Sequence[Any], region: Region | None, from_the_tape: bool = False
+    ) -> Any:
+        if region:
+            region.forget_since()
+            self._fallback.form_in(region)
+        if from_the_tape:
+            return self.reference.in_eager_from_the_tape(inputs)
+        return self.info.in_eager(*inputs)
+
+    def _found(self, faults: list[Fault], reference: Reference) -> Report:
+        with aside():
+            return self.history.found(self.session, faults[0], reference)
+
+    def _fall_back(self, report: Report, reference: Reference, sent: Sequence[Fault]) -> None:
+        """Has the graph run in eager from now on. The tape is dropped if eager can do without.
+
+        The faults that are `sent` have happened in a real call.
+        """
+        try:
+            with aside():
+                trained = reference.trained
+                if is_repeatable := reference.is_repeatable(
+                    ANY_SEEDS if trained else None, trained
+                ):
+                    reference.tape = None
+                else:
+                    policy.need_nothing_sent(reference, sent)
+                    policy.need_the_ranks_order(self.info, reference, self._is_in_a_region)
+                self._fallback.to_eager(self.session, reference, is_repeatable)
+        except Exception as error:
+            policy.give_up(report, error)
+
+    def _crashed(self, error: Exception) -> list[Fault]:
+        """Returns the fault that an error of compiled code is, if eager does not raise."""
+        is_no_fault = torch_errors.ends_a_recompute(error) or torch_errors.is_out_of_memory(error)
+        if is_no_fault or isinstance(error, LayoutError):
+            return []
+        self.reference.run()
+        self.session.count(compiled_calls=1)
+        return [Fault("crash", torch_errors.brief(error))]
+
+    def _returned(self, inputs: Sequence[Any], result: Any, tap: Tap | None) -> list[Fault]:
+        reference = self.reference
+        self._judge = Judge(self.session, self.history, reference.has_drawn())
+        got = reference.shown_by(inputs, result)
+        ends = {**got.ends, **reference.named(inputs)}
+        judgement = self._judge(got, GraphRunner(reference))
+        self.session.count(compiled_calls=int(judgement.counts))
+        if tap and judgement.is_whole and not judgement.faults and tap.attach(ends, self):
+            self.awaits_backward = True
+            self.session.count(awaiting_backward=1)
+        return judgement.faults
+
+    # What the tap calls.
+
+    def guard_backward(self) -> Any:
+        self.expect_no_backward()
+        return self.guard(f"the gradients of {self.history.subject}")
+
+    def expect_no_backward(self) -> None:
+        if self.awaits_backward:
+            self.awaits_backward = False
+            self.session.count(awaiting_backward=-1)
+
+    def before_backward(self, seeds: Seeds) -> effects.Tape | None:
+        """Returns the tape for compiled code. After a fault, eager makes the collectives for it."""
+        reference, trained = self.reference, self.reference.trained
+        faults: list[Fault] = []
+        if self._may_rehearse and self._may_have_collectives:
+            with discarding_errors("a rehearsal"):
+                (faults, _), rehearsal = rehearsed(
+                    self.session, self.history, reference, seeds, trained
+                )
+        if not faults:
+            return reference.tape
+        report = self._found(faults, rehearsal)
+        self._fall_back(report, rehearsal, sent=[])
+        try:
+            self._rehearsed = reference.gradients(seeds, trained, live=True)
+        except Exception as error:
+            policy.give_up(report, error)
+        return effects.Tape(dry=True)
+
+    def after_backward(self, backward: Backward) -> Gradients | None:
+        """Returns the gradients that the program is to get in place of compiled code's."""
+        self.history.had_backward = True
+        if rehearsed := self._rehearsed:
+            self._rehearsed = None
+            self.session.count(backward_calls=1)
+            return rehearsed
+        reference, seeds, wanted = self.reference, backward.seeds, list(backward.found)
+        if name := next(iter(backward.spoilt), None):
+            faults = [Fault("values", f"backward has overwritten {name}", argument=name)]
+            self.session.count(backward_calls=1)
+        else:
+            got = gradients_of(backward.found, reference.named(reference.inputs))
+            judgement = self._judge(got, GraphRunner(reference, seeds, wanted))
+            self.session.count(backward_calls=int(judgement.counts))
+            faults = judgement.faults
+        if not faults:
+            return None
+        report = self._found(faults, reference)
+        if not self.session.falls_back:
+            if self.session.stops_at(report):
+                raise LayoutError(report)
+            return None
+        self._fall_back(report, reference, sent=faults)
+        try:
+            return backward.checked(reference.gradients(seeds, wanted, live=False))
+        except Exception as error:
+            policy.give_up(report, error)

@@ -16,8 +16,8 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.autograd.function import Function, _SingleLevelFunction
 
+from ..intercept.functions import APPLY
 from ..process.busy import checking, is_checking
 from ..report.reasons import Note, Reason
 from ..tensors import limits
@@ -33,7 +33,6 @@ _FIRST = 2  # distinct calls that are checked even if only their sizes are new
 _IDLE = 20  # calls in a row without a launch, after which a function's are no longer copied
 _RUNS = 12  # forward calls' time, in which a sweep gets through its first layouts
 _KEY = "strideguard"
-_APPLY = vars(torch._C._FunctionBase)["apply"]
 _idle: weakref.WeakKeyDictionary[Session, collections.Counter[Any]] = weakref.WeakKeyDictionary()
 
 
@@ -145,7 +144,7 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         set_eval_frame(prior)
     try:
-        result = _APPLY(function, *args, **kwargs)
+        result = APPLY(function, *args, **kwargs)
     finally:
         _thread.calls.pop()
     prior = set_eval_frame(None)
@@ -155,19 +154,3 @@ def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         set_eval_frame(prior)
     return result
-
-
-@contextmanager
-def hooked() -> Iterator[None]:
-    """Intercepts calls below `Function.apply` where that is Python, so that one bound before now is
-    seen too.
-    """
-    owner: Any = Function if vars(Function)["apply"] is _APPLY else _SingleLevelFunction
-    owner.apply = classmethod(apply)
-    try:
-        yield
-    finally:
-        if owner is Function:
-            owner.apply = _APPLY
-        else:
-            del owner.apply

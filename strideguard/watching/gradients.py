@@ -1,16 +1,18 @@
 """Listens to the program's own backward, where it goes through one call of a graph.
 
-The call's part of the autograd graph is one node or, with views and under DDP, several. Hooks on
-them see what comes in for the results and what goes out for the inputs, and change neither.
+The call's part of the autograd graph is one node or, with views, several. Hooks on
+them see what comes in for the results and what goes out for the inputs. They change only the
+latter, and only when given right gradients in place of wrong ones.
 """
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -20,14 +22,50 @@ from ..compare.thresholds import tolerance
 from ..intercept import op_interceptors
 from ..process.errors import Unchecked
 from ..replay import effects
+from ..replay.graph import Gradients, Seeds
 from ..tensors.copies import Copier
-from ..tensors.limits import unusual
+from ..tensors.limits import unusual_part
 from ..tensors.storage import same_bytes, storage_id, weak_memory_of
+from ..tensors.subclasses import kind_of, map_parts, named_parts, parts
 
 Slot = tuple[int, int]  # a node of the call by its number, and one of its results
 Route = str | Slot | None  # to an input, to another such node, or elsewhere
-# It is given the incoming gradients, the outgoing ones, and the results that have been overwritten.
-Compare = Callable[[dict[str, Tensor], dict[str, Tensor | None], list[str]], None]
+
+
+class Backward(NamedTuple):
+    """One pass of gradients through the call."""
+
+    seeds: Seeds
+    found: Gradients
+    spoilt: list[str]  # the results that it has overwritten
+    leaving: set[str]  # the inputs whose gradients can still be replaced
+    gone: set[str]  # those for which some have left already
+
+    def checked(self, right: Gradients) -> Gradients:
+        """Returns these gradients, if the program can be given them."""
+        for name, grad in right.items():
+            is_missing = name not in self.leaving and any(map(torch.any, parts(grad)))
+            if name in self.gone or is_missing:
+                raise Unchecked(f"the gradient of {name} can no longer be replaced")
+        return right
+
+
+class Listener(Protocol):
+    def guard_backward(self) -> AbstractContextManager[Any]: ...
+
+    def expect_no_backward(self) -> None: ...
+
+    def before_backward(self, seeds: Seeds) -> effects.Tape | None: ...
+
+    def after_backward(self, backward: Backward) -> Gradients | None: ...
+
+
+_attached: weakref.WeakSet[Tap] = weakref.WeakSet()
+
+
+def detach_all() -> None:
+    for tap in list(_attached):
+        tap.detach()
 
 
 def _will_run(node: Any) -> bool:
@@ -35,6 +73,23 @@ def _will_run(node: Any) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # a leaf that `autograd.grad` was asked for
         return True
+
+
+def _is_same(one: Tensor, other: Tensor) -> bool:
+    pairs = zip(parts(one), parts(other), strict=True)
+    return all(Gap(a, b).is_near(tolerance([a.dtype])) for a, b in pairs)
+
+
+def _sum(one: Tensor, other: Tensor, alpha: int = 1) -> Tensor:
+    """Adds part by part, since an op on two wrappers could start a collective."""
+    if kind_of(one) != kind_of(other):
+        raise Unchecked("gradients of different types, or placements, meet in it")
+    each = iter(parts(other))
+    return map_parts(lambda part: part.add(next(each), alpha=alpha), one)
+
+
+def _in_place_of(wrong: Tensor, right: Tensor | None) -> Tensor:
+    return map_parts(torch.zeros_like, wrong) if right is None else right.to(wrong.dtype)
 
 
 @dataclass
@@ -46,6 +101,7 @@ class _Wave:
     found: dict[str, Tensor | None] = field(default_factory=dict)
     waiting: set[int] = field(default_factory=set)
     results: dict[str, tuple[Tensor, Tensor]] | None = None  # their memory, now and before
+    gone: set[str] = field(default_factory=set)
     unasked: set[str] = field(default_factory=set)
     is_partial: bool = False  # some node is left out, since nobody asks for what lies behind it
 
@@ -57,19 +113,15 @@ class Tap:
         trained = {name: t for name, t in inputs.items() if t.requires_grad}
         self._entries = {(t.grad_fn or id(t), t.output_nr): n for n, t in trained.items()}
         self._first = torch.autograd._get_sequence_nr()
-        self._given = {storage_id(tensor) for tensor in inputs.values()}
+        self._given = set(map(storage_id, parts(inputs)))
         self._routes: list[list[Route]] = []
         self._ends: dict[Slot, str] = {}
         self._wave = _Wave()
 
-    def attach(
-        self,
-        results: dict[str, Tensor],
-        tape: effects.Tape | None,
-        guard: Callable[[], AbstractContextManager[Any]],
-        compare: Compare,
-    ) -> bool:
+    def attach(self, results: dict[str, Tensor], listener: Listener) -> bool:
         """Returns whether any gradient can come. `results` include the inputs, as they are now."""
+        if torch._dynamo.compiled_autograd.compiled_autograd_enabled:
+            return False
         entries, self._entries = self._entries, {}
         edges = {name: (t.grad_fn, t.output_nr) for name, t in results.items() if t.grad_fn}
         made = range(self._first, torch.autograd._get_sequence_nr())
@@ -88,38 +140,62 @@ class Tap:
                 self._ends.setdefault(end, name)
         self._inputs = list(entries.values())
         self._results = {
-            n: weak_memory_of(t) for n, t in results.items() if storage_id(t) not in self._given
+            name: weak_memory_of(part)
+            for whole, tensor in results.items()
+            for name, part in named_parts(tensor, whole)
+            if storage_id(part) not in self._given
         }
-        self._checks: Any = tape, guard, compare
+        self._listener: Listener | None = listener
+        self._has_corrected = False
+        self._hooks = []
         for n, node in enumerate(nodes):
             self._routes.append([route(*edge) for edge in node.next_functions])
-            node.register_prehook(torch.compiler.disable(functools.partial(self._before, n)))
-            node.register_hook(torch.compiler.disable(functools.partial(self._after, n)))
+            is_code = isinstance(node, torch.autograd.function.BackwardCFunction)
+            before = functools.partial(self._before, n, is_code)
+            self._hooks.append(node.register_prehook(torch.compiler.disable(before)))
+            after = functools.partial(self._after, n)
+            self._hooks.append(node.register_hook(torch.compiler.disable(after)))
+        _attached.add(self)
         return bool(nodes)
 
+    def detach(self) -> None:
+        if self._listener:
+            self._listener.expect_no_backward()
+        self._close()
+        for hook in self._hooks:
+            hook.remove()
+
     def _close(self) -> None:
-        self._checks, self._wave = None, _Wave()
+        self._listener, self._wave = None, _Wave()
+        _attached.discard(self)
 
-    def _step(self, step: Callable[[], None]) -> None:
-        with self._checks[1]():
-            try:
-                step()
-            except BaseException:
-                self._close()
-                raise
+    def _end_of_a_pass(self) -> None:
+        """A graph that is kept may have more passes, which would be as wrong as a corrected one."""
+        self._wave = _Wave()
+        if not self._has_corrected:
+            self._close()
 
-    def _before(self, n: int, incoming: tuple[Tensor | None, ...]) -> None:
-        if self._checks:
-            torch.autograd.Variable._execution_engine.queue_callback(self._close)
-            self._step(functools.partial(self._come_in, n, incoming))
-        if self._checks:
+    def _step(self, step: Callable[[Listener], Any]) -> Any:
+        if listener := self._listener:
+            with listener.guard_backward():
+                try:
+                    return step(listener)
+                except BaseException:
+                    self._close()
+                    raise
+        return None
+
+    def _before(self, n: int, is_code: bool, incoming: tuple[Tensor | None, ...]) -> None:
+        if self._listener:
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_of_a_pass)
+        self._step(lambda _: self._come_in(n, incoming))
+        if is_code and (tape := self._step(lambda each: each.before_backward(self._wave.seeds))):
             op_interceptors.recall()
-            effects.switch(self._checks[0])
+            effects.switch(tape)
 
-    def _after(self, n: int, outgoing: tuple[Tensor | None, ...], _: Any) -> None:
+    def _after(self, n: int, outgoing: tuple[Tensor | None, ...], _: Any) -> Any:
         effects.switch(None)
-        if self._checks:
-            self._step(functools.partial(self._go_out, n, outgoing))
+        return self._step(functools.partial(self._go_out, n, outgoing))
 
     def _come_in(self, n: int, incoming: tuple[Tensor | None, ...]) -> None:
         if self._wave.results is None:
@@ -128,15 +204,18 @@ class Tap:
         for slot, total in enumerate(incoming):
             if total is None:
                 continue
-            if problem := unusual("an incoming gradient", total):
+            if problem := unusual_part("an incoming gradient", total):
                 raise Unchecked(problem)
             total, inner = total.detach(), self._wave.inner.pop((n, slot), None)
             if name := self._ends.get((n, slot)):
-                self._wave.seeds[name] = Copier()(total) if inner is None else total - inner
-            elif inner is None or not Gap(total, inner).is_near(tolerance([total.dtype])):
+                self._wave.seeds[name] = (
+                    Copier()(total) if inner is None else _sum(total, inner, -1)
+                )
+            elif inner is None or not _is_same(total, inner):
                 raise Unchecked("the program has updated a view that it returned")
 
-    def _go_out(self, n: int, outgoing: tuple[Tensor | None, ...]) -> None:
+    def _go_out(self, n: int, outgoing: tuple[Tensor | None, ...], listener: Listener) -> Any:
+        """Returns None, or the gradients that are to go out in place of these."""
         wave, node = self._wave, torch._C._current_autograd_node()
         wave.waiting.discard(n)
         flows: list[tuple[Any, Tensor | None]] = []
@@ -156,16 +235,30 @@ class Tap:
         for route, grad in flows:
             sums: Any = wave.found if isinstance(route, str) else wave.inner
             if grad is not None and sums.get(route) is not None:
-                sums[route] = sums[route] + grad
+                sums[route] = _sum(sums[route], grad)
             elif sums.get(route) is None:  # autograd may update it before the last node has run
                 sums[route] = grad.clone() if wave.waiting and grad is not None else grad
-        if not wave.waiting:
-            self._wave = _Wave()
-            names = (
-                wave.found
-                if wave.is_partial
-                else [x for x in self._inputs if x not in wave.unasked]
-            )
-            spoilt = [n for n, pair in (wave.results or {}).items() if not same_bytes(*pair)]
-            if wave.seeds and names:
-                self._checks[2](wave.seeds, {name: wave.found.get(name) for name in names}, spoilt)
+        leaving = {route for route, grad in flows if isinstance(route, str) and grad is not None}
+        if wave.waiting:
+            wave.gone |= leaving
+            return None
+        self._wave, results = _Wave(), wave.results or {}
+        names = [x for x in self._inputs if x not in wave.unasked]
+        found = {name: wave.found.get(name) for name in (wave.found if wave.is_partial else names)}
+        if not (wave.seeds and found):
+            return None
+        spoilt = [name for name, pair in results.items() if not same_bytes(*pair)]
+        if not spoilt:
+            results.clear()
+        right = listener.after_backward(Backward(wave.seeds, found, spoilt, leaving, wave.gone))
+        if right is None:
+            return None
+        self._has_corrected = True
+        for now, before in map(results.__getitem__, spoilt):
+            now.copy_(before)
+        # An input that the node has twice gets all of its gradient through the first.
+        replaced = list(outgoing)
+        for slot, (route, grad) in enumerate(zip(self._routes[n], outgoing, strict=True)):
+            if isinstance(route, str) and grad is not None:
+                replaced[slot] = _in_place_of(grad, right.pop(route, None))
+        return tuple(replaced)

@@ -1,101 +1,80 @@
-"""Stands between Dynamo and each graph that it has compiled, and picks the calls to check."""
+"""Stands between a compiled graph and its caller: checks the calls that are due, and after a fault
+makes them in a form that is right.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.fx import GraphModule
+from torch._subclasses.fake_tensor import is_fake
 
-from ..intercept import op_interceptors
+from ..intercept.graphs import Code
 from ..process import gpu
 from ..process.busy import is_checking
 from ..process.errors import Unchecked
-from ..replay import effects
-from ..replay.graph import aside
-from ..replay.graph_info import Backend, GraphInfo
-from ..report.reasons import Note, Reason
-from ..tensors import limits
-from .call_check import CallCheck, History
-from .novelty import Novelty
+from ..replay.graph import Reference, aside
+from ..replay.graph_info import GraphInfo
+from .call_check import CallCheck
+from .fallback import Fallback
+from .history import History
+from .regions import Region
+from .schedule import Schedule
 from .session import SESSIONS, Session
 
-_SPARE_CALLS = 16  # in place of those that overflow: `GradScaler` halves its scale from 2**16
 
+class WatchedGraph:
+    def __init__(self, info: GraphInfo) -> None:
+        self.info, self.history = info, History(info)
+        self._schedule, self._fallback = Schedule(info, self.history), Fallback(self.history)
+        # It is told of each checked call, with its inputs and its result.
+        self.on_checked: Callable[[CallCheck, Sequence[Any], Any], None] | None = None
+        self._began = time.monotonic()
 
-def watched(gm: GraphModule, trace: Any, compile: Callable[[], Any]) -> Any:
-    """Compiles, and returns a function that checks its calls. `trace` is Dynamo's `OutputGraph`."""
-    session, info = SESSIONS[-1], None
-    with session.guarding("a graph"):
-        backend = Backend(trace.compiler_fn)
-        info = None if backend.is_eager else GraphInfo(gm, backend, trace.param_name_to_source)
-    compiled = compile()
-    if info is None or not info.devices:  # without a tensor, it only switches modes
-        return compiled
-    graph = _Graph(info, compiled)
-    is_due = graph.is_due
+    def take(self, compiled: Code) -> None:
+        self._compiled = compiled
+        self.history.compile_seconds = time.monotonic() - self._began
+        self.info.read_settings()
 
-    def run(*args: Any) -> Any:
-        if SESSIONS and is_due(SESSIONS[-1], args):
-            return graph.checked_call(SESSIONS[-1], args)
-        return compiled(*args)
+    @property
+    def has_fallen_back(self) -> bool:
+        return self._fallback.form is not None
 
-    return run
-
-
-def _stays(tensor: Tensor) -> bool:
-    return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
-
-
-class _Graph:
-    def __init__(self, info: GraphInfo, compiled: Callable[..., Any]) -> None:
-        self.info, self.compiled = info, compiled
-        guesses = [False] if info.draws_as_eager else [True, False]
-        self.history = History(f"the graph at {info.where}", guesses)
-        self.calls = 0
-        self.novelty = Novelty([], [])
-
-    def _note(self, text: str) -> None:
-        SESSIONS[-1].note(Note(Reason.LIMIT, self.history.subject, text))
-
-    def is_due(self, session: Session, args: tuple[Any, ...]) -> bool:
-        options = session.options
-        if not (options.compiled and options.compiled_calls):
-            return False
-        due = options.compiled_calls + min(self.history.overflows, _SPARE_CALLS)
-        if self.novelty.is_new(args, self._note) or self.calls < due:
+    def wants(self, args: tuple[Any, ...]) -> bool:
+        if self._fallback.form is not None:
             return True
-        return session.raises and bool(self.history.faults)
+        return bool(SESSIONS) and self._schedule.is_due(SESSIONS[-1], args)
 
-    def _look_at(self, args: tuple[Any, ...]) -> None:
-        """Learns from the first call which inputs can be new to the graph later."""
-        pairs = zip(self.info.captured.positions, self.info.fakes, strict=False)
-        plain = [
-            (n, f)
-            for n, f in pairs
-            if isinstance(args[n], Tensor) and not limits.unusual("", args[n])
-        ]
-        moving = [n for n, _ in plain if not _stays(args[n])]
-        self.novelty = Novelty(moving, [n for n, fake in plain if fake._has_symbolic_sizes_strides])
-        self.novelty.is_new(args, self._note)
-
-    def _with_sizes_of(self, args: tuple[Any, ...]) -> Callable[..., Any]:
+    def _with_sizes_of(self, args: tuple[Any, ...]) -> Code:
         """Returns the compiled code as a function of the inputs that the graph's copy takes."""
         positions = self.info.captured.positions
         sizes = {n: args[n] for n in set(range(len(args))).difference(positions)}
 
         def call(*inputs: Any) -> Any:
-            given = sizes | dict(zip(positions, inputs, strict=True))
-            return self.compiled(*(given[n] for n in sorted(given)))
+            given = sizes | dict(zip(positions, inputs, strict=False))
+            return self._compiled(*(given[n] for n in sorted(given)))
 
         return call
 
-    def _prepared(self, session: Session, args: tuple[Any, ...]) -> CallCheck:
-        self.calls += 1
-        if self.calls == 1:
-            self._look_at(args)
+    def call(self, args: tuple[Any, ...]) -> Any:
+        if any(map(is_fake, args)):  # DDP's optimizer tries each part
+            return self._compiled(*args)
+        fallback, region = self._fallback, Region.current()
+        inputs = self.info.captured.inputs_for(args)
+        is_open = SESSIONS and not is_checking() and not (region and region.is_recompute)
+        session = SESSIONS[-1] if is_open else None
+        if session and (repair := fallback.try_to_repair(session, inputs)):
+            self._schedule = Schedule(self.info, repair)
+        form = fallback.form_in(region)
+        if session and form is None:
+            return self._checked(session, self.history, self._with_sizes_of(args), args, region)
+        if session and form and fallback.repair and self._schedule.is_due(session, args):
+            return self._checked(session, fallback.repair, form, args, region)
+        return form(*inputs) if form else self._compiled(*args)
+
+    def _refuse_unusual_calls(self) -> None:
         if self.info.obstacle:
             raise Unchecked(self.info.obstacle)
         if torch._C._are_functorch_transforms_active():
@@ -104,28 +83,28 @@ class _Graph:
             raise Unchecked("it is called while a CUDA graph is captured")
         if self.info.has_cuda_graphs and self.info.needs_tape:
             raise Unchecked("a CUDA graph hides the results of the ops that may not run twice")
-        with aside():
-            inputs = self.info.captured.inputs_for(args)
-            return CallCheck(session, self.info, self.history, inputs, self._with_sizes_of(args))
 
-    def checked_call(self, session: Session, args: tuple[Any, ...]) -> Any:
-        """Runs compiled code once on the program's own tensors, as it would run unwatched, and
-        checks it.
-        """
-        check, subject = None, self.history.subject
-        with session.guarding(subject):
-            check = None if is_checking() else self._prepared(session, args)
+    def _checked(
+        self,
+        session: Session,
+        history: History,
+        code: Code,
+        args: tuple[Any, ...],
+        region: Region | None,
+    ) -> Any:
+        check, inputs, start = None, self.info.captured.inputs_for(args), time.monotonic()
+        with session.guarding(history.subject):
+            spend = self._schedule.begin(session, args)
+            self._refuse_unusual_calls()
+            with aside():
+                reference = Reference(self.info, inputs, code)
+            check = CallCheck(session, history, self._fallback, reference, spend)
+            spend(time.monotonic() - start)
         if check is None:
-            return self.compiled(*args)
-        op_interceptors.recall()
-        inputs = self.info.captured.inputs_for(args)
-        try:
-            with effects.switched(check.reference.tape):
-                result = self.compiled(*args)
-        except Exception as error:
-            with session.guarding(subject), aside():
-                check.crashed(error)
-            raise
-        with session.guarding(subject), aside():
-            check.returned(inputs, result)
+            return code(*inputs)
+        result = check.made(code, inputs, region)
+        if check.awaits_backward:
+            self._schedule.await_backward(check)
+        if self.on_checked:
+            self.on_checked(check, inputs, result)
         return result

@@ -2,83 +2,86 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any
 
 from ..activation.importhook import Watcher
-from ..base.edit import Edit, Function
-from ..intercept import op_interceptors
+from ..base.edit import Edit
+from ..intercept import aoti, dynamo, frames, functions, op_interceptors, standalone
 from ..process import forking
 from ..process.busy import is_checking
 from ..report.findings import Findings
 from ..triton import launches
 from . import function_calls, kernel_calls, op_calls
-from .session import SESSIONS, Session
+from .listener import LISTENER
+from .session import SESSIONS, Session, guarding
 
-_DYNAMO = "torch._dynamo"
 _hooks = ExitStack()
 
 
-def _compile(original: Function, self: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
-    compile = functools.partial(original, self, gm, *args, **kwargs)
-    if is_checking() or self.export or not SESSIONS:
-        return compile()
-    from .graph_calls import watched
+def _once_imported(stack: ExitStack, module: str, install: Callable[[Edit], None]) -> None:
+    """Has the edit made as soon as the module is there, and held until the stack is closed."""
 
-    return watched(gm, self, compile)
+    def look() -> None:
+        if watcher in sys.meta_path and watcher.imported(module):
+            watcher.watch(False)
+            with guarding(f"what goes through {module}"):
+                install(edit := Edit())
+                stack.enter_context(edit)
+
+    watcher = Watcher(lambda name: name == module, look)
+    stack.callback(watcher.watch, False)
+    watcher.watch(True)
+    look()
 
 
-def _hook_dynamo() -> None:
-    if _watcher in sys.meta_path and _watcher.imported(_DYNAMO):
-        from torch._dynamo import eval_frame, output_graph
+def _hook_dynamo(edit: Edit) -> None:
+    from torch._dynamo import eval_frame
 
-        _watcher.watch(False)
-        edit = Edit()
-        edit.wrap(output_graph.OutputGraph, "call_user_compiler", _compile)
-        _hooks.enter_context(edit)
-        eval_frame.skip_code(
-            op_interceptors.OpInterceptor.__call__.__code__
-        )  # as it does the frame of the op
-        eval_frame.skip_code(function_calls.apply.__code__)
+    dynamo.install(edit, LISTENER)
+    # As it does the frame of the op.
+    eval_frame.skip_code(op_interceptors.OpInterceptor.__call__.__code__)
+    eval_frame.skip_code(function_calls.apply.__code__)
+
+
+def _hook_compilers() -> None:
+    packages = aoti.Packages(LISTENER)
+    hooks: list[tuple[str, Callable[[Edit], None]]] = [
+        (dynamo.MODULE, _hook_dynamo),
+        (dynamo.MODULE, lambda edit: frames.install(edit, _hooks, LISTENER)),
+        (dynamo.AHEAD_OF_TIME, lambda edit: dynamo.install_ahead_of_time(edit, LISTENER)),
+        (standalone.MODULE, lambda edit: standalone.install(edit, LISTENER)),
+        (aoti.BUILDER, packages.install_builder),
+        (aoti.LOADER, packages.install_loader),
+    ]
+    for module, install in hooks:
+        _once_imported(_hooks, module, install)
 
 
 def _hook_kernels(stack: ExitStack, interpret: bool) -> None:
-    def observe() -> None:
-        if watcher in sys.meta_path and watcher.imported("triton"):
-            watcher.watch(False)
-            launches.observe_real(edit := Edit())
-            stack.enter_context(edit)
-
-    stack.enter_context(function_calls.hooked())
+    stack.enter_context(functions.applied_by(function_calls.apply))
     stack.enter_context(launches.listening(function_calls.on_launch))
     stack.enter_context(launches.listening(kernel_calls.on_launch))
-    watcher = Watcher(lambda name: name == "triton", observe)
     if not interpret:
-        stack.callback(watcher.watch, False)
-        watcher.watch(True)
-        observe()
+        _once_imported(stack, "triton", launches.observe_real)
 
 
 def start(session: Session) -> Callable[[], None]:
-    """Put the session in force, and return what ends it."""
+    """Puts the session in force, and returns what ends it."""
     for outer in SESSIONS:
         outer.had_inner = True
-    if not SESSIONS:
+    SESSIONS.append(session)
+    stack = ExitStack()
+    stack.callback(_end, session)
+    if len(SESSIONS) == 1:
         edit = Edit()
         op_interceptors.install(edit, op_calls.on_call)
         _hooks.callback(op_interceptors.withdraw)
         _hooks.enter_context(edit)
-        _hooks.callback(_watcher.watch, False)
-        _watcher.watch(True)
-        _hook_dynamo()
+        _hook_compilers()
     op_interceptors.recall()
-    SESSIONS.append(session)
-    stack = ExitStack()
-    stack.callback(_end, session)
     if session.sweeps:
         forking.stay_able()
         if sum(each.sweeps for each in SESSIONS) == 1:
@@ -105,9 +108,8 @@ def _in_a_fork() -> None:
     if is_checking():
         SESSIONS.clear()
     for session in SESSIONS:
-        session.findings = Findings()
+        session.findings, session.diagnoses = Findings(), []
 
 
-_watcher = Watcher(lambda name: name == _DYNAMO, _hook_dynamo)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_in_a_fork)

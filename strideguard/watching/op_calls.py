@@ -68,7 +68,7 @@ def _before(
     if not is_custom(op):
         return None
     if problem := limits.obstacle([call]):
-        session.note(Note(Reason.UNSUPPORTED, f"{op}, because {problem}"))
+        session.skip(Reason.UNSUPPORTED, str(op), problem)
         return None
     record, key = sweeps.record_of(session, op), sweeps.key_of(session, call)
     if key in record.reports:

@@ -1,5 +1,8 @@
 """Ops that Inductor is taught to get wrong, in ways that no patch knows of."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 from torch._inductor import lowering
 
@@ -30,3 +33,14 @@ wrong_backward.register_autograd(lambda ctx, grad: gain(grad))
 slightly = drop(op("slightly", double), lambda x: lowering.mul(x, 2.2))
 slightly.register_autograd(lambda ctx, grad: grad * 2)
 wrong_fake = op("wrong_fake", double, torch.empty_like)
+
+
+@contextmanager
+def tanh_as_sin():
+    """For programs that cannot call a custom op. No sound program is served their code."""
+    tanh, sin = torch.ops.aten.tanh.default, torch.ops.aten.sin.default
+    with (
+        mock.patch.dict(lowering.lowerings, {tanh: lowering.lowerings[sin]}),
+        torch.compiler.config.patch(cache_key_tag="tanh as sin"),
+    ):
+        yield

@@ -122,6 +122,111 @@ def test_a_rare_rounding_among_ranks_raises_no_alarm_and_repeats_no_collective(t
     assert said.count("(2 with backward)") == said.count("none was skipped") == 2, said
 
 
+TENSOR_PARALLEL = """
+from contextlib import nullcontext
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import parallel as tp
+mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+class Block(nn.Module):
+    def __init__(self, op):
+        super().__init__()
+        self.op, self.norm = op, nn.LayerNorm(8)
+        self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
+    def forward(self, x):
+        y = self.norm(x)
+        return x + self.down(self.op(self.gate(y)) * self.up(y))
+def trained(op, compiles=True):
+    torch._dynamo.reset()
+    torch.manual_seed(0)
+    model = nn.Sequential(Block(op), Block(op))
+    for block in model:
+        column = tp.ColwiseParallel(input_layouts=Shard(1))
+        plan = {"norm": tp.SequenceParallel(), "gate": column, "up": column}
+        plan["down"] = tp.RowwiseParallel(output_layouts=Shard(1))
+        tp.parallelize_module(block, mesh["tp"], plan)
+        if compiles:
+            block.compile(fullgraph=True)
+        fully_shard(block, mesh=mesh["dp"])
+    fully_shard(model, mesh=mesh["dp"])
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    torch.manual_seed(rank)
+    for _ in range(3):
+        model(torch.randn(2, 4, 8)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [p.full_tensor().detach() for p in model.parameters()]
+"""
+
+
+def test_tensor_and_sequence_parallel_ranks_fall_back_alone_and_in_step(tmp_path):
+    said = torchrun(
+        tmp_path,
+        """
+        want = trained(torch.tanh)
+        with strideguard.watch() as watch:
+            torch.testing.assert_close(trained(torch.tanh), want, rtol=0, atol=0)
+        assert not watch.faults and "(6 with" not in repr(watch) and "(0 with" not in repr(watch)
+        assert all("the Python" in text for text in watch.not_checked), watch
+        with strideguard.watch() as watch, miscompiled.tanh_as_sin() if rank else nullcontext():
+            torch.testing.assert_close(trained(torch.tanh), want, rtol=1e-4, atol=1e-4)
+        assert [fault.op for fault in watch.faults] == ["aten.tanh.default"] * rank, watch
+        want = trained(miscompiled.wrong_backward, compiles=False)
+        with strideguard.watch() as watch:
+            torch.testing.assert_close(trained(miscompiled.wrong_backward), want, rtol=1e-4, atol=1e-4)
+        assert len(watch.faults) == 1
+        dist.destroy_process_group()
+        """,
+        START + TENSOR_PARALLEL,
+        STRIDEGUARD_WATCH="",
+    )
+    assert "rank 1: the program gets eager's results" in said
+
+
+def test_ranks_fall_back_under_ddp_and_raise_where_the_order_is_in_doubt(tmp_path):
+    torchrun(
+        tmp_path,
+        """
+        import datetime, time, pytest
+        from strideguard.blame import diagnosis
+        from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+        class Model(nn.Sequential):
+            def forward(self, x):
+                for layer in self:
+                    x = miscompiled.wrong_backward(layer(x)).sin()
+                return x
+        def grads(wrap):
+            torch.manual_seed(0)
+            model = Model(*(nn.Linear(600, 600) for _ in range(3)))
+            step = wrap(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1))
+            torch.manual_seed(rank)
+            step(torch.randn(4, 600)).square().mean().backward()
+            return [parameter.grad for parameter in model.parameters()]
+        diagnosis.SECONDS = 0
+        with strideguard.watch():
+            torch.testing.assert_close(grads(torch.compile), grads(lambda step: step))
+        def swap(graph):
+            first, second = graph.find_nodes(op="call_function", target=torch.ops._c10d_functional.all_reduce.default)
+            first.prepend(second)
+        def fn(a, b):
+            a, b = (fc.all_reduce(each, "sum", dist.group.WORLD) for each in (a, b))
+            return miscompiled.gain(a * b)
+        step = torch.compile(fn, options={"post_grad_custom_post_pass": swap})
+        with strideguard.watch(), pytest.raises(strideguard.LayoutError, match="ranks' order"):
+            step(torch.ones(2), torch.zeros(2) + 5)
+        x = distribute_tensor(torch.randn(4, 4), init_device_mesh("cpu", (2,)), [Shard(1)])
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        if rank:
+            report = strideguard.check(lambda x: x.softmax(1) * 2, (x,))
+            assert "stand-ins" in report.not_checked[0]
+        assert dist.group.WORLD._get_sequence_number_for_group() == before
+        dist.destroy_process_group()
+        """,
+        STRIDEGUARD_WATCH="",
+    )
+
+
 def test_a_fault_names_its_rank_and_is_told_in_full_once(tmp_path):
     said = torchrun(
         tmp_path,
@@ -166,8 +271,8 @@ def test_a_mistyped_value_lists_the_valid_ones_and_a_watch_imports_no_compiler()
         "import strideguard, sys, torch\nassert not {'sympy', 'torch._dynamo'} & {*sys.modules}"
     )
     assert python(source, STRIDEGUARD_WATCH="rase").stderr.splitlines()[-2:] == [
-        "strideguard: STRIDEGUARD_WATCH is 'rase', and is taken as warn. "
-        "Valid values: warn, raise, off",
+        "strideguard: STRIDEGUARD_WATCH is 'rase', and is taken as fallback. "
+        "Valid values: fallback, warn, raise, off",
         "strideguard: nothing was checked: no graph was compiled and called, "
         "and no custom op was called",
     ]

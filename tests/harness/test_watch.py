@@ -14,22 +14,12 @@ import strideguard
 from strideguard import LayoutError
 from strideguard.blame import diagnosis
 from strideguard.patches._infra.demo import ops, rand
-from strideguard.process import gpu, memory
+from strideguard.process import gpu, memory, threads
 from strideguard.process.errors import OutOfTime
 from strideguard.replay import graph
 from strideguard.watching import novelty
 from tests.harness import miscompiled
 from tests.support import line_of
-
-
-@pytest.fixture(autouse=True)
-def _fresh():
-    torch._dynamo.reset()
-
-
-@pytest.fixture
-def no_blame(monkeypatch):
-    monkeypatch.setattr(diagnosis, "SECONDS", 0)
 
 
 def said(capsys):
@@ -85,7 +75,7 @@ def test_a_fault_is_told_with_its_line_before_blame_names_its_op(device, capsys)
         return y + 1
 
     step = torch.compile(fn)
-    with strideguard.watch():
+    with strideguard.watch("warn"):
         step(rand(device, 4, 6))
         step(rand(device, 4, 6))
     text = said(capsys)
@@ -109,7 +99,7 @@ def test_blame_sees_through_dropout_also_where_it_may_switch_nothing(monkeypatch
         return miscompiled.gain(checkpoint(attend, F.dropout(x, 0.2), use_reentrant=False)) + 1
 
     monkeypatch.setattr(diagnosis, "can_fork", lambda: False)
-    monkeypatch.setattr(threading, "active_count", lambda: 2)
+    monkeypatch.setattr(threads, "is_alone", lambda: False)
     guilty = "op: +miscompiled.gain"
     with pytest.raises(LayoutError, match=guilty), strideguard.watch("raise"):
         torch.compile(fn)(rand("cpu", 2, 2, 4, 8).requires_grad_())
@@ -118,7 +108,7 @@ def test_blame_sees_through_dropout_also_where_it_may_switch_nothing(monkeypatch
 @pytest.mark.parametrize("forks", [True, False], ids=["in_a_fork", "in_process"])
 def test_blame_ends_at_its_time_limit(forks, no_blame, monkeypatch, capsys):
     monkeypatch.setattr(diagnosis, "can_fork", lambda could=diagnosis.can_fork: forks and could())
-    with strideguard.watch():
+    with strideguard.watch("warn"):
         torch.compile(lambda x: miscompiled.gain(x.sin()))(torch.randn(4, 6))
     assert "no op was found: 0 s were not enough" in said(capsys)
 
@@ -163,7 +153,7 @@ def test_a_wrong_gradient_is_raised_from_backward(device, no_blame):
 
 @pytest.mark.parametrize("dropout", [0.0, 0.2])
 def test_a_small_fault_is_found_in_bfloat16(dropout, device, monkeypatch):
-    monkeypatch.setattr(diagnosis, "blamed", lambda *_: iter(()))
+    monkeypatch.setattr(diagnosis, "blame_graph", lambda *_: iter(()))
     first, norm = nn.Linear(16, 16).to(device), nn.LayerNorm(16).to(device)
 
     def fn(x):
@@ -179,7 +169,7 @@ def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(seed, device, 
     x = rand(device, 4, 6)
     torch.manual_seed(seed)
     with strideguard.watch("raise"):
-        torch.compile(lambda x: x + torch.randn_like(x))(x)
+        torch.compile(lambda x: x + torch.randint_like(x, 9))(x)
     line = said(capsys).splitlines()[-1]
     assert "nothing was checked" in line and "a deterministic recompile agrees" in line
 
@@ -220,7 +210,7 @@ def test_a_call_whose_overlap_is_new_is_checked(device, no_blame):
 
 def test_new_offsets_are_checked_up_to_a_limit_that_is_told(device, capsys):
     step, pool = torch.compile(lambda x: x.sin(), backend="aot_eager"), rand(device, 40, 4)
-    with strideguard.watch():
+    with strideguard.watch("warn"):
         for row in [*pool[:20], *pool[:20]]:
             step(row)
     line = said(capsys)
@@ -303,7 +293,7 @@ def test_the_fakes_of_real_calls_are_compared_and_no_other_layout_is_tried(devic
 def test_an_op_is_left_as_it_was_once_it_brings_nothing_new_or_the_watch_ends():
     op, x = torch.ops.miscompiled.sound.default, torch.ones(2)
     real, table = op._op, {op: 1}
-    with strideguard.watch():
+    with strideguard.watch("warn"):
         assert op._op is not real and op in table
         if hasattr(torch.jit, "script"):
             assert "miscompiled::sound" in str(torch.jit.script(_scripted).graph)
@@ -361,7 +351,7 @@ def test_trouble_in_a_check_stays_out_of_the_job(
     x = torch.ones(2**23)
     with strideguard.watch("raise"):
         assert torch.equal(torch.compile(lambda x: x + 1, backend="aot_eager")(x), x + 1)
-    line = said(capsys)
+    line = said(capsys).splitlines()[-1]
     assert line.startswith("strideguard: nothing was checked; not checked") and reason in line
 
 
@@ -374,5 +364,7 @@ def test_a_call_in_a_capture_is_left_alone(monkeypatch, capsys):
 
 
 def test_a_bad_choice_is_named():
-    with pytest.raises(ValueError, match=r"on_fault='stop': give one of \['warn', 'raise'\]"):
+    with pytest.raises(
+        ValueError, match=r"on_fault='stop': give one of \['fallback', 'warn', 'raise'\]"
+    ):
         strideguard.watch("stop")
