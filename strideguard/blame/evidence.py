@@ -22,7 +22,8 @@ from ..patches._lowering.order import guess
 from ..process import torch_errors
 from ..process.dynamo_state import really_eager
 from ..process.errors import Unchecked, discarding_errors
-from ..replay.observer import Observer, Watch
+from ..replay.first_run import FirstRun
+from ..replay.observer import Observer
 from ..replay.setting import Setting
 from ..report.report import Fault
 from ..tensors.calls import Call
@@ -46,7 +47,7 @@ class EagerSteps(torch.fx.Interpreter):
         self.ops: dict[str, tuple[Any, dict[str, Layout]]] = {}  # the last op, and its arguments
         self.wrong_fakes: dict[str, Fault] = {}
         inputs = copied(call[0])
-        self._watch = Watch(tensors(inputs), builtins_too=True)
+        self._watch = FirstRun(tensors(inputs), builtins_too=True)
         with discarding_errors("a graph's run in eager"), really_eager():
             self.run(*inputs)
 

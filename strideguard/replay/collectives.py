@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,8 @@ from torch._ops import OpOverload
 
 from ..base.edit import Edit, Function
 from ..process.errors import Unchecked
+from ..tensors.layout import Layout
+from ..tensors.storage import storage_id
 from ..tensors.trees import map_tensors, tensors
 from .observer import Observer
 
@@ -79,3 +81,39 @@ def standing_in() -> Iterator[None]:
 
     with no_collectives(), Observer(on_call):
         yield
+
+
+class Repeats:
+    """Knows a collective on the very tensor of an earlier one. Compiled code may make it once."""
+
+    def __init__(self) -> None:
+        self._seen: dict[
+            Any, tuple[Tensor, Any]
+        ] = {}  # the tensor is kept, and so its storage's id
+
+    def earlier(self, op: OpOverload, args: Any, make: Callable[[], Any]) -> tuple[bool, Any]:
+        """Returns whether the call is such a repeat, and what `make` gave for the first."""
+        given = args[0] if args else None
+        if not is_collective(op) or op._schema.is_mutable or not isinstance(given, Tensor):
+            return False, make()
+        version = 0 if given.is_inference() else given._version
+        key = op, storage_id(given), Layout.of(given), version, repr(args[1:])
+        if not (is_repeat := key in self._seen):
+            self._seen[key] = given, make()
+        return is_repeat, self._seen[key][1]
+
+
+def without_repeats(form: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*inputs: Any) -> Any:
+        repeats = Repeats()
+
+        def on_call(op: OpOverload, args: Any, kwargs: Any) -> Any:
+            if op._schema.name == WAIT:
+                return op(*args, **kwargs)
+            is_repeat, result = repeats.earlier(op, args, lambda: op(*args, **kwargs))
+            return torch.ops._c10d_functional.wait_tensor(result).clone() if is_repeat else result
+
+        with Observer(on_call):
+            return form(*inputs)
+
+    return run

@@ -6,6 +6,7 @@ eager would have passed to them is compared with what compiled code did pass.
 
 from __future__ import annotations
 
+import enum
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ from ..tensors.storage import storage_id
 from ..tensors.trees import map_tensors, named_tensors, tensors
 from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
-from .collectives import WAIT, is_collective, stand_in
+from .collectives import WAIT, Repeats, is_collective, stand_in
 
 _SAMPLE = 256  # elements, by which a call is told from the others of its op
 
@@ -192,13 +193,17 @@ class Tape:
                 self._awaited[storage_id(tensor)] = entry, n
         self.entries.append(entry)
 
-    def is_in_order(self, played: list[_Entry]) -> bool:
-        """Whether a run has made just these calls, in this order."""
-        return played == self.entries
-
     def arguments(self) -> dict[str, Tensor]:
         """Returns what compiled code passed."""
         return {n: t.contiguous() for e in self.entries for n, t, _ in e.pairs(e.named)}
+
+
+class Order(enum.Enum):
+    """How the calls of an eager run compare with those of compiled code."""
+
+    SAME = enum.auto()
+    SAME_WITHOUT_REPEATS = enum.auto()  # in forward
+    OTHER = enum.auto()
 
 
 class Player:
@@ -215,7 +220,9 @@ class Player:
             raise tape.broken
         self.arguments: dict[str, Tensor] = {}  # what the run would have passed
         self._entries, self._vary, self._uninitialized = tape.entries, vary, uninitialized
-        self.played: list[_Entry] = []
+        self._played: list[_Entry] = []
+        self._firsts: list[_Entry] = []  # the same, but for repeats
+        self._repeats, self._task = Repeats(), torch._C._current_graph_task_id()
         self.is_live = False  # from then on, every op runs
         self._let_run: OpOverload | None = None
 
@@ -231,11 +238,17 @@ class Player:
             raise Unchecked(f"{op} may not run twice, and is called inside another op")
         return make()
 
+    @property
+    def order(self) -> Order:
+        if self._played == self._entries:
+            return Order.SAME
+        return Order.SAME_WITHOUT_REPEATS if self._firsts == self._entries else Order.OTHER
+
     def _entry_for(self, op: OpOverload, named: dict[str, Any]) -> _Entry | None:
         def rank(entry: _Entry) -> tuple[float, bool]:
             return entry.distance(
                 named, self._uninitialized
-            ) if self._uninitialized else 0, entry in self.played
+            ) if self._uninitialized else 0, entry in self._played
 
         return min((each for each in self._entries if each.fits(op, named)), key=rank, default=None)
 
@@ -257,7 +270,10 @@ class Player:
         if not is_effectful(op) and any(a.stride() != b.stride() for _, a, b in pairs):
             entry.is_run_by_eager |= self._vary == PLAIN
             return NotImplemented  # it is for the op to show whether that matters
-        self.played.append(entry)
+        self._played.append(entry)
+        is_forward = torch._C._current_graph_task_id() == self._task
+        if not (is_forward and self._repeats.earlier(op, args, lambda: None)[0]):
+            self._firsts.append(entry)
         if entry.is_run_by_eager and self._vary.perturb:
             return NotImplemented
         for name, given, recorded in pairs:

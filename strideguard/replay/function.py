@@ -31,7 +31,8 @@ from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
 from .collectives import standing_in
 from .eager_errors import failing_in_eager
-from .observer import Observer, Watch
+from .first_run import FirstRun
+from .observer import Observer
 from .rng import drawn_in
 from .widened import Widened
 
@@ -58,7 +59,7 @@ def initialised(fn: Callable[..., Any], call: Call) -> Iterator[None]:
     with held.kept():
         if lazy := list(filter(torch.nn.parameter.is_lazy, held.tensors)):
             args, kwargs = copied(call)
-            watch = Watch(parts((args, kwargs)))
+            watch = FirstRun(parts((args, kwargs)))
             # If it fails in eager, the run that counts fails too, and says so.
             with (
                 discarding_errors("the first call of a lazy module"),
@@ -80,7 +81,7 @@ class Program:
         self._held = state.Held.by(fn, *call[0])
         self._moved: list[Tensor] = []  # from outside, and given other memory or sizes
         copy = map_tensors(Copier(), call)
-        self.watch = Watch(parts(copy), builtins_too)
+        self.watch = FirstRun(parts(copy), builtins_too)
         trained = (t for t in self._held.tensors if is_wrapper(t) and t.requires_grad and t.is_leaf)
         self.watch.parameters.update({id(tensor): (tensor, tensor.grad) for tensor in trained})
         reached = (*tensors(call), *self._held.tensors)

@@ -91,13 +91,13 @@ class Reference:
         ]
         self._generators = state.default_generators(info.devices)
         self._states = [generator.get_state() for generator in self._generators]
-        self.has_rehearsed_draws = False
-        self._is_random = False  # in a run that has been made here
+        self.states_after: list[Tensor] = []  # of the generators, in a rehearsal
+        self.is_random = False  # in a run that has been made here
         self._lent = self._to_borrow(inputs)
         borrowed = [t for t in _tensors(inputs) if self._lent & {*map(storage_id, parts(t))}]
         borrowed += info.constants
         self._versions = [(t.detach(), t._version) for t in borrowed if not t.is_inference()]
-        self.is_in_order = False  # whether eager's last run has made the tape's calls, in its order
+        self.order = effects.Order.OTHER  # of the taped ops, in the last plain run of eager
         self._need_room(inputs, copies=2)
         self.inputs = self._copied(inputs, Copier(lent=self._lent))
         self.trained = [n for n, t in self.named(inputs).items() if t.requires_grad and self._grad]
@@ -262,7 +262,7 @@ class Reference:
                 failing_in_eager(),
             ):
                 result = graph(*inputs)
-            self._is_random |= not vary.reseed and self.has_drawn()
+            self.is_random |= not vary.reseed and self.has_drawn()
             run = self.shown_by(inputs, result)
             if seeds is not None:
                 named = self.named(inputs)
@@ -274,10 +274,10 @@ class Reference:
                     ]
                 with failing_in_eager():
                     run = gradients_of(self._gradients(inputs, copier, run, seeds, wanted), named)
-        if tape and player:
+        if player:
             run.values.update({("values", name): t for name, t in player.arguments.items()})
             if vary == PLAIN and taped and not compiled:
-                self.is_in_order = tape.is_in_order(player.played)
+                self.order = player.order
         return run.detached()
 
     def is_repeatable(self, seeds: Seeds | None = None, wanted: Collection[str] = ()) -> bool:
@@ -316,7 +316,8 @@ class Reference:
         ):
             with self.as_then():
                 run = self.shown_by(inputs, self.compiled(*inputs))
-            self.has_rehearsed_draws = self.has_drawn()
+            self.is_random = self.has_drawn()
+            self.states_after = [generator.get_state() for generator in self._generators]
             if seeds is None:
                 return run
             found = self._gradients(inputs, copier, run, seeds, wanted)
@@ -336,7 +337,7 @@ class Reference:
     def facts(self, seeds: Seeds | None) -> Facts:
         info = self._info
         # On a GPU, compiled code has generators of its own for these, and a run would move them on.
-        draws_in_a_checkpoint = self._is_random and "tag_activation_checkpoint" in info.called
+        draws_in_a_checkpoint = self.is_random and "tag_activation_checkpoint" in info.called
         return Facts(
             parts((_tensors(self.inputs), seeds)),
             info.dtypes,
@@ -371,12 +372,25 @@ class Reference:
             memory_of(real).copy_(memory_of(kept))
         self._rewind()
 
-    def in_eager_from_the_tape(self, inputs: Sequence[Any]) -> Any:
-        """Runs the graph on the program's own inputs, without repeating the real call's effects."""
+    def with_compiled_draws(self) -> Callable[..., Any]:
+        """Returns the graph in eager, as a function that draws what compiled code would."""
+        info, counting = self._info, self.in_eager()
+        counting.rng = RngReplay(info.by_triton)
+        counting.run()
+        counts = counting.rng.counts
+
+        def run(*inputs: Any) -> Any:
+            with _observed(None, RngReplay(info.by_triton, counts), None, is_plain=False):
+                return info.in_eager(*inputs)
+
+        return run
+
+    def from_the_tape(self, form: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """Runs a form of the graph on the program's inputs, and repeats none of its effects."""
         assert self.tape
         player = effects.Player(self.tape, PLAIN, Uninitialized())
         with effects.switched(player), _observed(player, None, None, False):
-            return self._info.in_eager(*inputs)
+            return form(*inputs)
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,9 @@ from ..tensors.trees import map_tensors, named_tensors
 from ..tensors.variation import PLAIN, Variation
 from ..triton.launches import Launches, recorded
 from .eager_errors import failing_in_eager
+from .first_run import FirstRun
 from .function import seeds_for
-from .observer import Observer, Watch
+from .observer import Observer
 from .op_plan import GRADIENT, Plan, Step
 
 
@@ -101,7 +102,7 @@ class OpCall:
         layout = self.step.layout if self.step.argument == GRADIENT else "contiguous"
         seeds = [derive(derive(seed, "contiguous"), layout) for seed in seeds_for(ends)]
         run.seeds = [derive(seed, "contiguous") for seed in seeds] if dense else seeds
-        watch = Watch([])
+        watch = FirstRun([])
         on_this_thread = torch.autograd.set_multithreading_enabled(False)
         try:
             with (

@@ -8,8 +8,9 @@ does not hold, the results differ, and the graph is judged in another way.
 
 from __future__ import annotations
 
+import collections
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any
@@ -61,8 +62,12 @@ def _drawing_from(device: torch.device, before: Tensor | None) -> Iterator[None]
 class RngReplay:
     """Those of one call. `rewind` comes before each eager run of it."""
 
-    def __init__(self, by_triton: bool) -> None:
-        """With `by_triton`, counts as Triton does on a CPU too."""
+    def __init__(self, by_triton: bool, counts: Mapping[torch.device, int] | None = None) -> None:
+        """With `by_triton`, counts as Triton does on a CPU too.
+
+        With another replay's `counts` of seeds, it moves generators on as compiled code does.
+        """
+        self._known_counts = counts or {}
         self._by_triton = by_triton
         self._masks: dict[tuple[torch.device, int], Tensor] = {}
         self._recorded: list[tuple[_Draw | None, Tensor]] = []  # each with the generator's state
@@ -72,6 +77,7 @@ class RngReplay:
     def rewind(self) -> None:
         self._seeds = {device: seeds[::-1] for device, seeds in self._recorded_seeds.items()}
         self._left_to_aten = self._recorded.copy()
+        self.counts: collections.Counter[torch.device] = collections.Counter()
 
     def record(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Makes a call of compiled code's. One that draws is noted, since their order is free."""
@@ -91,7 +97,9 @@ class RngReplay:
             with _drawing_from(device, None):
                 seeds = torch.randint(*_SEEDS, [_MOST_SEEDS], device=device)
             self._seeds[device] = seeds.tolist()[::-1]
-            torch.randint(*_SEEDS, [1], device=device)  # as far as a GPU's moves on
+            # A GPU's generator moves as far for one seed as for many.
+            torch.randint(*_SEEDS, [self._known_counts.get(device, 1)], device=device)
+        self.counts[device] += 1
         return self._seeds[device].pop()
 
     def _like(self, tensor: Tensor, seed: int, numbers: _Numbers = Stream.uniform) -> Tensor:

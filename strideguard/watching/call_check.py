@@ -123,10 +123,9 @@ class CallCheck:
     ) -> Any:
         if region:
             region.forget_since()
-            self._fallback.form_in(region)
-        if from_the_tape:
-            return self.reference.in_eager_from_the_tape(inputs)
-        return self.info.in_eager(*inputs)
+        form = self._fallback.form_in(region)
+        assert form
+        return self.reference.from_the_tape(form, inputs) if from_the_tape else form(*inputs)
 
     def _found(self, faults: list[Fault], reference: Reference) -> Report:
         with aside():
@@ -140,14 +139,18 @@ class CallCheck:
         try:
             with aside():
                 trained = reference.trained
-                if is_repeatable := reference.is_repeatable(
-                    ANY_SEEDS if trained else None, trained
-                ):
+                seeds = ANY_SEEDS if trained else None
+                if is_repeatable := reference.is_repeatable(seeds, trained):
                     reference.tape = None
-                else:
-                    policy.need_nothing_sent(reference, sent)
-                    policy.need_the_ranks_order(self.info, reference, self._is_in_a_region)
-                self._fallback.to_eager(self.session, reference, is_repeatable)
+                policy.need_nothing_sent(reference, sent)
+                if self._fallback.is_in_eager:
+                    return
+                form = policy.with_the_ranks_numbers(self.info, reference)
+                if not is_repeatable:
+                    form = policy.in_the_ranks_order(
+                        form, self.info, reference, self._is_in_a_region
+                    )
+                self._fallback.to_eager(self.session, reference, form, is_repeatable)
         except Exception as error:
             policy.give_up(report, error)
 

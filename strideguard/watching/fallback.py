@@ -95,19 +95,24 @@ class Fallback:
                 return f"its forward takes {ratio:.1f} times as long as compiled"
         return "that costs what compiling had gained"
 
-    def to_eager(self, session: Session, reference: Reference, is_repeatable: bool) -> None:
+    @property
+    def is_in_eager(self) -> bool:
+        return self.form is not None and self.repair is None
+
+    def to_eager(
+        self, session: Session, reference: Reference, form: Code, is_repeatable: bool
+    ) -> None:
+        """A repair could keep neither the order of collectives nor the other ranks' numbers."""
         info, was_repaired = self._info, self.repair is not None
-        if self.form is info.in_eager:
-            return
         with discarding_errors("timing a graph"):
             if self.form is None and info.can_be_rehearsed:
                 self._compiled_seconds = _seconds(reference, reference.compiled)
-        self.form, self.repair = info.in_eager, None
-        self._may_be_repaired = is_repeatable and not info.is_a_package
+        self.form, self.repair = form, None
+        self._may_be_repaired = is_repeatable and form is info.in_eager and not info.is_a_package
         why = ", since its repair is wrong too" if was_repaired else ""
         session.say(
             f"the program gets eager's results: {self._history.subject} now runs wholly in eager"
-            f"{why}; {self._cost(reference, info.in_eager)}"
+            f"{why}; {self._cost(reference, form)}"
         )
 
     def _to_leave_out(self) -> Iterator[list[str]]:

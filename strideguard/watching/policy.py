@@ -5,13 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NoReturn
 
+import torch
+from torch import Tensor
+
+from ..intercept import op_interceptors
+from ..intercept.graphs import Code
 from ..process import ranks
 from ..process.errors import Unchecked
+from ..replay.collectives import without_repeats
+from ..replay.effects import Order
 from ..replay.graph import ANY_SEEDS, Reference
 from ..replay.graph_info import GraphInfo
 from ..report.reasons import Note, Reason, why
 from ..report.report import Fault, LayoutError, Report
-from .rehearsal import keeps_the_order
+from .rehearsal import order_in_eager
 
 
 def give_up(report: Report, error: Exception) -> NoReturn:
@@ -26,15 +33,42 @@ def need_nothing_sent(reference: Reference, faults: Sequence[Fault]) -> None:
         raise Unchecked(f"{wrong} was wrong, and that op cannot run again")
 
 
-def need_the_ranks_order(info: GraphInfo, reference: Reference, is_in_a_region: bool) -> None:
-    """Raises Unchecked unless eager makes the collectives that the other ranks' code does."""
+def in_the_ranks_order(
+    form: Code, info: GraphInfo, reference: Reference, is_in_a_region: bool
+) -> Code:
+    """Returns a form in eager that makes the other ranks' collectives, or raises Unchecked."""
     if not ranks.has_peers():
-        return
+        return form
     if is_in_a_region:
         raise Unchecked("`checkpoint` would repeat other collectives than on the other ranks")
-    if not reference.trained:
-        is_kept = reference.is_in_order
-    else:
-        is_kept = info.can_be_rehearsed and keeps_the_order(reference, ANY_SEEDS, reference.trained)
-    if not is_kept:
+    order = Order.OTHER if reference.trained else reference.order
+    if reference.trained and info.can_be_rehearsed:
+        order = order_in_eager(reference, ANY_SEEDS, reference.trained)
+    if order is Order.OTHER:
         raise Unchecked("in eager its collectives may not come in the other ranks' order")
+    return form if order is Order.SAME else without_repeats(form)
+
+
+def with_the_ranks_numbers(info: GraphInfo, reference: Reference) -> Code:
+    """Returns the graph in eager. Among ranks, it draws the numbers that compiled code does.
+
+    They may rely on equal masks. Raises Unchecked if that is in doubt and they share its work.
+    """
+    if not (ranks.has_peers() and reference.is_random) or info.draws_as_eager:
+        return info.in_eager
+
+    def states_after(code: Code) -> list[Tensor]:
+        own = reference.with_code(code).for_a_rehearsal()
+        own.rehearse()
+        return own.states_after
+
+    op_interceptors.recall()
+    forms: list[Code] = [reference.with_compiled_draws(), info.in_eager]
+    if info.can_be_rehearsed:
+        compiled = states_after(reference.compiled)
+        for form in forms:
+            if all(map(torch.equal, states_after(form), compiled)):
+                return form
+    if info.has_effects:
+        raise Unchecked("in eager it may not draw the other ranks' random numbers")
+    return forms[0]

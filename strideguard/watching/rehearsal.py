@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..intercept import op_interceptors
+from ..replay.effects import Order
 from ..replay.graph import GraphRunner, Reference, Seeds
 from .history import History
 from .judging import Judge, Judgement
@@ -28,14 +29,15 @@ def rehearsed(
     op_interceptors.recall()
     own = reference.for_a_rehearsal()
     got = own.rehearse(seeds, wanted)
-    judge = Judge(session, history, own.has_rehearsed_draws)
+    judge = Judge(session, history, own.is_random)
     return Rehearsal(judge(got, GraphRunner(own, seeds, wanted)), own)
 
 
-def keeps_the_order(reference: Reference, seeds: Seeds | None, wanted: Collection[str]) -> bool:
-    """Whether eager makes the collectives that compiled code does, in the same order."""
+def order_in_eager(reference: Reference, seeds: Seeds | None, wanted: Collection[str]) -> Order:
+    """Returns whether eager makes the collectives that compiled code does, in the same order."""
     op_interceptors.recall()
     own = reference.for_a_rehearsal()
     own.rehearse(seeds, wanted)
+    own.rng = reference.rng
     own.run(seeds=seeds, wanted=wanted)
-    return own.is_in_order
+    return own.order

@@ -37,6 +37,7 @@ class Session:
     diagnoses: list[Diagnosis] = dataclasses.field(default_factory=list)
     sampling_seconds: float = 0
     _began: float = dataclasses.field(default_factory=time.monotonic)
+    _places: dict[str, int] = dataclasses.field(default_factory=dict)  # among the ranks, by finding
     _causes_told: set[str] = dataclasses.field(default_factory=set)
     # Held only to update the findings: a check may wait for a thread that has its own to make.
     _lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
@@ -108,7 +109,11 @@ class Session:
         """Tell a new fault, in full if no other rank has. Returns whether none has."""
         if not self.tells or self.known.reason_for(fault):
             return True
-        place = ranks.place_among_finders(f"{subject} {fault.identity}")
+        finding = f"{subject} {fault.identity}"
+        if finding in self._places:
+            ranks.say(f"the same fault again, in another compile of {subject}")
+            return self._places[finding] == 1
+        place = self._places[finding] = ranks.place_among_finders(finding)
         if place == 1:
             ranks.say(f"a fault in {subject}\n{fault}")
         elif place <= 1 + _MOST_ECHOES:

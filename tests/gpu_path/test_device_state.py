@@ -8,7 +8,8 @@ from torch._dynamo.mutation_guard import GenerationTracker
 import strideguard
 from strideguard import check, check_op
 from strideguard.process import gpu, memory
-from strideguard.replay.observer import Observer, Watch
+from strideguard.replay.first_run import FirstRun
+from strideguard.replay.observer import Observer
 from tests.harness import miscompiled, planted
 from tests.support import matmul_precision, python
 
@@ -91,7 +92,7 @@ def tf32(monkeypatch, device):
 def test_tf32_is_noticed_whether_or_not_an_op_is_split(tf32, mode, device):
     x = torch.randn(4, 4, device=device)
     for fn, is_rounded in [(torch.nn.functional.linear, True), (torch.add, False)]:
-        with mode(), Observer(watch := Watch([x])):
+        with mode(), Observer(watch := FirstRun([x])):
             fn(x, x)
         assert watch.uses_tf32 == is_rounded
 

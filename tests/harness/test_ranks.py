@@ -82,9 +82,9 @@ def test_ddp_fsdp_and_collectives_are_compared_and_none_runs_twice(tmp_path):
         """,
         STRIDEGUARD_WATCH="",
     )
-    lines = [line for line in said.splitlines() if line.startswith("strideguard: rank 1")]
+    lines = [line for line in said.splitlines() if line.startswith("strideguard: rank 1: 0 faults")]
     assert len(lines) == 3 and "holds a collective, which may not run twice" in said, said
-    assert all("(0 with" not in line and line.endswith("none was skipped") for line in lines), said
+    assert all("(0 with" not in line and "the graph at" not in line for line in lines), said
 
 
 def test_a_rare_rounding_among_ranks_raises_no_alarm_and_repeats_no_collective(tmp_path):
@@ -119,7 +119,7 @@ def test_a_rare_rounding_among_ranks_raises_no_alarm_and_repeats_no_collective(t
         """,
         STRIDEGUARD_WATCH="",
     )
-    assert said.count("(2 with backward)") == said.count("none was skipped") == 2, said
+    assert said.count("(2 with backward)") == 2 and "the graph at" not in said, said
 
 
 TENSOR_PARALLEL = """
@@ -133,10 +133,11 @@ class Block(nn.Module):
     def __init__(self, op):
         super().__init__()
         self.op, self.norm = op, nn.LayerNorm(8)
+        self.drop = nn.Dropout(0.2 if op is torch.tanh else 0)
         self.gate, self.up, self.down = nn.Linear(8, 16), nn.Linear(8, 16), nn.Linear(16, 8)
     def forward(self, x):
         y = self.norm(x)
-        return x + self.down(self.op(self.gate(y)) * self.up(y))
+        return x + self.drop(self.down(self.op(self.gate(y)) * self.up(y)))
 def trained(op, compiles=True):
     torch._dynamo.reset()
     torch.manual_seed(0)
@@ -167,14 +168,15 @@ def test_tensor_and_sequence_parallel_ranks_fall_back_alone_and_in_step(tmp_path
         want = trained(torch.tanh)
         with strideguard.watch() as watch:
             torch.testing.assert_close(trained(torch.tanh), want, rtol=0, atol=0)
-        assert not watch.faults and "(6 with" not in repr(watch) and "(0 with" not in repr(watch)
+        assert not watch.faults and "(6 with backward)" in repr(watch)
         assert all("the Python" in text for text in watch.not_checked), watch
         with strideguard.watch() as watch, miscompiled.tanh_as_sin() if rank else nullcontext():
             torch.testing.assert_close(trained(torch.tanh), want, rtol=1e-4, atol=1e-4)
         assert [fault.op for fault in watch.faults] == ["aten.tanh.default"] * rank, watch
         want = trained(miscompiled.wrong_backward, compiles=False)
         with strideguard.watch() as watch:
-            torch.testing.assert_close(trained(miscompiled.wrong_backward), want, rtol=1e-4, atol=1e-4)
+            got = trained(miscompiled.wrong_backward)
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-4)
         assert len(watch.faults) == 1
         dist.destroy_process_group()
         """,
@@ -188,7 +190,7 @@ def test_ranks_fall_back_under_ddp_and_raise_where_the_order_is_in_doubt(tmp_pat
     torchrun(
         tmp_path,
         """
-        import datetime, time, pytest
+        import pytest
         from strideguard.blame import diagnosis
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
         class Model(nn.Sequential):
@@ -207,7 +209,8 @@ def test_ranks_fall_back_under_ddp_and_raise_where_the_order_is_in_doubt(tmp_pat
         with strideguard.watch():
             torch.testing.assert_close(grads(torch.compile), grads(lambda step: step))
         def swap(graph):
-            first, second = graph.find_nodes(op="call_function", target=torch.ops._c10d_functional.all_reduce.default)
+            all_reduce = torch.ops._c10d_functional.all_reduce.default
+            first, second = graph.find_nodes(op="call_function", target=all_reduce)
             first.prepend(second)
         def fn(a, b):
             a, b = (fc.all_reduce(each, "sum", dist.group.WORLD) for each in (a, b))
