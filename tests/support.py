@@ -118,3 +118,8 @@ def matmul_precision(name):
         yield
     finally:
         torch.backends.cuda.matmul.fp32_precision = before
+
+
+def skips_a_graph(said):
+    """Whether a watch has left anything unchecked but a function's Python."""
+    return bool(re.search(r"(not checked:|\|) (?!the Python at)", said))

@@ -83,35 +83,21 @@ def standing_in() -> Iterator[None]:
         yield
 
 
-class Repeats:
-    """Knows a collective on the very tensor of an earlier one. Compiled code may make it once."""
-
-    def __init__(self) -> None:
-        self._seen: dict[
-            Any, tuple[Tensor, Any]
-        ] = {}  # the tensor is kept, and so its storage's id
-
-    def earlier(self, op: OpOverload, args: Any, make: Callable[[], Any]) -> tuple[bool, Any]:
-        """Returns whether the call is such a repeat, and what `make` gave for the first."""
-        given = args[0] if args else None
-        if not is_collective(op) or op._schema.is_mutable or not isinstance(given, Tensor):
-            return False, make()
-        version = 0 if given.is_inference() else given._version
-        key = op, storage_id(given), Layout.of(given), version, repr(args[1:])
-        if not (is_repeat := key in self._seen):
-            self._seen[key] = given, make()
-        return is_repeat, self._seen[key][1]
-
-
 def without_repeats(form: Callable[..., Any]) -> Callable[..., Any]:
+    """Has its forward make a collective on the very same tensor once, as compiled code may."""
+
     def run(*inputs: Any) -> Any:
-        repeats = Repeats()
+        seen: dict[Any, tuple[Tensor, Tensor]] = {}  # the tensor is kept, and so its storage's id
 
         def on_call(op: OpOverload, args: Any, kwargs: Any) -> Any:
-            if op._schema.name == WAIT:
+            is_pure = is_collective(op) and not (op._schema.is_mutable or op._schema.name == WAIT)
+            if not (is_pure and isinstance(given := args[0], Tensor)):
                 return op(*args, **kwargs)
-            is_repeat, result = repeats.earlier(op, args, lambda: op(*args, **kwargs))
-            return torch.ops._c10d_functional.wait_tensor(result).clone() if is_repeat else result
+            version = 0 if given.is_inference() else given._version
+            key = op, storage_id(given), Layout.of(given), version, repr(args[1:])
+            if key in seen:
+                return torch.ops._c10d_functional.wait_tensor(seen[key][1]).clone()
+            return seen.setdefault(key, (given, op(*args, **kwargs)))[1]
 
         with Observer(on_call):
             return form(*inputs)

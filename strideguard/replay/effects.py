@@ -6,7 +6,6 @@ eager would have passed to them is compared with what compiled code did pass.
 
 from __future__ import annotations
 
-import enum
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,8 +28,9 @@ from ..tensors.storage import storage_id
 from ..tensors.trees import map_tensors, named_tensors, tensors
 from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
-from .collectives import WAIT, Repeats, is_collective, stand_in
+from .collectives import WAIT, is_collective, stand_in
 
+_AGAIN = 8  # times nearer than any other, a call that has been played is taken for a repeat
 _SAMPLE = 256  # elements, by which a call is told from the others of its op
 
 
@@ -103,9 +103,9 @@ def _tensors_of(named: dict[str, Any]) -> dict[str, Tensor]:
 
 
 @dataclass(eq=False)
-class _Entry:
+class Entry:
     title: str
-    family: str  # Inductor calls `all_reduce_` for `all_reduce`
+    op: OpOverload
     named: dict[str, Any]  # its arguments as they were before
     updated: dict[str, Any] = field(default_factory=dict)
     result: Any = None
@@ -119,7 +119,9 @@ class _Entry:
 
         both = named.keys() & self.named.keys()
         same = all(shown(named[key]) == shown(self.named[key]) for key in both)
-        return same and self.family == op._schema.name.rstrip("_") and not self.unfinished
+        # Inductor calls `all_reduce_` for `all_reduce`.
+        is_kin = self.op._schema.name.rstrip("_") == op._schema.name.rstrip("_")
+        return same and is_kin and not self.unfinished
 
     def pairs(self, named: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Yields each tensor argument: a name, the one given here, and the one recorded."""
@@ -147,10 +149,11 @@ class Tape:
         One that `is_aside` is for a run of the check's own, and holds in that run's backward too.
         """
         self.is_aside = is_aside
-        self.entries: list[_Entry] = []
+        self.follows: Tape | None = None  # whose results, in their order, are the stand-ins
+        self.entries: list[Entry] = []
         self._dry = dry
         self.broken: Exception | None = None
-        self._awaited: dict[int, tuple[_Entry, int]] = {}  # by storage
+        self._awaited: dict[int, tuple[Entry, int]] = {}  # by storage
 
     @contextmanager
     def _safely(self) -> Iterator[None]:
@@ -169,10 +172,10 @@ class Tape:
             if is_taped(op) and op._schema.name != WAIT:
                 named = named_arguments(op, *call)
                 title = f"{op._schema.name.rstrip('_')} (call {len(self.entries) + 1})"
-                entry = _Entry(title, op._schema.name.rstrip("_"), map_tensors(_copy, named))
+                entry = Entry(title, op, map_tensors(_copy, named))
         with switched(None if entry else self):  # what it calls in turn is part of it
             is_held_back = self._dry and is_effectful(op)
-            result = stand_in(op, *call) if is_held_back else make()
+            result = self._stand_in(op, call) if is_held_back else make()
         with self._safely():
             if entry:
                 self._finish(entry, op, named, result)
@@ -182,7 +185,19 @@ class Tape:
                 waiting.unfinished.remove(n)
         return result
 
-    def _finish(self, entry: _Entry, op: OpOverload, named: dict[str, Any], result: Any) -> None:
+    @property
+    def effects(self) -> list[Entry]:
+        return [entry for entry in self.entries if is_effectful(entry.op)]
+
+    def _stand_in(self, op: OpOverload, call: Call) -> Any:
+        result = stand_in(op, *call)
+        if self.follows and op._schema.name != WAIT:
+            for entry in self.follows.effects[len(self.effects) :][:1]:
+                if entry.fits(op, named_arguments(op, *call)):
+                    torch._foreach_copy_(tensors(result), tensors(entry.result))
+        return result
+
+    def _finish(self, entry: Entry, op: OpOverload, named: dict[str, Any], result: Any) -> None:
         if is_custom(op):
             entry.result = map_tensors(_copy, result)
             entry.updated = map_tensors(_copy, {k: named.get(k) for k in written_arguments(op)})
@@ -196,14 +211,6 @@ class Tape:
     def arguments(self) -> dict[str, Tensor]:
         """Returns what compiled code passed."""
         return {n: t.contiguous() for e in self.entries for n, t, _ in e.pairs(e.named)}
-
-
-class Order(enum.Enum):
-    """How the calls of an eager run compare with those of compiled code."""
-
-    SAME = enum.auto()
-    SAME_WITHOUT_REPEATS = enum.auto()  # in forward
-    OTHER = enum.auto()
 
 
 class Player:
@@ -220,9 +227,7 @@ class Player:
             raise tape.broken
         self.arguments: dict[str, Tensor] = {}  # what the run would have passed
         self._entries, self._vary, self._uninitialized = tape.entries, vary, uninitialized
-        self._played: list[_Entry] = []
-        self._firsts: list[_Entry] = []  # the same, but for repeats
-        self._repeats, self._task = Repeats(), torch._C._current_graph_task_id()
+        self._played: set[Entry] = set()
         self.is_live = False  # from then on, every op runs
         self._let_run: OpOverload | None = None
 
@@ -238,17 +243,10 @@ class Player:
             raise Unchecked(f"{op} may not run twice, and is called inside another op")
         return make()
 
-    @property
-    def order(self) -> Order:
-        if self._played == self._entries:
-            return Order.SAME
-        return Order.SAME_WITHOUT_REPEATS if self._firsts == self._entries else Order.OTHER
-
-    def _entry_for(self, op: OpOverload, named: dict[str, Any]) -> _Entry | None:
-        def rank(entry: _Entry) -> tuple[float, bool]:
-            return entry.distance(
-                named, self._uninitialized
-            ) if self._uninitialized else 0, entry in self._played
+    def _entry_for(self, op: OpOverload, named: dict[str, Any]) -> Entry | None:
+        def rank(entry: Entry) -> tuple[float, bool]:
+            distance = entry.distance(named, self._uninitialized) if self._uninitialized else 0
+            return (distance * _AGAIN, True) if entry in self._played else (distance, False)
 
         return min((each for each in self._entries if each.fits(op, named)), key=rank, default=None)
 
@@ -270,10 +268,7 @@ class Player:
         if not is_effectful(op) and any(a.stride() != b.stride() for _, a, b in pairs):
             entry.is_run_by_eager |= self._vary == PLAIN
             return NotImplemented  # it is for the op to show whether that matters
-        self._played.append(entry)
-        is_forward = torch._C._current_graph_task_id() == self._task
-        if not (is_forward and self._repeats.earlier(op, args, lambda: None)[0]):
-            self._firsts.append(entry)
+        self._played.add(entry)
         if entry.is_run_by_eager and self._vary.perturb:
             return NotImplemented
         for name, given, recorded in pairs:

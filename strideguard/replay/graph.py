@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -97,7 +98,6 @@ class Reference:
         borrowed = [t for t in _tensors(inputs) if self._lent & {*map(storage_id, parts(t))}]
         borrowed += info.constants
         self._versions = [(t.detach(), t._version) for t in borrowed if not t.is_inference()]
-        self.order = effects.Order.OTHER  # of the taped ops, in the last plain run of eager
         self._need_room(inputs, copies=2)
         self.inputs = self._copied(inputs, Copier(lent=self._lent))
         self.trained = [n for n, t in self.named(inputs).items() if t.requires_grad and self._grad]
@@ -276,8 +276,6 @@ class Reference:
                     run = gradients_of(self._gradients(inputs, copier, run, seeds, wanted), named)
         if player:
             run.values.update({("values", name): t for name, t in player.arguments.items()})
-            if vary == PLAIN and taped and not compiled:
-                self.order = player.order
         return run.detached()
 
     def is_repeatable(self, seeds: Seeds | None = None, wanted: Collection[str] = ()) -> bool:
@@ -302,15 +300,24 @@ class Reference:
             parts(found)  # which waits for their collectives
         return found
 
-    def rehearse(self, seeds: Seeds | None = None, wanted: Collection[str] = ()) -> Run:
+    def rehearse(
+        self, seeds: Seeds | None = None, wanted: Collection[str] = (), in_eager: bool = False
+    ) -> Run:
         """Makes the call in place of the program, on copies and with stand-ins for collectives.
 
-        It is for a reference from `for_a_rehearsal`, and returns what `run` does.
+        It is for a reference from `for_a_rehearsal`, and returns what `run` does. Code that is
+        `in_eager` has its collectives replaced below autograd, so that backward has its own.
         """
         inputs, copier = self._fresh_inputs()
+        tape = self.tape or effects.Tape(dry=True, is_aside=True)
+
+        def on_call(op: Any, args: Any, kwargs: Any) -> Any:
+            make = functools.partial(op, *args, **kwargs)
+            return tape.call(op, (args, kwargs), make) if effects.is_effectful(op) else make()
+
         with (
             self.rewound(),
-            effects.switched(self.tape or effects.Tape(dry=True, is_aside=True)),
+            Observer(on_call) if in_eager and self.tape else effects.switched(tape),
             no_collectives(),
             without_cuda_graphs(parts((_tensors(inputs), seeds))),
         ):

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compare.runs import Run
 from ..intercept import op_interceptors
 from ..intercept.graphs import Code
 from ..process import ranks, torch_errors
@@ -50,7 +51,7 @@ class CallCheck:
         """`spend` is told of the seconds that the check takes."""
         self.session, self.history, self.info = session, history, history.info
         self.reference, self.spend = reference, spend
-        self.awaits_backward = False
+        self.awaits_backward = self.keeps_eagers = False
         self._fallback, self._judge = fallback, Judge(session, history, is_random=False)
         self._is_in_a_region = False
         self._rehearsed: Gradients | None = None  # eager's, after a fault in a rehearsal
@@ -166,6 +167,7 @@ class CallCheck:
     def _returned(self, inputs: Sequence[Any], result: Any, tap: Tap | None) -> list[Fault]:
         reference = self.reference
         self._judge = Judge(self.session, self.history, reference.has_drawn())
+        self._judge.keeps_eagers = self.keeps_eagers
         got = reference.shown_by(inputs, result)
         ends = {**got.ends, **reference.named(inputs)}
         judgement = self._judge(got, GraphRunner(reference))
@@ -174,6 +176,11 @@ class CallCheck:
             self.awaits_backward = True
             self.session.count(awaiting_backward=1)
         return judgement.faults
+
+    def take_eagers(self) -> Run | None:
+        """Returns eager's forward once, if this `keeps_eagers` and it had its own numbers."""
+        eagers, self._judge.eagers = self._judge.eagers, None
+        return eagers
 
     # What the tap calls.
 

@@ -56,6 +56,7 @@ def _compiled(piece: GraphModule, setting: Setting, dynamic: bool) -> Code:
 def _seconds(reference: Reference, code: Code) -> float:
     """Times a forward on copies: the shortest of a few."""
     times: list[float] = []
+    is_eager = code is not reference.compiled
 
     def timed(*inputs: Any) -> Any:
         gpu.synchronise()
@@ -66,7 +67,7 @@ def _seconds(reference: Reference, code: Code) -> float:
 
     op_interceptors.recall()
     while len(times) < _MOST_TIMINGS and sum(times) < _TIMING_SECONDS:
-        reference.with_code(timed).for_a_rehearsal().rehearse()
+        reference.with_code(timed).for_a_rehearsal().rehearse(in_eager=is_eager)
     return min(times)
 
 

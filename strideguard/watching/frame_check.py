@@ -58,6 +58,7 @@ class _Checked(NamedTuple):
     inputs: Sequence[Any]
     outputs: dict[int, str]  # the names of the graph's, by their id
     result: Any  # which keeps those alive
+    in_eager: Run | None  # the graph's forward
 
 
 class FrameCheck:
@@ -83,7 +84,9 @@ class FrameCheck:
 
     def _on_checked(self, check: CallCheck, inputs: Sequence[Any], result: Any) -> None:
         outputs = {id(tensor): name for name, tensor in named_tensors(result, "output")}
-        self._checked[threading.get_ident()] = _Checked(check, inputs, outputs, result)
+        self._checked[threading.get_ident()] = _Checked(
+            check, inputs, outputs, result, check.take_eagers()
+        )
 
     def _call(self, call: FrameCall) -> Any:
         if self._runs_in_python:
@@ -166,7 +169,8 @@ class FrameCheck:
                     raise Unchecked(f"{key[1]} is random, and no result of the graph")
                 return fault_in(key)
         python = Run({key: want.values[own].detach() for key, own in of_the_graph.items()})
-        fault = self._against_the_graph(_AgainstPython(checked.check.reference.in_eager()), python)
+        runner = _AgainstPython(checked.check.reference.in_eager())
+        fault = self._against_the_graph(runner, python, checked.in_eager)
         if fault is None:
             return None
         return fault_in(of_the_graph[fault.kind, str(fault.argument)]).with_verdict_of(fault)
@@ -195,10 +199,12 @@ class FrameCheck:
         return self._against_the_graph(_AgainstPython(reference.in_eager(), seeds, leaves), python)
 
     @staticmethod
-    def _against_the_graph(runner: GraphRunner, python: Run) -> Fault | None:
+    def _against_the_graph(
+        runner: GraphRunner, python: Run, graph: Run | None = None
+    ) -> Fault | None:
         if not python.values:
             return None
-        graph = runner.eager()
+        graph = graph or runner.eager()
         graph = Run({key: graph.values[key] for key in python.values})
         comparison = compare(runner, graph, python, ignore=("strides", "aliasing"))
         if not comparison.faults and (notes := comparison.notes):

@@ -102,6 +102,7 @@ class WatchedGraph:
             spend(time.monotonic() - start)
         if check is None:
             return code(*inputs)
+        check.keeps_eagers = self.on_checked is not None
         result = check.made(code, inputs, region)
         if check.awaits_backward:
             self._schedule.await_backward(check)

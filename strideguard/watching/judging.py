@@ -35,6 +35,8 @@ class Judge:
         self._session, self._history, self._info = session, history, history.info
         self._is_random = is_random
         self._rng: RngReplay | None = None
+        self.keeps_eagers = False
+        self.eagers: Run | None = None  # its forward, with its own random numbers
 
     def note(self, reason: Reason, text: str) -> None:
         self._session.note(Note(reason, self._history.subject, text))
@@ -45,6 +47,8 @@ class Judge:
 
     def _compare(self, got: Run, runner: GraphRunner) -> Comparison:
         want, info = runner.eager(), self._info
+        if runner.seeds is None and runner.reference.rng is None and self.keeps_eagers:
+            self.eagers = want
         if torch.float16 in info.dtypes and doubts.overflows_float16(want):
             self._overflowed("they overflow float16")
         if runner.seeds is not None and want.plain != got.plain:

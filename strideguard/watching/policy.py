@@ -13,12 +13,11 @@ from ..intercept.graphs import Code
 from ..process import ranks
 from ..process.errors import Unchecked
 from ..replay.collectives import without_repeats
-from ..replay.effects import Order
 from ..replay.graph import ANY_SEEDS, Reference
 from ..replay.graph_info import GraphInfo
+from ..replay.order import is_same_order
 from ..report.reasons import Note, Reason, why
 from ..report.report import Fault, LayoutError, Report
-from .rehearsal import order_in_eager
 
 
 def give_up(report: Report, error: Exception) -> NoReturn:
@@ -41,12 +40,20 @@ def in_the_ranks_order(
         return form
     if is_in_a_region:
         raise Unchecked("`checkpoint` would repeat other collectives than on the other ranks")
-    order = Order.OTHER if reference.trained else reference.order
-    if reference.trained and info.can_be_rehearsed:
-        order = order_in_eager(reference, ANY_SEEDS, reference.trained)
-    if order is Order.OTHER:
-        raise Unchecked("in eager its collectives may not come in the other ranks' order")
-    return form if order is Order.SAME else without_repeats(form)
+    wanted = reference.trained
+    seeds, compiled = ANY_SEEDS if wanted else None, reference
+    op_interceptors.recall()
+    if wanted and info.can_be_rehearsed:
+        compiled = reference.for_a_rehearsal()
+        compiled.rehearse(seeds, wanted)
+    for each in (form, without_repeats(form)) if info.can_be_rehearsed or not wanted else ():
+        eager = reference.with_code(each).for_a_rehearsal()
+        assert eager.tape and compiled.tape
+        eager.tape.follows = compiled.tape
+        eager.rehearse(seeds, wanted, in_eager=True)
+        if is_same_order(eager.tape, compiled.tape):
+            return each
+    raise Unchecked("in eager its collectives may not come in the other ranks' order")
 
 
 def with_the_ranks_numbers(info: GraphInfo, reference: Reference) -> Code:
@@ -59,7 +66,7 @@ def with_the_ranks_numbers(info: GraphInfo, reference: Reference) -> Code:
 
     def states_after(code: Code) -> list[Tensor]:
         own = reference.with_code(code).for_a_rehearsal()
-        own.rehearse()
+        own.rehearse(in_eager=code is not reference.compiled)
         return own.states_after
 
     op_interceptors.recall()

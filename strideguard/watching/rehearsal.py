@@ -6,7 +6,6 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from ..intercept import op_interceptors
-from ..replay.effects import Order
 from ..replay.graph import GraphRunner, Reference, Seeds
 from .history import History
 from .judging import Judge, Judgement
@@ -31,13 +30,3 @@ def rehearsed(
     got = own.rehearse(seeds, wanted)
     judge = Judge(session, history, own.is_random)
     return Rehearsal(judge(got, GraphRunner(own, seeds, wanted)), own)
-
-
-def order_in_eager(reference: Reference, seeds: Seeds | None, wanted: Collection[str]) -> Order:
-    """Returns whether eager makes the collectives that compiled code does, in the same order."""
-    op_interceptors.recall()
-    own = reference.for_a_rehearsal()
-    own.rehearse(seeds, wanted)
-    own.rng = reference.rng
-    own.run(seeds=seeds, wanted=wanted)
-    return own.order

@@ -13,6 +13,7 @@ from strideguard import LayoutError
 from strideguard.blame import diagnosis
 from strideguard.replay import effects, graph_info
 from tests.harness import miscompiled
+from tests.support import skips_a_graph
 
 
 @pytest.fixture(autouse=True)
@@ -90,7 +91,7 @@ def test_among_ranks_an_ops_buffers_are_compared_where_they_are_written(
     told = (
         "0 faults" if first is torch.cos else "the out of junk::sine_into (call 1) differs in 8 of"
     )
-    assert told in said and "none was skipped" in said
+    assert told in said and not skips_a_graph(said)
 
 
 def test_junk_inputs_raise_no_alarm_and_spend_no_check(device, capsys):

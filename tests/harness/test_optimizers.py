@@ -9,6 +9,7 @@ from strideguard import LayoutError
 from strideguard.blame import diagnosis
 from strideguard.replay import graph_info
 from tests.harness import miscompiled
+from tests.support import skips_a_graph
 
 
 @pytest.fixture(autouse=True)
@@ -38,7 +39,7 @@ def test_a_compiled_optimizer_is_checked_and_steps_once(foreach, device, capsys)
     with strideguard.watch("raise"):
         watched = trained()
     said = capsys.readouterr().err
-    assert "checked 3 calls" in said and "none was skipped" in said
+    assert "checked 3 calls" in said and not skips_a_graph(said)
     torch.testing.assert_close(watched, trained(), rtol=0, atol=0)
 
 

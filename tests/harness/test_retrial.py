@@ -15,6 +15,7 @@ from strideguard.process import gpu
 from strideguard.tensors.copies import copied
 from tests.harness import miscompiled
 from tests.harness.half_models import Block, Tipped
+from tests.support import skips_a_graph
 
 REPLAYED = {"mode": "reduce-overhead"}
 ticks = []
@@ -55,7 +56,7 @@ def test_a_rare_rounding_raises_no_alarm_and_the_job_goes_as_unwatched(
     with strideguard.watch("raise"):
         watched = step()
     said = capsys.readouterr().err
-    assert "(1 with backward)" in said and "none was skipped" in said
+    assert "(1 with backward)" in said and not skips_a_graph(said)
     assert watched[0][0].std() > 1.9 * model(tokens).std()
     torch.testing.assert_close(watched, step(), atol=0, rtol=0)
 

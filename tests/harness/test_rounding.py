@@ -16,6 +16,7 @@ from strideguard.replay.function import Program
 from strideguard.tensors.variation import PLAIN, Variation
 from tests.harness import miscompiled
 from tests.harness.half_models import Block
+from tests.support import skips_a_graph
 
 slightly_wrong_backward = miscompiled.op("slightly_wrong_backward", miscompiled.double)
 slightly_wrong_backward.register_autograd(lambda ctx, grad: miscompiled.slightly(grad))
@@ -155,4 +156,4 @@ def test_a_graph_without_a_tensor_is_no_failed_check(device, capsys):
 
     with strideguard.watch("raise"):
         torch.compile(fn)(torch.ones(3, device=device))
-    assert "none was skipped" in capsys.readouterr().err
+    assert not skips_a_graph(capsys.readouterr().err)

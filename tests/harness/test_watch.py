@@ -168,8 +168,8 @@ def test_a_small_fault_is_found_in_bfloat16(dropout, device, monkeypatch):
 def test_numbers_that_cannot_be_repeated_are_no_fault_and_no_pass(seed, device, capsys):
     x = rand(device, 4, 6)
     torch.manual_seed(seed)
-    with strideguard.watch("raise"):
-        torch.compile(lambda x: x + torch.randint_like(x, 9))(x)
+    with strideguard.watch("raise"):  # compiled code takes no seed for the unused draw
+        torch.compile(lambda x: (torch.rand(2, device=device), x + torch.randn_like(x))[1])(x)
     line = said(capsys).splitlines()[-1]
     assert "nothing was checked" in line and "a deterministic recompile agrees" in line
 
