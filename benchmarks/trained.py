@@ -19,7 +19,7 @@ import strideguard
 
 from .bfloat16 import fast_products
 from .timing import parser_of, table, watching
-from .watch import CHECK_LIMIT, added_steps, forget_earlier_checks
+from .watch import CHECK_LIMIT, added_steps, forget_earlier_checks, skips_of
 
 _ROWS, _TOKENS, _PIXELS = 4, 64, 112
 _CLASSES = {"problem_type": "single_label_classification"}
@@ -66,9 +66,9 @@ def _row(name: str, dropout: bool, steps: int, device: str) -> tuple[list[Any], 
                 costs.append(added_steps(session, run, eager))
             except strideguard.LayoutError:
                 alarms += 1
-            for text in session.findings.not_checked:
+            for text in skips_of(session):
                 print(f"not checked: {text}", file=sys.stderr)
-            skipped += bool(session.findings.not_checked)
+            skipped += bool(skips_of(session))
             session.findings.not_checked.clear()
     sizes = (f"{of(costs or [0]):.1f}" for of in (statistics.median, statistics.mean, max))
     over = sum(cost > CHECK_LIMIT for cost in costs)

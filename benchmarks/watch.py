@@ -19,16 +19,17 @@ from strideguard.activation.selection import DEFAULT
 from strideguard.patches._infra.demo import ops
 from strideguard.report.findings import Options
 from strideguard.watching.history import History
-from strideguard.watching.session import Session
+from strideguard.watching.session import SESSIONS, Session
 
 from .bfloat16 import fast_products
 from .models import Workload, classifiers
 from .timing import build_of, parser_of, seconds, table, watching
 
-STEADY_LIMIT, CHECK_LIMIT = 1.01, 4
+STEADY_LIMIT, CHECK_LIMIT, MEMORY_LIMIT = 1.01, 4, 2
 _SERIES = 5  # of a graph's first checked calls
 _CALLS = 120  # of the tiny op in one run: after these it is left alone
 _SETTLING = 10  # runs of them: the first few after a watch has started are a percent or two slower
+_SAMPLED = "a small MLP, with its sampled checks"
 _EAGER, _AUTOCAST = "eager calls of a tiny custom op", ", bfloat16 autocast"
 
 
@@ -71,6 +72,11 @@ def forget_earlier_checks() -> None:
             each.faults.clear()
 
 
+def skips_of(session: Session) -> list[str]:
+    """What was not checked, but for the Python around the graphs."""
+    return [text for text in session.findings.not_checked if not text.startswith("the Python")]
+
+
 def added_steps(session: Session, run: Callable[[], Any], eager: Callable[[], Any]) -> float:
     """What a check adds to a compiled step, in eager steps."""
     session.options = Options(compiled_calls=0)
@@ -95,13 +101,15 @@ def _row(work: Workload, budget: float) -> tuple[list[str], bool]:
         forget_earlier_checks()
         peak = _peak_bytes(run)
         added = counters["stats"]["unique_graphs"] - before - graphs
-        skipped = session.findings.not_checked
+        skipped = skips_of(session)
     check = statistics.median(map(statistics.mean, series))
     first, steady = statistics.median(steps[0] for steps in series), _steady(run, budget)
-    peaks = " / ".join(f"{n / 2**20:.0f}" for n in (_peak_bytes(run), peak, _peak_bytes(eager)))
+    unwatched = _peak_bytes(run)
+    peaks = " / ".join(f"{n / 2**20:.0f}" for n in (unwatched, peak, _peak_bytes(eager)))
     for text in skipped:
         print(f"not checked: {text}", file=sys.stderr)
     within = steady <= STEADY_LIMIT and check <= CHECK_LIMIT and not (added or skipped)
+    within &= peak <= MEMORY_LIMIT * unwatched
     return [work.name, f"{steady:.3f}", f"{check:.1f} / {first:.1f}", str(added), peaks], within
 
 
@@ -123,6 +131,31 @@ def _eager_with_ops(device: str, budget: float) -> tuple[list[str], bool]:
     return [_EAGER, f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
 
 
+def _with_samples(device: str, budget: float) -> tuple[list[str], bool]:
+    """All the time of one long watch, over that of as many unwatched steps between its own."""
+    layers = (each for _ in range(4) for each in (torch.nn.Linear(512, 512), torch.nn.GELU()))
+    model, x = torch.nn.Sequential(*layers).to(device), torch.randn(64, 512, device=device)
+    work = Workload(
+        _SAMPLED, lambda x: model(x).square().mean(), (x,), trained=(*model.parameters(),)
+    )
+    with watching() as session:
+        run, watched, unwatched = build_of(work, DEFAULT).run, 0.0, 0.0
+        session.options = Options()
+        for _ in range(_SETTLING):
+            run()
+    with watching() as session:  # whose budget has nothing from the compile
+        end = time.monotonic() + 2 * budget
+        while time.monotonic() < end:
+            watched += seconds(run)
+            SESSIONS.remove(session)
+            unwatched += seconds(run)
+            SESSIONS.append(session)
+    # The session has counted the unwatched steps' time as the job's, and so sampled twice as much.
+    steady = (watched - session.sampling_seconds / 2) / unwatched
+    samples = session.findings.counts["compiled_calls"]
+    return [f"{_SAMPLED} ({samples})", f"{steady:.3f}", "", "", ""], steady <= STEADY_LIMIT
+
+
 def main() -> int:
     parser = parser_of(__doc__)
     parser.add_argument("--seconds", type=float, default=60, help="of timing for each ratio")
@@ -132,6 +165,7 @@ def main() -> int:
         measures[work.name] = functools.partial(_row, work)
         measures[work.name + _AUTOCAST] = functools.partial(_row_in_bfloat16, work, options.device)
     measures[_EAGER] = functools.partial(_eager_with_ops, options.device)
+    measures[_SAMPLED] = functools.partial(_with_samples, options.device)
     rows = []
     for name in (name for name in measures if options.k in name):
         rows.append(measures[name](options.seconds))

@@ -108,13 +108,19 @@ def _fault(evidence: Evidence, key: Key, gap: Gap | None, verdict: Verdict) -> F
 
 
 def compare(
-    runner: Runner, want: Run, got: Run, ignore: Collection[Any] = (), proven: Proven | None = None
+    runner: Runner,
+    want: Run,
+    got: Run,
+    ignore: Collection[Any] = (),
+    proven: Proven | None = None,
+    uses_up: bool = False,
 ) -> Comparison:
     """Compares `got` with eager's run `want`, for which the runner makes further runs.
 
     `ignore` holds kinds of faults, and keys of values. `proven` is shared by one graph's calls.
+    If it `uses_up` the gradients in `want`, it needs less memory.
     """
-    evidence, result = Evidence(runner, want, got, proven), Comparison()
+    evidence, result = Evidence(runner, want, got, proven, uses_up), Comparison()
     keys = [key for key in want.values if key[0] not in ignore and key not in ignore]
     missing = [key for key in keys if key not in got.values]
     missing += [("values", name) for name in want.plain if name not in got.plain]
@@ -124,11 +130,11 @@ def compare(
     verdicts = result.verdicts
     verdicts.update(dict.fromkeys([*gaps, *plain], Verdict(Outcome.DIFFERENT, EXACT, None)))
     evidence.in_doubt.update(verdicts)
-    alike = {key: gap for key, gap in gaps.items() if gap.is_alike}
-    _judge(evidence, dict(alike), verdicts)
+    _judge(evidence, {key: gaps.pop(key) for key in [*gaps] if gaps[key].is_alike}, verdicts)
     for key in [key for key in verdicts if key in evidence.in_doubt]:
-        fault = _fault(evidence, key, gaps.get(key), verdicts[key])
-        if doubt := next((d for d in doubts.DOUBTS if d(evidence, key, alike.get(key))), None):
+        gap = Gap(got.values[key], want.values[key]) if key in want.values else None
+        fault, alike = _fault(evidence, key, gap, verdicts[key]), None if key in gaps else gap
+        if doubt := next((d for d in doubts.DOUBTS if d(evidence, key, alike)), None):
             verdicts[key] = Verdict(Outcome.INCONCLUSIVE, doubt.__name__, verdicts[key].bound)
             result.doubtful[key[1]] = fault
         else:

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..process.budget import OverBudget
 from ..process.errors import Broken, NoMemory, Unchecked, log_discarded
 from ..process.torch_errors import brief, is_crash, is_out_of_memory
+from ..tensors.storage import set_aside, storage_id
 from ..tensors.variation import Variation
 from . import thresholds
 from .distance import Size, scale_of
@@ -23,7 +24,11 @@ Proven = dict[Key, Size]  # relative distances that further runs have shown to b
 class Evidence:
     """Each further run is made once, and holds only the values that are still in doubt."""
 
-    def __init__(self, runner: Runner, want: Run, got: Run, proven: Proven | None = None) -> None:
+    def __init__(
+        self, runner: Runner, want: Run, got: Run, proven: Proven | None = None, owns: bool = False
+    ) -> None:
+        """If it `owns` the run `want`, gradients in that make room for the further runs."""
+        self._owns = owns
         self.runner, self.facts = runner, runner.facts
         self.want, self.got, self.proven = want, got, proven
         self.in_doubt: set[Key] = set()
@@ -53,15 +58,26 @@ class Evidence:
 
     def settle(self, key: Key) -> None:
         self.in_doubt.discard(key)
+        if self._owns and key[0] == "gradient":
+            self.negligible(key)  # which needs them all, once
+            del self.want.values[key]
         for run in self._runs.values():
             run.values.pop(key, None)
+
+    def _spare(self) -> list[Tensor]:
+        """Returns the gradients of earlier runs that a further one does not use."""
+        used = set(map(storage_id, [*self.facts.inputs, *self.got.values.values()]))
+        values = (pair for run in (self.want, *self._runs.values()) for pair in run.values.items())
+        gradients = (tensor for (kind, _), tensor in values if kind == "gradient")
+        return [tensor for tensor in gradients if storage_id(tensor) not in used]
 
     def run(self, vary: Variation, tested: bool = False) -> Run:
         """Returns a run of eager or of the tested code, which is empty if there can be none."""
         if (tested, vary) not in self._runs:
             make = self.runner.tested if tested else self.runner.eager
             try:
-                made = make(vary._replace(only=frozenset(self.in_doubt)))
+                with set_aside(self._spare() if self._owns else ()):
+                    made = make(vary._replace(only=frozenset(self.in_doubt)))
             except Exception as error:
                 if not tested:  # or else nothing speaks for that code, and its faults stand
                     _raise_unless_the_programs(error)

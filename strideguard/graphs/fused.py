@@ -27,6 +27,7 @@ _ARITHMETIC = re.compile(
     r"|(re|ge|si|e|leaky_re)lu|softplus|mish|hardswish|where|float|sum|mean|(log_)?softmax"
     r"|(layer|group|rms)_norm)"
 )
+_EXACT = (F.relu, torch.relu, "relu")  # of a half value, whose float32 form would only take memory
 
 
 def _dropout(half: torch.dtype, input: Tensor, p: float) -> Tensor:
@@ -96,7 +97,8 @@ def fused(gm: GraphModule, seed: int = 0) -> GraphModule | None:
         return graph.call_method("float", (copy,)) if is_half(value_of(node)) else copy
 
     for node in gm.graph.nodes:
-        if node.op.startswith("call") and _can_be_float32(node):
+        is_exact = node.target in _EXACT and float32.keys().isdisjoint(node.all_input_nodes)
+        if node.op.startswith("call") and _can_be_float32(node) and not is_exact:
             args, kwargs = map_arg((node.args, node.kwargs), wide)
             if p := _share_dropped(node):
                 float32[node] = graph.call_function(_dropout, (value_of(node).dtype, args[0], p))

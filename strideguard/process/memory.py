@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
+
+from . import gpu
 
 LARGE = 2**24  # bytes
 
@@ -31,3 +35,17 @@ def need_room(size: int, device: torch.device, what: str) -> None:
     """Raise MemoryError unless so many bytes fit twice."""
     if size > LARGE and 2 * size > _free_bytes(device):
         raise MemoryError(f"{what} needs {size / 2**30:.1f} GiB")
+
+
+@contextmanager
+def given_back() -> Iterator[None]:
+    """Returns to the driver what the block has added to the CUDA allocator's cache.
+
+    Others, such as NCCL and other processes, cannot use that.
+    """
+    before = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else math.inf
+    try:
+        yield
+    finally:
+        if before < math.inf and torch.cuda.memory_reserved() > before and not gpu.is_capturing():
+            torch.cuda.empty_cache()

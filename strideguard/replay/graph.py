@@ -213,20 +213,21 @@ class Reference:
     def _gradients(
         self, inputs: Sequence[Any], copier: Copier, run: Run, seeds: Seeds, wanted: Collection[str]
     ) -> Gradients:
+        """Uses up the run of forward, whose results need not take memory during backward."""
         named = self.named(inputs)
         if seeds is ANY_SEEDS:
             seeds = dict(zip(run.ends, seeds_for([*run.ends.values()]), strict=True))
         results = {name: t for name, t in {**named, **run.ends}.items() if t.requires_grad}
-        ends = {name: results[name] for name in seeds if name in results}
+        ends = [_edge_of(results[name]) for name in seeds if name in results]
+        given = [seed.to(results[name].dtype) for name, seed in seeds.items() if name in results]
         leaves = [copier.leaves[id(named[name])] for name in wanted]
-        given = [seeds[name].to(end.dtype) for name, end in ends.items()]
+        for holder in (results, run.ends, run.values):
+            holder.clear()
         if not ends:
             return dict.fromkeys(wanted)
         # Compiled code that is first run without it may never again be run with it.
         retain = _is_graph_kept() if isinstance(effects.current(), effects.Tape) else None
-        found = torch.autograd.grad(
-            [*ends.values()], leaves, given, retain_graph=retain, allow_unused=True
-        )
+        found = torch.autograd.grad(ends, leaves, given, retain_graph=retain, allow_unused=True)
         return dict(zip(wanted, found, strict=True))
 
     def run(
@@ -264,6 +265,7 @@ class Reference:
                 result = graph(*inputs)
             self.is_random |= not vary.reseed and self.has_drawn()
             run = self.shown_by(inputs, result)
+            del result
             if seeds is not None:
                 named = self.named(inputs)
                 if vary.only is not None and not self.tape:  # a tape has to be played in full
@@ -442,6 +444,11 @@ def _observed(
     if player or uninitialized or (rng and not is_plain):
         return Observer(on_call)
     return AroundRandomOps(Observer(on_call)) if rng else nullcontext()
+
+
+def _edge_of(result: Tensor) -> Any:
+    is_plain = result.grad_fn and not is_wrapper(result)
+    return torch.autograd.graph.get_gradient_edge(result) if is_plain else result
 
 
 def _nothing_saved() -> Any:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+_WORTH_FREEING, _PEEK = 2**18, 64  # bytes, and elements
 
 
 def storage_id(tensor: Tensor) -> int:
@@ -68,3 +71,34 @@ def overruns(tensor: Tensor) -> bool:
     steps = zip(tensor.shape, tensor.stride(), strict=True)
     last = tensor.storage_offset() + sum((n - 1) * stride for n, stride in steps)
     return bool(tensor.numel()) and (last + 1) * tensor.itemsize > storage_bytes(tensor)
+
+
+def _compact(tensor: Tensor) -> Tensor | None:
+    """Returns its values in less of the device's memory: on the host, or in a half type that holds
+    them exactly, as for autocast's gradients.
+    """
+    if not tensor.is_cpu:
+        return tensor.cpu()
+    for dtype in (torch.bfloat16, torch.half) if tensor.dtype == torch.float32 else ():
+        if all(torch.equal(part, part.to(dtype).float()) for part in (tensor[:_PEEK], tensor)):
+            return tensor.to(dtype)
+    return None
+
+
+@contextmanager
+def set_aside(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """Frees the memory of the large ones for the block, which must not use them, if it can."""
+    kept: list[tuple[Tensor, Tensor]] = []
+    try:
+        for flat in {
+            storage_id(t): whole(t) for t in tensors if t.nbytes >= _WORTH_FREEING
+        }.values():
+            if flat.untyped_storage().resizable() and (values := _compact(flat)) is not None:
+                kept.append((flat, values))
+                flat.untyped_storage().resize_(0)
+        yield
+    finally:
+        while kept:
+            flat, values = kept.pop()
+            flat.untyped_storage().resize_(flat.nbytes)
+            flat.copy_(values)

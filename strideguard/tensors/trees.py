@@ -29,7 +29,8 @@ def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], A
     """
     if isinstance(tree, torch.Size):
         return [(f"[{dim}]", n) for dim, n in enumerate(tree)], torch.Size
-    pairs, spec = _pytree.tree_flatten(tree, is_leaf=lambda node: node is not tree)
+    top = id(tree)  # `is_leaf` stays in a reference cycle, and must not keep the tensors alive
+    pairs, spec = _pytree.tree_flatten(tree, is_leaf=lambda node: id(node) != top)
     if not spec.is_leaf():
         keys = list(tree) if isinstance(tree, Mapping) and len(tree) == len(pairs) else None
         names = [f"[{key!r}]" for key in keys or range(len(pairs))]

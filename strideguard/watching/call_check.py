@@ -12,7 +12,7 @@ from torch import Tensor
 from ..compare.runs import Run
 from ..intercept import op_interceptors
 from ..intercept.graphs import Code
-from ..process import ranks, torch_errors
+from ..process import memory, ranks, torch_errors
 from ..process.errors import Unchecked, discarding_errors
 from ..replay import effects
 from ..replay.graph import (
@@ -60,7 +60,7 @@ class CallCheck:
     def guard(self, subject: str) -> Iterator[None]:
         start = time.monotonic()
         try:
-            with self.session.guarding(subject), aside():
+            with self.session.guarding(subject), memory.given_back(), aside():
                 yield
         finally:
             self.spend(time.monotonic() - start)

@@ -147,7 +147,7 @@ class Tap:
         }
         self._listener: Listener | None = listener
         self._has_corrected = False
-        self._hooks = []
+        self._hooks, self._to_run = [], set(range(len(nodes)))
         for n, node in enumerate(nodes):
             self._routes.append([route(*edge) for edge in node.next_functions])
             is_code = isinstance(node, torch.autograd.function.BackwardCFunction)
@@ -195,7 +195,11 @@ class Tap:
 
     def _after(self, n: int, outgoing: tuple[Tensor | None, ...], _: Any) -> Any:
         effects.switch(None)
-        return self._step(functools.partial(self._go_out, n, outgoing))
+        replaced = self._step(functools.partial(self._go_out, n, outgoing))
+        self._to_run.discard(n)
+        if not (self._to_run or self._has_corrected):  # which frees the copies of its inputs
+            self._close()
+        return replaced
 
     def _come_in(self, n: int, incoming: tuple[Tensor | None, ...]) -> None:
         if self._wave.results is None:

@@ -53,7 +53,9 @@ class Judge:
             self._overflowed("they overflow float16")
         if runner.seeds is not None and want.plain != got.plain:
             raise Unchecked("a gradient has another type, or other placements, than in eager")
-        comparison = compare(runner, want, got, info.not_compared, self._history.proven)
+        comparison = compare(
+            runner, want, got, info.not_compared, self._history.proven, uses_up=True
+        )
         if comparison.inconclusive(doubts.overflow):
             self._overflowed("huge numbers among the inputs spoil the results")
         for fault in comparison.faults.copy():

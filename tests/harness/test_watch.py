@@ -1,6 +1,7 @@
 """`watch`, in this process."""
 
 import copy
+import gc
 import threading
 
 import pytest
@@ -368,3 +369,36 @@ def test_a_bad_choice_is_named():
         ValueError, match=r"on_fault='stop': give one of \['fallback', 'warn', 'raise'\]"
     ):
         strideguard.watch("stop")
+
+
+@pytest.mark.parametrize("autocast", [False, True], ids=["float32", "bfloat16"])
+def test_a_check_keeps_no_memory_and_needs_no_garbage_collection(autocast):
+    weight, x = nn.Parameter(torch.randn(300, 300)), torch.randn(64, 300)
+    step = torch.compile(torch.autocast("cpu", enabled=autocast)(lambda x: (x @ weight).sin()))
+
+    def bytes_left():
+        with torch.profiler.profile(profile_memory=True) as profile:
+            torch.autograd.grad(step(x).sum(), weight)
+        events = profile.profiler.kineto_results.events()
+        return sum(event.nbytes() for event in events if event.name() == "[memory]")
+
+    with strideguard.watch("raise") as watch:
+        torch.autograd.grad(step(x).sum(), weight)
+        gc.disable()
+        try:
+            assert bytes_left() < x.nbytes / 2
+        finally:
+            gc.enable()
+    assert "(2 with backward)" in repr(watch)
+
+
+def test_what_a_check_adds_to_the_cuda_allocators_cache_is_given_back(monkeypatch):
+    reserved, emptied = [5], []
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+    monkeypatch.setattr(gpu, "is_capturing", lambda: False)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: reserved[-1])
+    monkeypatch.setattr(torch.cuda, "empty_cache", lambda: emptied.append(reserved[-1]))
+    for after in (5, 9):
+        with memory.given_back():
+            reserved.append(after)
+    assert emptied == [9]
