@@ -11,6 +11,7 @@ _SWITCHES = {
     "strideguard_interpret": "also run Triton kernels in Triton's interpreter, on CPU tensors",
     "strideguard_emulate_cuda": "also run a suite that was written for CUDA on the CPU",
     "strideguard_strict": "also fail if nothing was checked, a check broke, or an entry is stale",
+    "strideguard_int32": "also fail for a kernel's offset that overflows int32 in a large tensor",
 }
 _FILES = {
     "strideguard_known": "a JSON file of known faults, which fail no test",

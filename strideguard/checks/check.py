@@ -159,7 +159,7 @@ def _sweep(
                 if symptom not in blamed:
                     blamed[symptom] = blame(fn, relaid, setting, outcome)
                 add(report, blamed[symptom], label)
-        if report.interpreted and name != "broadcast":
+        if report.interpreted and name not in derived.REPEATING:
             from .kernels import layout_blind_kernel
 
             if found := layout_blind_kernel(fn, relaid[0]):

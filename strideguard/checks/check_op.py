@@ -10,6 +10,8 @@ import torch
 from ..process.busy import checking
 from ..process.forking import can_fork
 from ..replay.op_plan import CONTIGUOUS, GRADIENT, Plan, arguments_of, name_of
+from ..replay.wrapper import Wrapper
+from ..replay.wrapper_plan import WrapperPlan
 from ..report.reasons import Note, Reason
 from ..report.report import Report, conclude, note
 from ..tensors import derived
@@ -66,7 +68,7 @@ def check_op(
     if problem := obstacle([call], interpret):
         note(report, Note(Reason.UNSUPPORTED, f"anything, because {problem}"))
         return conclude(report, raise_exception)
-    plan = Plan(op, call, names, contiguous)
+    plan = (WrapperPlan if isinstance(op, Wrapper) else Plan)(op, call, names, contiguous)
     with checking():
         apart = plan.is_on_gpu or can_fork() if isolate is None else isolate
         Sweep(report, Trials(plan, interpret, timeout), apart).run()
@@ -78,7 +80,8 @@ def check_op(
             lambda *a, **k: op(*a, **k),
             *call,
             raise_exception=False,
-            layouts=[name for name in names if name != "broadcast" or not plan.written] or None,
+            layouts=[name for name in names if name not in derived.REPEATING or not plan.written]
+            or None,
             interpret=interpret,
         )
         report.faults += runs.faults

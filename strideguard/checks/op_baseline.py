@@ -87,7 +87,8 @@ class Baseline:
 
     def difference(self, got: OpRun, notes: list[Note]) -> Fault | None:
         """Returns the first. Without a schema, an op may spare an input that it could overwrite."""
-        spared = [] if self.call.plan.has_schema else [n for n in got.inputs if not got.wrote_to(n)]
+        plan = self.call.plan
+        spared = [name for name in got.inputs if plan.may_spare(name) and not got.wrote_to(name)]
         want, ours = (Run(run.values, run.plain) for run in (self.want, got))
         ignore = {"strides", "aliasing", *(("mutation", name) for name in spared)}
         comparison = compare(self, want, ours, ignore)
@@ -96,9 +97,12 @@ class Baseline:
             return None
         fault = comparison.faults[0]
         if fault.kind == "mutation" and not self.want.wrote_to(str(fault.argument)):
-            message = f"it overwrites {fault.argument}, which the contiguous run leaves alone"
+            message = f"it overwrites {fault.argument}, which {plan.sample} leaves alone"
             return Fault(fault.kind, message, fix="write to a copy, whatever the layout")
+        if fault.kind == "mutation" and not got.wrote_to(str(fault.argument)):
+            message = f"its update of {fault.argument} is lost"
+            return Fault(fault.kind, message, fix="copy the result back, or write by the strides")
         if (name := fault.argument) in want.plain:
-            message = f"{name} is {got.plain[name]!r}, in the contiguous run {want.plain[name]!r}"
+            message = f"{name} is {got.plain[name]!r}, in {plan.sample} {want.plain[name]!r}"
             return Fault(fault.kind, message)
-        return dataclasses.replace(fault, message=f"against the contiguous run, {fault.message}")
+        return dataclasses.replace(fault, message=f"against {plan.sample}, {fault.message}")

@@ -16,10 +16,11 @@ from ..process.isolate import Died, isolated
 from ..process.payload import CannotIsolate
 from ..process.torch_errors import brief
 from ..replay.op_plan import EVERY, GRADIENT, Step
+from ..replay.wrapper import Wrapper
 from ..report import repro
 from ..report.reasons import Note, Reason
 from ..report.report import YOUR_KERNEL, Fault, Report, add, note
-from ..tensors.derived import GIVEN
+from ..tensors.derived import BY_ORDINARINESS, GIVEN
 from .op_baseline import WIDER
 from .op_trials import SAMPLE, Result, Trials, kernel_fault
 
@@ -90,11 +91,24 @@ class Sweep:
             fault.repro = repro.of_call(self.plan.op, *self.plan.arguments(step), fault)
         return Result([fault])
 
+    def _each_result(self) -> Iterator[tuple[Step, Result]]:
+        """Steps that have passed together have each passed. Otherwise each is made on its own."""
+        apart: list[Step] = []
+        for step, result in zip(self.plan.steps, self._results(self.plan.steps), strict=False):
+            if not step.together or result.is_last:
+                yield step, result
+            elif result.checked and not result.faults:
+                yield from ((each, result) for each in step.together)
+            else:
+                apart += step.together
+        apart.sort(key=lambda step: BY_ORDINARINESS.index(step.layout))
+        yield from zip(apart, self._results(apart), strict=False)
+
     def run(self) -> None:
         report, plan, here = self.report, self.plan, lines.here()
         entries: dict[bool, str] = {}
         firsts: dict[Step, list[Fault]] = {}
-        for step, result in zip(plan.steps, self._results(plan.steps), strict=False):
+        for step, result in self._each_result():
             entries = {**result.entries, **entries}
             if result.checked:
                 report.checked.append(str(step))
@@ -110,10 +124,11 @@ class Sweep:
                     report.faults[-1] is fault
                     and fault.kind != "fake"
                     and not result.is_last
-                    and step.layout != "contiguous"
+                    and step != plan.steps[0]
+                    and not isinstance(plan.op, Wrapper)
                 ):
                     firsts.setdefault(dataclasses.replace(step, is_shielded=True), []).append(fault)
-            if result.is_last or (not report.checked and Step(GIVEN) not in plan.steps):
+            if result.is_last or (not report.checked and Step(GIVEN) not in plan.steps[1:]):
                 break  # the latter: it fails on the sample itself
         self._find_callees(firsts)
 

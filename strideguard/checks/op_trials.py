@@ -23,7 +23,7 @@ from ..replay.op_plan import GRADIENT, Plan, Step
 from ..report import repro
 from ..report.reasons import Note, Reason, why
 from ..report.report import YOUR_KERNEL, Fault
-from ..tensors.derived import GIVEN, layout_for
+from ..tensors.derived import GIVEN, REPEATING, layout_for
 from ..tensors.layout import Layout
 from ..triton import launches
 from . import schema
@@ -62,9 +62,8 @@ def kernel_fault(
     argument = argument or step.argument
     tensor = plan.inputs(plan.arguments(step)).get(argument)
     layout = None if tensor is None else Layout.of(tensor)
-    return Fault(
-        kind, message, plan.name, argument, None, layout, owner=YOUR_KERNEL, fix=fix or _FIX
-    )
+    fault = Fault(kind, message, plan.name, argument, None, layout, owner=YOUR_KERNEL)
+    return dataclasses.replace(fault, fix=fix or _FIX, layout=step.layout)
 
 
 def _is_a_limit(error: BaseException) -> bool:
@@ -109,10 +108,10 @@ class Trials:
             return Result(notes=[Note(Reason.of(error), step, why(error))], checked=False)
 
     def _baseline(self, step: Step, notes: list[Note]) -> Baseline:
-        is_sample = step.layout != "broadcast"  # which has other values
+        is_sample = step.layout not in REPEATING
         if is_sample and self._sample:
             return self._sample
-        isolate.stage(SAMPLE if step.layout == "contiguous" else RERUN)
+        isolate.stage(SAMPLE if step == self.plan.steps[0] else RERUN)
         runner = OpCall(self.plan, step, self.plan.arguments(step), self._with_backward)
         try:
             baseline = Baseline(runner, self.may_widen)
@@ -128,9 +127,17 @@ class Trials:
             self._sample = baseline
         return baseline
 
+    def _must_update(self, name: str) -> bool:
+        """Whether the op is to write to the argument, so that its elements may not overlap."""
+        if name not in self.plan.names or self.plan.may_spare(name):
+            return False
+        return self._baseline(self.plan.steps[0], []).want.wrote_to(name)
+
     def _result(self, step: Step) -> Result:
         notes: list[Note] = []
         baseline = None
+        if step.layout in REPEATING and self._must_update(step.argument):
+            return Result(checked=False)
         try:
             baseline = self._baseline(step, notes)
         except Exception as error:
@@ -156,7 +163,7 @@ class Trials:
             for fault in self._faults(runner, baseline, got, notes)
         ]
         beyond = got.launches.beyond()
-        if step.layout != "contiguous":  # the sample's own are told at its step
+        if step != self.plan.steps[0]:  # the sample's own are told at its step
             usual = {fault.source for fault in baseline.want.launches.beyond()} if baseline else ()
             beyond = [fault for fault in beyond if fault.source not in usual][:1]
             for first in beyond:  # which is why the values differ

@@ -18,7 +18,7 @@ from ..process.errors import UsageError
 from ..report.known import KnownFailures
 from ..report.summary import Summary
 from ..tensors.limits import cannot_interpret
-from ..watching import monitor
+from ..watching import monitor, wrapper_calls
 from ..watching.session import Session
 
 
@@ -73,7 +73,8 @@ def main(options: argparse.Namespace) -> int:
         interpret=options.interpret, sweeps=True, on_fault=on_fault, known=summary.known
     )
     end = monitor.start(session)
-    status = _exit_status(start)
+    with wrapper_calls.watched(session):
+        status = _exit_status(start)
     end()
     session.finish_diagnoses(math.inf)
     if not job.is_first():  # a fork of the program's has come to its end

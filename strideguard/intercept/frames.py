@@ -7,6 +7,7 @@ each call. That is done only for a function that could run again without a trace
 from __future__ import annotations
 
 import inspect
+import re
 import threading
 import weakref
 from collections.abc import Callable
@@ -21,6 +22,7 @@ from .graphs import Interposer, Listener
 
 _HANDLER = "strideguard's handler"  # a constant in the small function, until that takes its place
 _ASKS = ("is_compiling", "is_dynamo_compiling", "is_exporting")
+_SAME_EITHER_WAY = re.compile(r"torch\.(nn|_functorch|autograd|amp|utils)\b")  # by the module
 _OBSTACLE = "_strideguard_obstacle"  # an attribute of a trace
 
 
@@ -144,7 +146,8 @@ def install(edit: Edit, stack: ExitStack, listener: Listener) -> None:
         return None
 
     def call_function(original: Function, self: Any, tx: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(self.value, "__name__", None) in _ASKS:
+        is_asked = getattr(self.value, "__name__", None) in _ASKS
+        if is_asked and not _SAME_EITHER_WAY.match(str(tx.f_globals.get("__name__"))):
             setattr(tx.output, _OBSTACLE, "it asks whether it is being compiled")
         return original(self, tx, *args, **kwargs)
 

@@ -13,14 +13,14 @@ from typing import Any
 import pytest
 
 from ..process import budget
-from ..process.errors import Unchecked
+from ..process.errors import limit_behind
 from ..process.torch_errors import brief, names_a_device
 from ..report.findings import Options
 from ..report.known import KnownFailures
 from ..report.report import Fault, count
 from ..report.summary import Summary
 from ..tensors.limits import cannot_interpret
-from ..watching import monitor
+from ..watching import monitor, wrapper_calls
 from ..watching.session import Session
 from . import defined, github
 
@@ -63,6 +63,7 @@ def _path(config: pytest.Config, name: str) -> Path | None:
 
 def _options(config: pytest.Config) -> Options:
     given: dict[str, Any] = {"budget": _BUDGET} if _is_on(config, "emulate_cuda") else {}
+    given["int32"] = _is_on(config, "int32")
     for name, number in _NUMBERS.items():
         if text := config.getini(f"strideguard_{name}"):
             try:
@@ -75,17 +76,11 @@ def _options(config: pytest.Config) -> Options:
     return Options(layouts="all" if names in ([], ["all"]) else tuple(names), **given)
 
 
-def _limit_behind(error: BaseException | None, emulated: bool) -> str | None:
+def _why_not_here(error: BaseException, emulated: bool) -> str | None:
     """Returns why the test could not run here, if that is what its error says."""
-    seen: list[BaseException] = []
-    while error is not None and error not in seen:
-        if isinstance(error, Unchecked):
-            return str(error)
-        seen.append(error)
-        error = error.__cause__ or error.__context__
-    if emulated and names_a_device(seen[0]):
-        return f"it needs a real GPU: {brief(seen[0])}"
-    return None
+    if limit := limit_behind(error):
+        return str(limit)
+    return f"it needs a real GPU: {brief(error)}" if emulated and names_a_device(error) else None
 
 
 def _is_whole(session: pytest.Session) -> bool:
@@ -143,7 +138,11 @@ class Plugin:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:
-        with warnings.catch_warnings(), budget.of(self.session.options.budget):
+        with (
+            warnings.catch_warnings(),
+            budget.of(self.session.options.budget),
+            wrapper_calls.watched(self.session),
+        ):
             if self.session.options.compiled:  # the fault says it in full
                 warnings.filterwarnings("ignore", "strideguard: .* but its fake promised")
             return (yield)
@@ -156,7 +155,7 @@ class Plugin:
         if call.when == "setup" and report.passed:
             return report  # what a fixture meets counts for the test
         error = call.excinfo.value if call.excinfo and report.failed else None
-        if error and (limit := _limit_behind(error, self.summary.emulated)):
+        if error and (limit := _why_not_here(error, self.summary.emulated)):
             file, line = item.reportinfo()[:2]
             report.outcome = "skipped"
             report.longrepr = str(file), (line or 0) + 1, f"strideguard: {limit}"
@@ -200,6 +199,8 @@ class Plugin:
         if self.report_path:
             summary.write(self.report_path, stale)
         complaints = [] if summary.has_checked else ["nothing was checked"]
+        if summary.has_only_launched:
+            complaints.append("kernels were launched, but no layout was tried")
         if summary.broken_checks:
             complaints.append(f"{count(summary.broken_checks, 'check')} broke")
         if stale:

@@ -42,3 +42,12 @@ def discarding_errors(during: str) -> Iterator[None]:
         yield
     except Exception as error:
         log_discarded(error, during)
+
+
+def limit_behind(error: BaseException | None) -> Unchecked | None:
+    """Returns the limit of ours that has led to this error, if one has."""
+    seen: list[BaseException] = []
+    while error is not None and error not in seen and not isinstance(error, Unchecked):
+        seen.append(error)
+        error = error.__cause__ or error.__context__
+    return error if isinstance(error, Unchecked) else None

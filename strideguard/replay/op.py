@@ -64,10 +64,8 @@ class OpCall:
         leaves: dict[str, Tensor] = {}
 
         def fresh(tensor: Tensor) -> Tensor:
-            name, copy = (
-                next(names),
-                copier((derive(tensor, "contiguous") if dense else tensor).detach()),
-            )
+            name = next(names)
+            copy = copier((plan.in_sample(name, tensor) if dense else tensor).detach())
             if name in plan.written or not tensor.requires_grad:
                 return copy
             leaves[name] = copy.requires_grad_()

@@ -15,7 +15,7 @@ from ..base.operators import is_custom, named_arguments, written_arguments
 from ..process import source
 from ..process.payload import Needs
 from ..tensors.calls import Call
-from ..tensors.derived import GIVEN, derive, layout_for
+from ..tensors.derived import GIVEN, REPEATING, derive, layout_for
 from ..tensors.layout import Layout
 from ..tensors.trees import map_tensors, named_tensors, tensors
 
@@ -31,6 +31,8 @@ class Step:
     layout: str
     argument: str = EVERY
     is_shielded: bool = False  # the ops that it calls get contiguous copies
+
+    together: tuple[Step, ...] = ()  # others that it makes in one call, in place of its own
 
     def __str__(self) -> str:
         return f"{self.argument} {'as given' if self.layout == GIVEN else self.layout}"
@@ -66,6 +68,8 @@ def arguments_of(op: Any, call: Call) -> dict[str, Any]:
 class Plan:
     """An op or a plain function, a sample call, and the steps. It can be pickled."""
 
+    sample = "the contiguous run"  # which the others are compared with
+
     def __init__(
         self, op: Any, call: Call, layouts: list[str], contiguous: Collection[str] = ()
     ) -> None:
@@ -98,7 +102,7 @@ class Plan:
             modules = source.modules_of(self.op) if is_custom(self.op) else []
             return Needs(modules, [find(self.op) for find in finders])
         function = function_of(self.op)
-        module = inspect.getmodule(function or self.op)
+        module = inspect.getmodule(function or inspect.unwrap(self.op))
         in_script = [module] if module and module.__name__ == "__main__" else []
         return Needs(in_script, [function.forward, function.backward] if function else [self.op])
 
@@ -113,7 +117,7 @@ class Plan:
             yield Step(GIVEN)
         is_trained = torch.is_grad_enabled() and any(t.requires_grad for t in inputs.values())
         for layout in (name for name in layouts if name not in (GIVEN, "contiguous")):
-            spared = {*(self.written if layout == "broadcast" else ())}
+            spared = {*(self.written if layout in REPEATING else ())}
             spared.update(() if layout in CONTIGUOUS else self.contiguous)
             names = [n for n, t in inputs.items() if layout_for(t, layout) and n not in spared]
             yield from (Step(layout, name) for name in names)
@@ -135,6 +139,14 @@ class Plan:
             return derive(tensor, step.layout if chosen else "contiguous")
 
         return map_tensors(relay, self.call)
+
+    def in_sample(self, name: str, tensor: Tensor) -> Tensor:
+        """Returns an argument's values in the layout that they have in the run to compare with."""
+        return derive(tensor, "contiguous")
+
+    def may_spare(self, name: str) -> bool:
+        """Whether the op is right not to write to an argument that it has overwritten there."""
+        return not self.has_schema
 
     def source(self, in_backward: bool, entries: dict[bool, str]) -> str | None:
         """Returns the line of the kernel, or its backward.

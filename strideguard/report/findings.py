@@ -11,7 +11,7 @@ from ..tensors import derived
 from .reasons import Note
 from .report import Fault, Report
 
-NAMES = ("ops", "functions", "kernels", "arguments")
+NAMES = ("ops", "functions", "wrappers", "kernels", "tried", "arguments")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Options:
     op_calls: int = 10  # distinct calls of each op
     compiled_calls: int = 3  # first calls of each graph
     sampled: bool = False  # and some later ones
+    int32: bool = False  # an offset that would overflow is a fault, and not advice
     timeout: float = 60.0
     budget: float = math.inf  # seconds, for a test that interprets kernels and for each sweep
 
@@ -37,7 +38,10 @@ class Findings:
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     ops: set[str] = dataclasses.field(default_factory=set)
     functions: set[str] = dataclasses.field(default_factory=set)
+    wrappers: set[str] = dataclasses.field(default_factory=set)
     kernels: set[str] = dataclasses.field(default_factory=set)
+    tried: set[str] = dataclasses.field(default_factory=set)  # kernels, in other layouts
+    advice: list[Fault] = dataclasses.field(default_factory=list)  # which fails nothing
     arguments: set[str] = dataclasses.field(default_factory=set)  # of swept calls: "op name"
     not_checked: list[Note] = dataclasses.field(default_factory=list)
 
@@ -53,6 +57,7 @@ class Findings:
         return {
             **vars(self),
             "faults": faults,
+            "advice": list(map(dataclasses.asdict, self.advice)),
             "counts": dict(self.counts),
             "not_checked": [gap.to_list() for gap in self.not_checked],
             **{name: sorted(getattr(self, name)) for name in NAMES},

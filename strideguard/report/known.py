@@ -173,4 +173,4 @@ def _entries(data: Any) -> tuple[list[Entry], list[Entry]]:
     if not isinstance(declared := data.get("contiguous", []), list):
         raise ValueError('"contiguous" must be a list like [{"op": ..., "argument": ...}]')
     failures = _listed(data["failures"], "entry", "op")
-    return failures, _listed(declared, "contiguous entry", "op", "argument")
+    return failures, _listed(declared, "contiguous entry", "op")

@@ -49,6 +49,7 @@ class Fault:
     measure: str | None = None  # one of MEASURES
     distance: float | None = None  # None if it is infinite
     allowed: float | None = None
+    layout: str | None = None  # the first that has shown it, by its name
 
     @property
     def identity(self) -> tuple[str | None, ...]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..tensors.derived import BY_ORDINARINESS, GIVEN
 from .findings import NAMES, Findings
 from .known import KnownFailures
 from .reasons import Note, Reason
@@ -17,7 +18,8 @@ from .report import FORMAT, Fault, count
 
 _MOST_REASONS = 3
 _MOST_LAYOUTS = 4
-_CHECKS = ("op_calls", "function_calls", "launches", "compiled_calls")
+_CHECKS = ("op_calls", "function_calls", "wrapper_calls", "launches", "compiled_calls")
+_CALLED = ("ops", "functions", "wrappers", "kernels")
 _NOTHING = "no custom op was called, no Triton kernel launched, and no graph compiled and called"
 _Met = list[tuple[str, Fault]]  # each with the test that met it
 
@@ -74,6 +76,11 @@ def _condensed(gaps: list[Note]) -> list[str]:
     ]
 
 
+def _rarity(fault: Fault) -> int:
+    """Of the layout that shows it. Without one, it is the program's own."""
+    return BY_ORDINARINESS.index(fault.layout or GIVEN)
+
+
 class Summary:
     def __init__(
         self, known: KnownFailures, interpreted: bool = False, emulated: bool = False
@@ -83,9 +90,12 @@ class Summary:
         self.counts: collections.Counter[str] = collections.Counter()
         self.names: dict[str, set[str]] = {name: set() for name in NAMES}
         self.not_checked: dict[Note, None] = {}
+        self.advice: dict[Any, Fault] = {}
 
     def add(self, where: str, findings: dict[str, Any]) -> None:
         self.faults += [(where, Fault.from_dict(fault)) for fault in findings["faults"]]
+        for fault in map(Fault.from_dict, findings["advice"]):
+            self.advice.setdefault((fault.op, fault.source), fault)
         self.counts.update(findings["counts"])
         for kind, names in self.names.items():
             names.update(findings[kind])
@@ -97,6 +107,8 @@ class Summary:
         if skipped := self.counts["skipped_tests"]:
             text = f"{count(skipped, 'test')} beyond the interpreter; -rs says why"
             gaps.insert(0, Note(Reason.LIMIT, text))
+        if untried := sorted(self.names["kernels"] - self.names["tried"]):
+            gaps.insert(0, Note(Reason.UNSUPPORTED, f"other layouts for {', '.join(untried)}"))
         return sorted(gaps, key=lambda gap: gap.reason is not Reason.BROKEN)
 
     @property
@@ -106,6 +118,10 @@ class Summary:
     @property
     def has_checked(self) -> bool:
         return any(self.counts[key] for key in _CHECKS)
+
+    @property
+    def has_only_launched(self) -> bool:
+        return bool(self.names["kernels"]) and not self.names["tried"]
 
     @property
     def broken_checks(self) -> int:
@@ -123,7 +139,7 @@ class Summary:
 
     def stale(self, defined: Collection[str]) -> Iterator[str]:
         """Yields the entries of no more use. `defined` are the labels of those whose op exists."""
-        checked = [name for kind in ("ops", "functions", "kernels") for name in self.names[kind]]
+        checked = [name for kind in _CALLED for name in self.names[kind]]
         faults = [fault for _, fault in self.faults]
         for entry in (*self.known.failures, *self.known.contiguous):
             is_checked = any(map(entry.is_of, checked))
@@ -162,14 +178,17 @@ class Summary:
         faulty = {fault.op for fault in firsts if fault.kind != "fake" and not fault.via}
         own: dict[str, list[str]] = {}
         callers: dict[str, dict[Any, list[str]]] = {}
-        for met in self._groups():
+        for met in sorted(self._groups(), key=lambda met: _rarity(met[0][1])):
             fault = met[0][1]
             if fault.via and fault.via in faulty:
                 arguments = callers.setdefault(fault.via, {}).setdefault(fault.op, [])
                 arguments.append(str(fault.argument))
             else:
                 own.setdefault(fault.op or "compiled code", []).extend(self._rows(met, in_full))
-        for op, rows in sorted(own.items()):
+        ranks: dict[str | None, int] = {}
+        for fault in sorted(firsts, key=_rarity):
+            ranks.setdefault(fault.op, _rarity(fault))
+        for op, rows in sorted(own.items(), key=lambda item: (ranks.get(item[0], 0), item[0])):
             yield op
             yield from (f"  {row}" for row in rows)
             for caller, arguments in callers.get(op, {}).items():
@@ -180,9 +199,9 @@ class Summary:
             return f"nothing was checked: {'see above' if self._gaps else _NOTHING}"
         counts, names = self.counts, self.names
         calls = f"{count(counts['op_calls'], 'call')} of {count(names['ops'], 'custom op')}"
-        if functions := names["functions"]:
-            made = count(counts["function_calls"], "call")
-            calls += f" and {made} of {count(functions, 'autograd function')}"
+        for kind, noun in [("function", "autograd function"), ("wrapper", "plain function")]:
+            if called := names[f"{kind}s"]:
+                calls += f" and {count(counts[f'{kind}_calls'], 'call')} of {count(called, noun)}"
         parts = [f"{calls} in {count(counts['layouts'], 'layout')}"]
         if kernels := names["kernels"]:
             launches = f"{counts['launches']} launch{'' if counts['launches'] == 1 else 'es'}"
@@ -192,7 +211,14 @@ class Summary:
 
     def lines(self, in_full: bool = False, most_gaps: int | None = None) -> list[str]:
         gaps = _condensed(self._gaps)
-        lines = [*self._by_op(in_full), *(f"not checked: {text}" for text in gaps[:most_gaps])]
+        advice = (
+            f"advice: {f.op}, at {f.source}: {f.message}; {f.fix}" for f in self.advice.values()
+        )
+        lines = [
+            *self._by_op(in_full),
+            *advice,
+            *(f"not checked: {text}" for text in gaps[:most_gaps]),
+        ]
         if most_gaps and (more := len(gaps[most_gaps:])):
             lines.append(f"not checked: {more} more, which -v and the JSON report list")
         distinct = self.distinct()
@@ -201,6 +227,7 @@ class Summary:
         total = [
             faults if self.has_checked or distinct else "",
             self._checked(),
+            "kernels were launched, but no layout was tried" if self.has_only_launched else "",
             "CUDA was emulated" if self.emulated else "",
             "Triton kernels were interpreted on the CPU" if self.interpreted else "",
         ]
@@ -218,7 +245,7 @@ class Summary:
             }
             for where, fault in self.faults
         ]
-        names = {kind: sorted(self.names[kind]) for kind in ("ops", "functions", "kernels")}
+        names = {kind: sorted(self.names[kind]) for kind in (*_CALLED, "tried")}
         report = {
             "format": FORMAT,
             "torch": torch.__version__,
@@ -226,6 +253,7 @@ class Summary:
             "emulated": self.emulated,
             "checked": {**names, **{key: self.counts[key] for key in (*_CHECKS, "layouts")}},
             "faults": faults,
+            "advice": list(self.advice.values()),
             "stale": list(stale),
             "not_checked": self._gaps,
         }

@@ -70,6 +70,33 @@ def _odd_ones(size: Size) -> Layout | None:
     return Layout(size, tuple(7 * s + 4 if n == 1 else s for n, s in pairs)) if 1 in size else None
 
 
+def _cut(size: Size, dim: int, pieces: int) -> Layout:
+    """Lays it out as the second of so many pieces along a dimension."""
+    room = tuple(n * pieces if d == dim else n for d, n in enumerate(size))
+    stride = _in_order(size, range(len(size)), room).stride
+    return Layout(size, stride, size[dim] * stride[dim])
+
+
+def _half(size: Size) -> Layout | None:
+    """Of a fused projection."""
+    return _cut(size, len(size) - 1, 2) if math.prod(size[:-1]) > 1 else None
+
+
+def _qkv(size: Size) -> Layout | None:
+    """The keys of a fused projection: (..., heads, dim), with as much before and after them."""
+    return _cut(size, len(size) - 2, 3) if math.prod(size[:-2]) > 1 else None
+
+
+def _paged(size: Size) -> Layout | None:
+    """One layer of a cache whose blocks hold two."""
+    return _cut(size, 1, 2) if len(size) > 3 and size[0] > 1 else None
+
+
+def _expanded(size: Size) -> Layout | None:
+    """The gradient of a sum."""
+    return Layout(size, (0,) * len(size)) if sum(n > 1 for n in size) > 1 else None
+
+
 LAYOUTS: dict[str, Callable[[Size], Layout | None]] = {
     "contiguous": contiguous,
     "permuted": _permuted,
@@ -82,12 +109,20 @@ LAYOUTS: dict[str, Callable[[Size], Layout | None]] = {
     "odd_ones": _odd_ones,
 }
 GIVEN = "given"
+_USUAL = list(LAYOUTS)
+LAYOUTS |= {"half": _half, "qkv": _qkv, "paged": _paged, "expanded": _expanded}
+# From those that servers make every day, to those that few callers would.
+BY_ORDINARINESS = [
+    *(GIVEN, "contiguous", "half", "qkv", "paged", "heads", "padded", "offset", "channels_last"),
+    *("permuted", "expanded", "odd_ones", "broadcast", "stepped"),
+]
+REPEATING = ("broadcast", "expanded")  # these have other values than the tensor
 
 
 def choose(layouts: Any) -> list[str]:
     """Returns the names that an option selects: "all", one name, or several."""
-    valid = [GIVEN, *LAYOUTS]
-    names = valid if layouts == "all" else [layouts] if isinstance(layouts, str) else list(layouts)
+    valid, every = [GIVEN, *LAYOUTS], [GIVEN, *_USUAL]
+    names = every if layouts == "all" else [layouts] if isinstance(layouts, str) else list(layouts)
     if not names or any(name not in valid for name in names):
         raise ValueError(f"layouts={layouts!r}: choose 'all' or some of {', '.join(valid)}")
     return names

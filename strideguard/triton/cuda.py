@@ -12,10 +12,9 @@ from unittest import mock
 
 import torch
 
-from ..base.edit import Edit, Function
-from ..base.operators import is_custom_namespace
+from ..base.edit import Function
 from ..process.errors import Unchecked
-from . import placement
+from . import discovery, overrides, placement
 from .callers import for_users, put
 from .device import CAPABILITY, PROPERTIES
 from .interpreter import interpreting
@@ -45,7 +44,6 @@ _OF_ACCELERATOR = {
     "current_device_index": 0,
     **dict.fromkeys(["synchronize", "empty_cache", "set_device_index"]),
 }
-_has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
 def _always(answer: Any) -> Function:
@@ -136,33 +134,6 @@ def _autocast(stack: ExitStack) -> None:
     for_users(stack, torch, "get_autocast_gpu_dtype", lambda: dtype_of("cpu"))
 
 
-def _kernels(stack: ExitStack) -> None:
-    """Has an op's Python kernel for CUDA serve the CPU too, unless it has one of its own
-    for that.
-    """
-    lent: dict[str, torch.library.Library] = {}
-
-    def impl(
-        original: Function, self: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any
-    ) -> None:
-        name = op_name if isinstance(op_name, str) else op_name.name()
-        name, key = (
-            name if "::" in name else f"{self.ns}::{name}",
-            dispatch_key or self.dispatch_key,
-        )
-        if key in ("CPU", "CUDA") and name in lent:
-            lent.pop(name)._destroy()
-        original(self, op_name, fn, dispatch_key, **options)
-        if key == "CUDA" and is_custom_namespace(self.ns) and not _has_kernel(name, "CPU"):
-            lent[name] = torch.library.Library(self.ns, "IMPL")
-            original(lent[name], op_name, fn, "CPU", **options)
-
-    edit = Edit()
-    edit.wrap(torch.library.Library, "impl", impl)
-    stack.callback(lambda: [library._destroy() for library in lent.values()])
-    stack.enter_context(edit)
-
-
 @contextmanager
 def emulating() -> Iterator[None]:
     """Pretends, within the block, that there is one GPU.
@@ -172,6 +143,12 @@ def emulating() -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""))
         stack.enter_context(interpreting())
-        for install in (placement.install, _queries, _autocast, _kernels):
+        for install in (
+            placement.install,
+            _queries,
+            _autocast,
+            overrides.install,
+            discovery.install,
+        ):
             install(stack)
         yield

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -16,18 +20,34 @@ from triton.runtime.jit import JITFunction
 
 from ..base.edit import Edit
 from ..process import budget
+from ..process.busy import is_checking
 from ..process.errors import Unchecked
 from ..process.torch_errors import brief
-from . import language, launches, memory
+from . import language, launches, memory, overflow
 from .replay import Replay
 from .rewrite import as_python
 
 _SAMPLE = 0.25  # seconds of a launch, from which the rest of it is estimated
 _one_at_a_time = threading.RLock()
+_followed: set[tuple[Any, ...]] = set()
 
 
 class _NotCompiled:
-    """What a launch returns."""
+    """What a launch returns. A library may keep it, and launch it again with all the arguments."""
+
+    def __init__(self, kernel: Any, arguments: dict[str, Any]) -> None:
+        self._kernel = kernel
+        self._constants = {p.name: arguments[p.name] for p in kernel.params if p.is_constexpr}
+
+    def __getitem__(self, grid: Any) -> Any:
+        def launch(*args: Any, stream: Any = None) -> None:
+            names = self._kernel.arg_names
+            if len(args) < len(names):
+                names = [name for name in names if name not in self._constants]
+            given = self._constants | dict(zip(names, args, strict=True))
+            _launch(self._kernel, grid=grid, warmup=False, **given)
+
+        return launch
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
@@ -51,7 +71,7 @@ def _converted(name: str, value: Any, extents: list[memory.Extent]) -> Any:
     return result
 
 
-def _programs(kernel: Any, sizes: list[int], values: dict[str, Any]) -> None:
+def _programs(kernel: Any, sizes: list[int], values: dict[str, Any], around_first: Any) -> None:
     builder, function = interpreter.interpreter_builder, as_python(kernel.fn)
     builder.set_grid_dim(*sizes)
     start, count = time.monotonic(), math.prod(sizes)
@@ -59,7 +79,32 @@ def _programs(kernel: Any, sizes: list[int], values: dict[str, Any]) -> None:
         if done > 1 and (spent := time.monotonic() - start) > _SAMPLE:
             budget.need_time(kernel.fn.__name__, spent / done * (count - done))
         builder.set_grid_idx(*map(int, np.unravel_index(done, sizes)))
-        function(**values)
+        with nullcontext() if done else around_first:
+            function(**values)
+
+
+def _following(launch: launches.Launch | None, arguments: dict[str, Any], constants: Any) -> Any:
+    """Returns a context that looks for overflows, once for each of a kernel's specializations."""
+    if launch is None or is_checking():
+        return nullcontext()
+    key = launch.definition, *(repr(arguments[name]) for name in sorted(constants))
+    if key in _followed:
+        return nullcontext()
+    _followed.add(key)
+    return overflow.following(launch)
+
+
+@contextmanager
+def _unprofiled() -> Iterator[None]:
+    """Switches off a profile function in Python, such as the one that sees a library's calls."""
+    profile = sys.getprofile()
+    if is_ours := isinstance(profile, functools.partial):
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.setprofile(profile)
 
 
 def _run(kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
@@ -69,17 +114,20 @@ def _run(kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
     extents: list[memory.Extent] = []
     try:
         # Masked lanes compute rubbish, as on a GPU.
-        with _one_at_a_time, language.interpreted(), np.errstate(all="ignore"):
+        with _one_at_a_time, _unprofiled(), language.interpreted(), np.errstate(all="ignore"):
             values = {
                 key: value if key in constants else _converted(key, value, extents)
                 for key, value in arguments.items()
             }
+            for p in kernel.params:
+                if p.annotation_type in ("i64", "u64") and isinstance(values[p.name], tl.tensor):
+                    values[p.name] = values[p.name].to(tl.int64)
             replay = Replay(kernel.fn, sizes, arguments, extents) if launch else None
             if replay and (earlier := replay.repeat()):
                 launch = earlier
             else:
                 with memory.guarding(name, launch, extents) as guard:
-                    _programs(kernel, sizes, values)
+                    _programs(kernel, sizes, values, _following(launch, arguments, constants))
                 if replay and launch and guard.is_plain:
                     replay.keep(launch)
     except (Unchecked, AssertionError, MemoryError):  # an assertion fails on a GPU too
@@ -96,7 +144,7 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
     bound.apply_defaults()
     arguments = dict(bound.arguments)
     if warmup:
-        return _NotCompiled()
+        return _NotCompiled(kernel, arguments)
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     if all(getattr(value, "is_cpu", True) for value in arguments.values()):
@@ -106,7 +154,7 @@ def _launch(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) 
         _, on_host = ferry._init_args_hst((), arguments)
         _run(kernel, grid, on_host)
         ferry._restore_args_dev((), (), arguments, on_host)
-    return _NotCompiled()
+    return _NotCompiled(kernel, arguments)
 
 
 def _first_config(self: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -36,9 +36,18 @@ class Miss(NamedTuple):
     is_beyond: bool  # the tensor's storage
 
 
+class Overflow(NamedTuple):
+    """An index times a stride of an argument, in 32 bits."""
+
+    argument: str
+    dim: int
+    stride: int
+
+
 @dataclasses.dataclass
 class Launch:
     name: str
+    module: str
     definition: str | None  # file:line
     layouts: dict[str, Layout]
     numbers: set[int]  # its other arguments
@@ -46,6 +55,7 @@ class Launch:
     has_dot: bool = False
     first_access: dict[str, str | None] = dataclasses.field(default_factory=dict)
     misses: dict[tuple[str, bool], Miss] = dataclasses.field(default_factory=dict)
+    overflows: dict[str | None, Overflow] = dataclasses.field(default_factory=dict)  # by line
 
     @classmethod
     def of(cls, kernel: Any, arguments: dict[str, Any], is_interpreted: bool) -> Launch | None:
@@ -54,8 +64,10 @@ class Launch:
             return None
         layouts = {n: Layout.of(t) for n, t in arguments.items() if isinstance(t, torch.Tensor)}
         numbers = {value for value in arguments.values() if type(value) is int}
-        where = source.of_function(kernel.fn)
-        return cls(kernel.fn.__name__, where, layouts, numbers, is_interpreted, _has_dot(kernel.fn))
+        fn, where = kernel.fn, source.of_function(kernel.fn)
+        return cls(
+            fn.__name__, fn.__module__, where, layouts, numbers, is_interpreted, _has_dot(fn)
+        )
 
     def fault(self, miss: Miss) -> Fault:
         kind, fix = "values", "index it by its strides, and mask what lies outside its sizes"
@@ -65,6 +77,16 @@ class Launch:
         return Fault(
             kind, miss.message, self.name, miss.argument, where, layout, owner=YOUR_KERNEL, fix=fix
         )
+
+    def overflow_faults(self) -> Iterator[Fault]:
+        for line, (argument, dim, stride) in self.overflows.items():
+            most = -(-(2**31) // stride)
+            message = (
+                f"an offset into {argument} overflows int32 from 2**31 elements on: with this "
+                f"stride of {stride:,}, once dimension {dim} is longer than {most:,}"
+            )
+            fix = "cast the index with .to(tl.int64) before it is multiplied"
+            yield Fault("values", message, self.name, argument, line, owner=YOUR_KERNEL, fix=fix)
 
     def lacks_strides_of(self, argument: str) -> bool:
         """Whether the kernel was not told how the tensor lies."""

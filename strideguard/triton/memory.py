@@ -76,7 +76,7 @@ class Extent:
         return (int(address) - self.first) // self.itemsize
 
 
-def _extent_of(pointers: Any) -> Extent | None:
+def extent_of(pointers: Any) -> Extent | None:
     return getattr(pointers.dtype.scalar, _TAG, None)
 
 
@@ -96,7 +96,7 @@ class Guard:
         addresses = pointers.data[live].view(np.int64)
         if not len(addresses):
             return mask
-        if (own := _extent_of(pointers)) is None:
+        if (own := extent_of(pointers)) is None:
             self.is_plain = False
             return mask
         if self.launch and own.name not in self.launch.first_access:
@@ -174,7 +174,7 @@ def _retagged(handle: Any, extent: Extent | None) -> Any:
 
 def _cast(original: Function, builder: Any, source: Any, /, *a: Any) -> Any:
     result = original(builder, source, *a)
-    return _retagged(result, _extent_of(source)) if result.dtype.is_ptr() else result
+    return _retagged(result, extent_of(source)) if result.dtype.is_ptr() else result
 
 
 def _address(original: Function, builder: Any, /, *a: Any) -> Any:
@@ -185,7 +185,7 @@ def _address(original: Function, builder: Any, /, *a: Any) -> Any:
 
 def _mix(original: Function, builder: Any, /, *handles: Any) -> Any:
     result = original(builder, *handles)
-    if result.dtype.is_ptr() and _extent_of(handles[-1]) is not _extent_of(handles[-2]):
+    if result.dtype.is_ptr() and extent_of(handles[-1]) is not extent_of(handles[-2]):
         return _retagged(result, None)
     return result
 

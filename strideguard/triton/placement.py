@@ -36,7 +36,7 @@ def on_cpu(device: Any) -> Any:
     return "cpu" if is_cuda(device) else device
 
 
-def _is_hosts(tensor: Tensor) -> bool:
+def is_hosts(tensor: Tensor) -> bool:
     return not torch.compiler.is_compiling() and _HOST in vars(tensor)
 
 
@@ -91,7 +91,7 @@ def _factory(original: Any, inherits: bool) -> Any:
 def _moved(tensor: Tensor, result: Tensor, device: Any) -> Tensor:
     """Moves a tensor. Between the host and a GPU there is always a copy."""
     to_host = isinstance(device, str) and device == "cpu"
-    if torch.compiler.is_compiling() or (result is tensor and _is_hosts(tensor) == to_host):
+    if torch.compiler.is_compiling() or (result is tensor and is_hosts(tensor) == to_host):
         return result
     return _placed(tensor.clone() if result is tensor else result, device)
 
@@ -105,7 +105,7 @@ def _to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         kwargs["device"] = on_cpu(device)
     result = torch._C.TensorBase.to(tensor, *args, **kwargs)
     if device is None:
-        return _placed(result, "cpu") if _is_hosts(tensor) else result
+        return _placed(result, "cpu") if is_hosts(tensor) else result
     return _moved(tensor, result, device) if is_cuda(device) or is_users() else result
 
 
@@ -119,7 +119,7 @@ def _cpu(tensor: Tensor, **options: Any) -> Tensor:
 
 
 def _is_on_the_gpu(tensor: Tensor) -> bool:
-    return is_users() and not tensor.is_meta and not _is_hosts(tensor)
+    return is_users() and not tensor.is_meta and not is_hosts(tensor)
 
 
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from ..compare.runs import Run
 from ..intercept import op_interceptors
 from ..intercept.graphs import Code
 from ..process import memory, ranks, torch_errors
-from ..process.errors import Unchecked, discarding_errors
+from ..process.errors import Unchecked, discarding_errors, limit_behind
 from ..replay import effects
 from ..replay.graph import (
     ANY_SEEDS,
@@ -160,6 +160,8 @@ class CallCheck:
         is_no_fault = torch_errors.ends_a_recompute(error) or torch_errors.is_out_of_memory(error)
         if is_no_fault or isinstance(error, LayoutError):
             return []
+        if limit := limit_behind(error):  # such as the interpreter's budget
+            raise limit
         self.reference.run()
         self.session.count(compiled_calls=1)
         return [Fault("crash", torch_errors.brief(error))]

@@ -47,7 +47,8 @@ _thread = _Thread()
 class _Call:
     def __init__(self, session: Session, function: Any, call: Call) -> None:
         self.session, self.function, self.name = session, function, function.__name__
-        self.record, self.has_launched = sweeps.record_of(session, function), False
+        self.record = sweeps.record_of(session, function)
+        self.kernels: set[str] = set()  # that it has launched
         self._idle = _idle.setdefault(session, collections.Counter())
         self._idle[function] += 1
         self._grad, self._start = torch.is_grad_enabled(), time.monotonic()
@@ -65,14 +66,14 @@ class _Call:
         self._seconds = time.monotonic() - self._start
         nodes = (t.grad_fn for t in tensors(result))
         node = next((n for n in nodes if isinstance(n, self.function._backward_cls)), None)
-        if self.has_launched:
+        if self.kernels:
             self._check()
         elif node is not None:
             node.metadata[_KEY] = self
             node.register_hook(self._after_backward)
 
     def _after_backward(self, *_: Any) -> None:
-        if self.has_launched and self.session in SESSIONS:
+        if self.kernels and self.session in SESSIONS:
             with _aside(self.session, self.name):
                 self._check()
 
@@ -93,7 +94,7 @@ class _Call:
                 for device, dtype in self._autocast.items():
                     stack.enter_context(torch.autocast(device, dtype))
                 report = self.record.open(self._key, self.name, copy)
-                sweeps.sweep(session, self.function.apply, copy, report)
+                sweeps.sweep(session, self.function.apply, copy, report, self.kernels)
             if report.checked:
                 session.findings.functions.add(self.name)
                 session.count(function_calls=1, layouts=len(report.checked))
@@ -111,7 +112,7 @@ def on_launch(launch: Launch) -> None:
         node = torch._C._current_autograd_node()
         call = None if node is None else node.metadata.get(_KEY)
     if call and not is_checking():
-        call.has_launched = True
+        call.kernels.add(launch.name)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ def on_launch(launch: Launch) -> None:
         return
     session.findings.kernels.add(launch.name)
     session.count(launches=1)
+    session.launches[launch.name] += 1
     report, told = Report(launch.name, checked=["as given"]), _told.setdefault(session, set())
     for key, miss in launch.misses.items():
         report.faults.append(fault := launch.fault(miss))
@@ -31,4 +32,8 @@ def on_launch(launch: Launch) -> None:
         if (launch.name, *key) not in told:
             told.add((launch.name, *key))
             session.announce(f"the kernel {launch.name}", fault)
+    if session.options.int32:
+        report.faults += launch.overflow_faults()
+    else:
+        session.findings.advice += launch.overflow_faults()
     sweeps.conclude(session, report)

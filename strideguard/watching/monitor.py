@@ -14,7 +14,7 @@ from ..process import forking
 from ..process.busy import is_checking
 from ..report.findings import Findings
 from ..triton import launches
-from . import function_calls, kernel_calls, op_calls
+from . import function_calls, kernel_calls, op_calls, wrapper_calls
 from .listener import LISTENER
 from .session import SESSIONS, Session, guarding
 
@@ -63,6 +63,7 @@ def _hook_compilers() -> None:
 def _hook_kernels(stack: ExitStack, interpret: bool) -> None:
     stack.enter_context(functions.applied_by(function_calls.apply))
     stack.enter_context(launches.listening(function_calls.on_launch))
+    stack.enter_context(launches.listening(wrapper_calls.on_launch))
     stack.enter_context(launches.listening(kernel_calls.on_launch))
     if not interpret:
         _once_imported(stack, "triton", launches.observe_real)

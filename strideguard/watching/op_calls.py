@@ -80,11 +80,17 @@ def _before(
         if session.sweeps and not (why := _cannot_sweep(op)):
             sweeps.sweep(session, op, call, report)
             _tell(session, op, report)
-            return None
+            return _noting_kernels(session) if len(report.checked) > 1 else None
         if session.sweeps:
             note(report, Note(Reason.UNSUPPORTED, f"other layouts, because {why}"))
         return functools.partial(_against_fake, session, op, call, report)
     return None
+
+
+def _noting_kernels(session: Session) -> Callable[[Any], None]:
+    """Returns what counts the kernels that have been launched since as tried."""
+    before = session.launches.copy()
+    return lambda _: session.findings.tried.update(session.launches - before)
 
 
 def _cannot_sweep(op: Any) -> str | None:

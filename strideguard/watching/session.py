@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import threading
 import time
@@ -36,6 +37,7 @@ class Session:
     findings: Findings = dataclasses.field(default_factory=Findings)
     diagnoses: list[Diagnosis] = dataclasses.field(default_factory=list)
     sampling_seconds: float = 0
+    launches: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     _began: float = dataclasses.field(default_factory=time.monotonic)
     _places: dict[str, int] = dataclasses.field(default_factory=dict)  # among the ranks, by finding
     _causes_told: set[str] = dataclasses.field(default_factory=set)

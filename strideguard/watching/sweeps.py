@@ -5,15 +5,17 @@ from __future__ import annotations
 import collections
 import enum
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 
 from ..process import budget, ranks
+from ..replay.wrapper import Wrapper
 from ..report.reasons import Note, Reason
 from ..report.report import LayoutError, Report
 from ..tensors.calls import Call
+from ..tensors.derived import BY_ORDINARINESS
 from ..tensors.layout import Layout
 from ..tensors.trees import named_leaves, tensors
 from .session import Session
@@ -39,23 +41,27 @@ class Record:
         self.reports: dict[Any, Report] = {}
         self._traits: set[tuple[Any, ...]] = set()
 
-    def is_due(self, session: Session, name: str, call: Call, first: int) -> bool:
-        """Whether to check the call.
+    def limit(self, session: Session, name: str, call: Call, first: int) -> Note | None:
+        """Returns why the call is not to be checked, if so.
 
         The first few distinct calls are, and later ones with a new dtype, option or layout.
         """
         most = session.options.op_calls
         if len(self.reports) < min(first, most):
-            return True
+            return None
         if not session.sweeps or len(self.reports) >= min(first, most) + most:
-            text = f"{name}, beyond its first {len(self.reports)} distinct calls"
-            session.note(Note(Reason.LIMIT, text))
-            return False
+            return Note(
+                Reason.LIMIT, f"{name}, beyond its first {len(self.reports)} distinct calls"
+            )
         if self._traits.issuperset(_traits(call)):
             text = f"{name}, in further calls with no new dtype, option or layout"
-            session.note(Note(Reason.LIMIT, text))
-            return False
-        return True
+            return Note(Reason.LIMIT, text)
+        return None
+
+    def is_due(self, session: Session, name: str, call: Call, first: int) -> bool:
+        if gap := self.limit(session, name, call, first):
+            session.note(gap)
+        return not gap
 
     def open(self, key: Any, name: str, call: Call) -> Report:
         self._traits.update(_traits(call))
@@ -88,23 +94,31 @@ def why_not() -> str | None:
     return "it may hold a collective, which would run again" if ranks.has_peers() else None
 
 
-def sweep(session: Session, op: Any, call: Call, report: Report) -> None:
+def sweep(
+    session: Session, op: Any, call: Call, report: Report, kernels: Collection[str] = ()
+) -> None:
+    """Tries the call in other layouts. It is known to launch the `kernels`."""
     from ..checks.check_op import check_op
     from ..replay.op_plan import GRADIENT, arguments_of
 
     arguments = [*arguments_of(op, call), GRADIENT]
+    layouts = session.options.layouts
+    if layouts == "all" and isinstance(op, Wrapper):
+        layouts = BY_ORDINARINESS
     with budget.of(session.options.budget):
         found = check_op(
             op,
             *call,
             raise_exception=False,
-            layouts=session.options.layouts,
+            layouts=layouts,
             interpret=session.interpret,
             isolate=True,
             timeout=session.options.timeout,
             contiguous=[name for name in arguments if session.known.spares(report.subject, name)],
         )
     vars(report).update(vars(found))
+    if len(report.checked) > 1 or report.faults:
+        session.findings.tried.update(kernels)
     if report.checked:
         session.findings.arguments.update(f"{report.subject} {name}" for name in arguments)
 
