@@ -92,17 +92,25 @@ class Sweep:
         return Result([fault])
 
     def _each_result(self) -> Iterator[tuple[Step, Result]]:
-        """Steps that have passed together have each passed. Otherwise each is made on its own."""
-        apart: list[Step] = []
+        """Steps that have passed together have each passed. Otherwise each is made on its own.
+
+        If there is no time left for that, their fault stands for every argument.
+        """
+        apart = [*self.plan.last_steps]
+        unexplained: list[tuple[Step, Result]] = []
         for step, result in zip(self.plan.steps, self._results(self.plan.steps), strict=False):
             if not step.together or result.is_last:
+                yield from unexplained if result.is_last else ()
                 yield step, result
             elif result.checked and not result.faults:
                 yield from ((each, result) for each in step.together)
             else:
                 apart += step.together
+                unexplained += [(step, result)] if result.faults else []
         apart.sort(key=lambda step: BY_ORDINARINESS.index(step.layout))
-        yield from zip(apart, self._results(apart), strict=False)
+        for step, result in zip(apart, self._results(apart), strict=False):
+            yield from unexplained if result.is_last else ()
+            yield step, result
 
     def run(self) -> None:
         report, plan, here = self.report, self.plan, lines.here()

@@ -112,6 +112,8 @@ def note_launch(launch: Launch, others: tuple[CodeType, ...]) -> None:
     It does not, inside one of the `others`, which have their own calls tried.
     """
     package = launch.module.partition(".")[0]
+    if launch.module not in sys.modules:  # its source has been generated, by the innermost library
+        package = next((each for each in reversed(_thread.open) if each in sys.modules), package)
     frame: FrameType | None = sys._getframe()
     while package in _thread.open and frame and frame.f_code not in others:
         frame = frame.f_back

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import traceback
 
 import torch
 
@@ -64,4 +65,6 @@ def names_a_device(error: BaseException) -> bool:
     if not isinstance(error, (RuntimeError, ValueError, AssertionError)):
         return False
     text = str(error).strip().partition("\n")[0]
+    if not text and (frames := traceback.extract_tb(error.__traceback__)):  # a library's `assert`
+        return "device.type" in (frames[-1].line or "")
     return not text.startswith("assert ") and bool(_DEVICE.search(text))

@@ -81,6 +81,7 @@ class Plan:
         self.names = [name for _, name in pairs]
         self.written = {name for key, name in pairs if key in written}
         self.contiguous = {*contiguous, *(name for key, name in pairs if key in contiguous)}
+        self.last_steps: list[Step] = []  # which come after any that have to be made again
         self.steps = list(self._steps(layouts))
 
     def __getstate__(self) -> dict[str, Any]:

@@ -46,16 +46,15 @@ class WrapperPlan(Plan):
     def _steps(self, layouts: list[str]) -> Iterator[Step]:
         """Each call changes all arguments, and each to another layout than its neighbours'."""
         yield Step(GIVEN)
-        queues, repeating = [], []
+        queues = []
         for n, name in enumerate(self.names):
             steps = [Step(layout, name) for layout in self._layouts_of(name, layouts)]
-            repeating += [step for step in steps if step.layout in REPEATING]
+            self.last_steps += [step for step in steps if step.layout in REPEATING]
             steps = [step for step in steps if step.layout not in REPEATING]
             queues.append(steps[n % 3 :] + steps[: n % 3])
         for row in itertools.zip_longest(*queues):
             together = tuple(filter(None, row))
             yield Step(together[0].layout, together=together) if together[1:] else together[0]
-        yield from repeating
 
     def arguments(self, step: Step) -> Call:
         layouts = {each.argument: each.layout for each in step.together or [step]}

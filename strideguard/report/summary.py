@@ -194,6 +194,15 @@ class Summary:
             for caller, arguments in callers.get(op, {}).items():
                 yield f"  also in {caller}, which calls it: {', '.join(dict.fromkeys(arguments))}"
 
+    def _advice(self) -> Iterator[str]:
+        """Yields a line for each kernel."""
+        by_kernel: dict[str | None, list[Fault]] = {}
+        for fault in self.advice.values():
+            by_kernel.setdefault(fault.op, []).append(fault)
+        for kernel, (first, *others) in by_kernel.items():
+            more = f" and {count(others, 'more line')}" if others else ""
+            yield f"advice: {kernel}, at {first.source}{more}: {first.message}; {first.fix}"
+
     def _checked(self) -> str:
         if not self.has_checked:
             return f"nothing was checked: {'see above' if self._gaps else _NOTHING}"
@@ -211,14 +220,8 @@ class Summary:
 
     def lines(self, in_full: bool = False, most_gaps: int | None = None) -> list[str]:
         gaps = _condensed(self._gaps)
-        advice = (
-            f"advice: {f.op}, at {f.source}: {f.message}; {f.fix}" for f in self.advice.values()
-        )
-        lines = [
-            *self._by_op(in_full),
-            *advice,
-            *(f"not checked: {text}" for text in gaps[:most_gaps]),
-        ]
+        lines = [*self._by_op(in_full), *self._advice()]
+        lines += [f"not checked: {text}" for text in gaps[:most_gaps]]
         if most_gaps and (more := len(gaps[most_gaps:])):
             lines.append(f"not checked: {more} more, which -v and the JSON report list")
         distinct = self.distinct()

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import triton
@@ -38,8 +39,16 @@ _FOR_TRITON = {
     "multiprocessor_count": PROPERTIES.multi_processor_count,
     "warpSize": PROPERTIES.warp_size,
 }
+
+
+def _benchmarker(run: Callable[[], object], quantiles: Any = None, **_: Any) -> Any:
+    """Runs nothing, and finds all configs equally fast, so a tuner takes its first."""
+    return [1.0] * len(quantiles) if quantiles else 1.0
+
+
 _DRIVER = types.SimpleNamespace(
     get_current_target=lambda: TARGET,
+    get_benchmarker=lambda: _benchmarker,
     get_current_device=lambda: 0,
     set_current_device=lambda device: None,
     get_current_stream=lambda device=None: 0,

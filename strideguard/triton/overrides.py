@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -13,6 +14,7 @@ from ..base.operators import is_custom_namespace
 from ..tensors.trees import tensors
 from .placement import is_hosts
 
+_OF_NUMBERS = {bool: torch.bool, int: torch.long, float: torch.double, complex: torch.cdouble}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
 
 
@@ -29,6 +31,19 @@ def _is_for_the_program() -> bool:
     return True
 
 
+def _as_tensors(schema: Any, args: tuple[Any, ...]) -> Iterator[Any]:
+    """Yields the arguments. Python is given a number in place of a tensor that ATen made of one."""
+    first = next((arg for arg in args if isinstance(arg, torch.Tensor)), None)
+    for parameter, arg in zip(schema.arguments, args, strict=False):
+        if isinstance(arg, (int, float, complex)) and "Tensor" in str(parameter.type):
+            dtype = _OF_NUMBERS[type(arg)]
+            # Such a tensor must not widen the result.
+            if first is not None and not (first.dim() and first.is_floating_point()):
+                dtype = torch.result_type(first, arg)
+            arg = torch.scalar_tensor(arg, dtype=dtype, device="cpu")
+        yield arg
+
+
 def _beside_atens(name: str, override: Function, takes_keys: bool) -> Function:
     """Returns a kernel for the CPU that leaves the host's tensors, and our own ops, to ATen's."""
     atens = torch.library.get_kernel(name, "CPU")
@@ -36,7 +51,7 @@ def _beside_atens(name: str, override: Function, takes_keys: bool) -> Function:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = _is_for_the_program() and tensors((args, kwargs))
         if not given or all(map(is_hosts, given)):
-            return atens.call_boxed(keys, *args, **kwargs)
+            return atens.call_boxed(keys, *_as_tensors(atens.op_handle.schema(), args), **kwargs)
         return override(keys, *args, **kwargs) if takes_keys else override(*args, **kwargs)
 
     return kernel

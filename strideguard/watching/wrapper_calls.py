@@ -22,6 +22,7 @@ from ..replay.wrapper import Wrapper
 from ..report.reasons import Note, Reason
 from ..tensors import limits
 from ..tensors.copies import copied
+from ..tensors.derived import GIVEN
 from ..triton.launches import JIT, Launch
 from . import function_calls, sweeps
 from .op_calls import is_real
@@ -29,7 +30,7 @@ from .session import SESSIONS, Session
 
 _FIRST = 2  # distinct calls that are checked even if only their sizes are new
 _IDLE = 20  # calls in a row without a launch, after which a function's are no longer copied
-_RUNS = 4  # calls' time, in which a sweep gets through its first layouts
+_RUNS = 1.5  # calls' time, in which a sweep gets through its first layouts
 _OTHERS = function_calls.apply.__code__, op_interceptors.OpInterceptor.__call__.__code__
 _idle: weakref.WeakKeyDictionary[Session, collections.Counter[Any]] = weakref.WeakKeyDictionary()
 
@@ -69,6 +70,8 @@ def _before(session: Session, entered: Entered) -> After | None:
         else:
             report = record.open(key, name, call)
             sweeps.sweep(session, wrapper, call, report, kernels)
+            # What the call's own launches miss has been told of their kernels.
+            report.faults = [fault for fault in report.faults if fault.layout != GIVEN]
             if report.checked:
                 session.findings.wrappers.add(name)
                 session.count(wrapper_calls=1, layouts=len(report.checked))

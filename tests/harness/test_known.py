@@ -14,7 +14,7 @@ from strideguard.report.report import Fault
     [
         ("[]", "must be an object"),
         ('{"format": 3, "failures": []}', "its format is 3"),
-        ('{"format": 2, "failures": [], "contiguous": [{"op": "a::b"}]}', 'has no "argument"'),
+        ('{"format": 2, "failures": [], "contiguous": [{"argument": "x"}]}', 'has no "op"'),
         ('{"format": 1, "failures": [{"torch": "2.13"}]}', 'entry 1 has no "op"'),
         ('{"format": 1, "failures": [{"op": "a::b", "torch": 2.1}]}', "write a version as"),
         (

@@ -16,6 +16,7 @@ from strideguard import LayoutError
 from strideguard.blame import diagnosis
 from strideguard.patches._infra.demo import ops, rand
 from strideguard.process import gpu, memory, threads
+from strideguard.process.budget import OverBudget
 from strideguard.process.errors import OutOfTime
 from strideguard.replay import graph
 from strideguard.watching import novelty
@@ -402,3 +403,12 @@ def test_what_a_check_adds_to_the_cuda_allocators_cache_is_given_back(monkeypatc
         with memory.given_back():
             reserved.append(after)
     assert emptied == [9]
+
+
+def test_a_limit_of_ours_inside_compiled_code_is_no_fault():
+    def over_budget(*_):
+        raise OverBudget("it would overrun")
+
+    with strideguard.watch() as watch, pytest.raises(OverBudget):
+        torch.compile(lambda x: x + 1, backend=lambda *_: over_budget)(torch.ones(2))
+    assert not watch.faults

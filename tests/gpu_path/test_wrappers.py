@@ -1,0 +1,109 @@
+"""The plugin on a library of plain functions, and the ways in which such libraries find a GPU."""
+
+import json
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from tests.support import line_of, python
+
+pytestmark = pytest.mark.triton
+SUITE = """
+    import os, torch
+    import library
+    library.SOUND = "SOUND" in os.environ
+    def randn():
+        return torch.randn(4, 8, device="cuda")
+    def helper(x):
+        return library.takes_rows_for_dense(x)
+    def test_dense():
+        assert torch.equal(helper(x := randn()), -x)
+    def test_stride():
+        library.shares_a_stride(randn(), out=randn())
+    def test_update():
+        library.loses_its_update(randn())
+    def test_scratch():
+        library.uses_a_view_as_scratch(randn())
+    def test_dataclass():
+        library.gathers(library.Batch([randn()], torch.tensor([3, 0, 1], device="cuda")))
+    def test_module():
+        (cache := library.Cache())(randn())
+        assert cache.length == 4
+    def test_alias():
+        library.in_place_through_out(x := randn(), x)
+    def test_narrow():
+        library.narrow(randn())
+"""
+
+
+def run(folder, source, *flags, **variables):
+    shutil.copy(Path(__file__).with_name("wrappers.py"), folder / "library.py")
+    (folder / "test_library.py").write_text(textwrap.dedent(source))
+    flags = "-q", "--strideguard-emulate-cuda", "--strideguard-json=found.json", *flags
+    done = python("-m", "pytest", *flags, cwd=folder, check=False, **variables)
+    return done, json.loads((folder / "found.json").read_text())
+
+
+def test_each_fault_is_found_in_the_outermost_function_and_one_line_declares_it(tmp_path):
+    from tests.gpu_path import wrappers
+
+    done, found = run(tmp_path, SUITE)
+    named = {(fault["op"], fault["argument"]) for fault in found["faults"]}
+    assert named == {
+        ("takes_rows_for_dense", "x"),
+        ("shares_a_stride", "x"),
+        ("shares_a_stride", "out"),
+        ("loses_its_update", "state"),
+        ("uses_a_view_as_scratch", "x"),
+        ("gathers", "batch.rows[0]"),
+        ("Cache.forward", "self.keys"),
+    }, done.stdout
+    assert "its update of state is lost" in done.stdout
+    assert found["faults"][0]["layout"] == "half"
+    (advice,) = found["advice"]
+    assert advice["source"].endswith(
+        line_of(wrappers.negate_kernel.fn, "tl.store").split("wrappers")[-1]
+    )
+    assert "stride of 8, once dimension 0 is longer than 268,435,456" in advice["message"]
+    declared = [{"op": op} for op in sorted({op for op, _ in named})]
+    (tmp_path / "known.json").write_text(
+        json.dumps({"format": 2, "failures": [], "contiguous": declared})
+    )
+    done, found = run(tmp_path, SUITE, "--strideguard-known=known.json", "--strideguard-int32")
+    assert [fault["op"] for fault in found["faults"]] == ["negate_kernel"], done.stdout
+    assert not found["stale"]
+
+
+def test_the_sound_library_is_tried_and_passes(tmp_path):
+    done, found = run(tmp_path, SUITE, "--strideguard-strict", SOUND="1")
+    assert done.returncode == 0 and not found["advice"], done.stdout
+    assert len(found["checked"]["wrappers"]) == 8 and found["checked"]["tried"] == ["negate_kernel"]
+
+
+def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
+    source = """
+        import ctypes, subprocess, torch
+        from library import negate_kernel
+        def test_found():
+            nvml, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
+            assert nvml.nvmlInit_v2() == nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)) == 0
+            query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+            assert (count.value, subprocess.check_output(query)) == (1, b"8.0\\n")
+            assert torch.version.cuda
+        def test_an_override_runs_on_the_gpu_only():
+            x, host = torch.ones(2, device="cuda"), torch.ones(2)
+            with torch.library._scoped_library("aten", "IMPL") as library:
+                library.impl("mul.Tensor", lambda a, b: torch.full_like(a, 7), "CUDA")
+                assert ((x * 2).tolist(), (host * 2.5).tolist()) == ([7, 7], [2.5, 2.5])
+            assert (x * 2).tolist() == [2, 2]
+        def test_a_kept_kernel_is_launched_again():
+            x, y = torch.ones(2, 2, 4, device="cuda")
+            kernel = negate_kernel[(1,)](x, y, 4, 4, True, 4)
+            kernel[(2, 1, 1)](x, y, 4, 4)
+            assert torch.equal(y, -x)
+    """
+    done, _ = run(tmp_path, source, "--strideguard-strict")
+    assert done.returncode == 1 and "3 passed" in done.stdout, done.stdout
+    assert "fails this run: kernels were launched, but no layout was tried" in done.stdout
