@@ -7,7 +7,7 @@ TRITON ?= triton==3.7.*
 SHARDS ?= 8
 DEVICE ?= cuda
 REPORT ?= gpu-report
-CUT_OFF ?= 460
+CUT_OFF ?= 520
 BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -21,12 +21,38 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # the workers share their c
 collect_ignore = [] if importlib.util.find_spec("rich") else ["tests/test_cli.py", "tests/search"]
 
 
+class Journal:
+    """For a run that may be cut off: tracebacks are printed at once, and no test runs twice."""
+
+    def __init__(self, path, items):
+        self.path = path
+        lines = path.read_text().splitlines() if path.exists() else []
+        self.outcomes = dict(line.rsplit(" ", 1) for line in lines)
+        items[:] = [item for item in items if item.nodeid not in self.outcomes]
+
+    def pytest_runtest_logreport(self, report):
+        if report.failed:
+            print(f"\n{report.nodeid}\n{report.longreprtext}", flush=True)
+        if report.when == "call" or not report.passed:
+            with self.path.open("a") as file:
+                print(report.nodeid, report.outcome, file=file)
+
+    def pytest_sessionfinish(self, session):
+        if "failed" in self.outcomes.values():
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif self.outcomes and session.exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+            session.exitstatus = pytest.ExitCode.OK
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--device", default="cpu", choices=["cpu", "cuda"], help="cuda: only the device tests"
     )
     parser.addoption("--takes-device", action="store_true", help="only the device tests")
     parser.addoption("--shard", default="0/1", metavar="I/N", help="run every Nth test, from I")
+    parser.addoption(
+        "--journal", type=Path, help="note each result here at once, and go on from it"
+    )
 
 
 def pytest_sessionstart(session):
@@ -46,11 +72,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", [metafunc.config.getoption("device")])
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("device") == "cuda" or config.getoption("takes_device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
     first, step = map(int, config.getoption("shard").split("/"))
     items[:] = items[first::step]
+    if journal := config.getoption("journal"):
+        config.pluginmanager.register(Journal(journal, items))
 
 
 def pytest_collection_finish():

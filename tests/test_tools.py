@@ -1,7 +1,12 @@
 """The scripts behind `make gpu-report` and `make matrix`."""
 
+import json
+import shutil
+import tarfile
+
 import pytest
 
+from tests.support import python
 from tools import gpu_report, matrix
 from tools.gpu_report import Part
 
@@ -13,15 +18,43 @@ PARTS = {
 }
 
 
-def test_the_report_goes_on_after_a_failure_and_keeps_what_was_cut_off(tmp_path):
-    assert not gpu_report.report(PARTS, ["fails", "slow"], tmp_path, STATE, seconds=4)
-    assert "| passes |  | not run |" in (tmp_path / "report.md").read_text()
-    assert gpu_report.report(PARTS, ["passes"], tmp_path, STATE, seconds=60)
-    page = (tmp_path / "report.md").read_text()
+def test_a_second_call_goes_on_from_the_archive_and_keeps_what_was_cut_off(tmp_path):
+    (folder := tmp_path / "report").mkdir()
+    assert not gpu_report.report(PARTS, [], folder, STATE, seconds=4)
+    assert "| passes |  | not run |" in (folder / "report.md").read_text()
+    for _ in range(2):  # the slow part gets one whole call, and no more
+        shutil.rmtree(folder)
+        folder.mkdir()
+        assert not gpu_report.report(PARTS, [], folder, STATE, seconds=4)
+    page = (folder / "report.md").read_text()
     for name, verdict in zip(PARTS, ["FAILED", "CUT OFF", "passed"], strict=True):
         assert f"| {name} |  | {verdict} |" in page
-    assert "\n    so far\n" in page and "\n    # <b>why</b>\n" in page
+    assert "\n    so far\n    so far\n" in page
+    assert page.count("\n    # <b>why</b>\n") == 1
     assert page.startswith("# strideguard on the CPU: nothing here ran on a GPU\n\ntorch 2.13.0\n")
+
+
+def test_tests_that_are_cut_off_keep_their_tracebacks_and_their_failure(tmp_path):
+    tests = "def test_a(): assert 1 == 2\ndef test_b(): os.getenv('CUT') and os._exit(9)"
+    (tmp_path / "test_it.py").write_text(f"import os\n{tests}")
+    flags = "-m", "pytest", "-q", "-p", "conftest", "--journal=journal"
+    first = python(*flags, cwd=tmp_path, check=False, CUT="1")
+    second = python(*flags, cwd=tmp_path, check=False)
+    assert (first.returncode, second.returncode) == (9, 1)
+    assert "assert 1 == 2" in first.stdout and "1 passed" in second.stdout
+
+
+@pytest.mark.slow
+def test_the_whole_report_is_rehearsed_on_a_cpu(tmp_path):
+    flags = "--device=cpu", "--rehearsal", f"--out={tmp_path}/report", "--seconds=580"
+    python(gpu_report.__file__, *flags, check=False)
+    with tarfile.open(tmp_path / "report.tar.gz") as archive:
+        results = json.load(archive.extractfile("./state.json"))["parts"]
+    page = (tmp_path / "report/report.md").read_text()
+    assert results.keys() == gpu_report.parts_for("cpu", tmp_path, 2, True).keys(), page
+    failed = {name for name, result in results.items() if result["verdict"] != "passed"}
+    for name in failed:  # a second of timing may miss a benchmark's limit
+        assert (tmp_path / f"report/{name}.0.log").read_text().endswith("is missed.\n"), page
 
 
 def test_results_of_two_machines_are_not_mixed(tmp_path):

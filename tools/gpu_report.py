@@ -1,4 +1,7 @@
-"""`make gpu-report`: the most telling checks for a machine with a GPU, and one page about them."""
+"""`make gpu-report`: the most telling checks for a machine with a GPU, and one page about them.
+
+A call ends within its seconds, and leaves an archive. The next one goes on where it has stopped.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +10,21 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import tarfile
 import textwrap
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).resolve().parent.parent
 PASSED, FAILED, CUT_OFF, NOT_RUN = "passed", "FAILED", "CUT OFF", "not run"
+_FAMILIES = ("conv", "view", "ops", "padding")
+_LEAST_SHARE = 1 / 10  # of a call's time, without which no part is begun
 _TAIL = 25  # lines of each log on the page
 _MACHINE = """
 import importlib.metadata, json, platform, torch
@@ -32,52 +40,77 @@ print(json.dumps({
 class Part(NamedTuple):
     what: str
     commands: list[list[str]]  # arguments of Python, which run side by side
+    resumes: bool = False  # after it has been cut off, and need not begin again
 
 
-def parts_for(device: str, folder: Path, workers: int) -> dict[str, Part]:
-    """The most telling first."""
-    on, apart = f"--device={device}", f"--workers={workers}"
-    tests = [
-        "-m",
-        "pytest",
-        "-v",
-        "-p",
-        "no:cacheprovider",
-        "--tb=short",
-        on,
-        "--takes-device",
-        "-m",
-        "",
-        "-k",
-    ]
-    training = "test_a_watched_training_ends_with_the_same_weights"
-    bench = ["-m", "benchmarks.cost", on, "--offline", "--compiles=1", "--builds=1", "--seconds=8"]
+def parts_for(device: str, folder: Path, workers: int, is_rehearsal: bool) -> dict[str, Part]:
+    """The most telling first. A rehearsal runs the same commands, on little."""
+    on = f"--device={device}"
 
-    def command(name: str, *flags: str) -> list[list[str]]:
-        return [["-m", "strideguard", name, on, apart, *flags]]
+    def little(*flags: str, otherwise: Sequence[str] = ()) -> Sequence[str]:
+        return flags if is_rehearsal else otherwise
 
-    def shards(half: int) -> list[list[str]]:
-        numbers = range(half, 2 * workers, 2)
-        return [[*tests, f"not {training}", f"--shard={n}/{2 * workers}"] for n in numbers]
+    def command(name: str, *flags: str, share: int = 1) -> list[str]:
+        return ["-m", "strideguard", name, on, f"--workers={max(workers // share, 1)}", *flags]
 
+    def doctor(name: str, families: Sequence[str], few: str) -> list[str]:
+        chosen = little(f"-k{few}", otherwise=[f"-k{family}." for family in families])
+        return command("doctor", f"--json={folder}/{name}.json", *chosen, share=2)
+
+    def tests(name: str, shards: int, *chosen: str) -> list[list[str]]:
+        flags = ["-q", "-p", "no:cacheprovider", "--tb=short", on, "--takes-device", "-m", ""]
+        return [
+            [
+                "-m",
+                "pytest",
+                *flags,
+                *chosen,
+                f"--shard={n}/{shards}",
+                f"--journal={folder}/{name}.{n}.txt",
+            ]
+            for n in range(1 if is_rehearsal else shards)
+        ]
+
+    def bench(name: str, *flags: str) -> list[list[str]]:
+        return [["-m", f"benchmarks.{name}", on, f"--seconds={1 if is_rehearsal else 4}", *flags]]
+
+    seeds = [f"tests/patches/test_{family}.py" for family in _FAMILIES]
+    training = "tests/gpu_path/test_training.py"
+    rest = [f"--ignore={file}" for file in (*seeds, training)]
+    cost = "--offline", "--compiles=1", "--builds=1"
+    fuzz = f"--count={1 if is_rehearsal else 10 * workers}", "--shrink=none", f"--out={folder}/fuzz"
     return {
-        "doctor": Part("each patch's demo", command("doctor", f"--json={folder}/doctor.json")),
+        "families": Part(
+            "convolutions, views, custom ops and padding against eager: demos and tests",
+            [
+                doctor("families", _FAMILIES, "view.dtype"),
+                *tests("families", max(workers // 2, 1), *little(seeds[-1], otherwise=seeds)),
+            ],
+        ),
+        "training": Part("watched training runs", tests("training", 4, training), resumes=True),
+        "watch": Part("what a watch costs", bench("watch", *little("-ktiny", otherwise=["-kGPT"]))),
+        "cost": Part(
+            "what the patches cost", bench("cost", *cost, "--healthy", *little("-kcache"))
+        ),
+        "masked": Part("a masked batch against static shapes", bench("cost", *cost, "-kmasked")),
+        "padded": Part("padded against unpadded batches", bench("cost", *cost, "-kpadded")),
         "strides": Part(
-            "the strides of convolutions and other kernels, against the trace",
-            [["-m", "tests.gpu_path.strides", f"{folder}/strides.jsonl", on]],
+            "the other demos, and the strides of kernels against the trace",
+            [
+                doctor("others", ("aten", "alias"), "aten.rules"),
+                ["-m", "tests.gpu_path.strides", f"{folder}/strides.jsonl", on, *little("-kroll")],
+            ],
         ),
-        "ops": Part("the sweep of torch's ops", command("ops", f"--json={folder}/ops.json")),
-        "tests-1": Part("half of the tests that take a device", shards(0)),
-        "tests-2": Part("the other half", shards(1)),
-        "training": Part("a watched training, with and without CUDA graphs", [[*tests, training]]),
-        "fuzz": Part(
-            "a slice of the fuzzer",
-            command("fuzz", f"--count={10 * workers}", "--shrink=none", f"--out={folder}/fuzz"),
+        "tests": Part(
+            "the other tests that take a device",
+            tests("tests", workers, *little("tests/harness/test_draws.py", otherwise=rest)),
+            resumes=True,
         ),
-        "padded": Part("padded against unpadded batches", [[*bench, "-k", "padded"]]),
-        "masked": Part("a masked batch against static shapes", [[*bench, "-k", "masked"]]),
-        "cost": Part("what the patches cost", [[*bench, "--healthy"]]),
-        "watch": Part("what a watch costs", [["-m", "benchmarks.watch", on, "--seconds=8"]]),
+        "ops": Part(
+            "the sweep of torch's ops",
+            [command("ops", f"--json={folder}/ops.json", *little("-kxlogy"))],
+        ),
+        "fuzz": Part("a slice of the fuzzer", [command("fuzz", *fuzz)], resumes=True),
     }
 
 
@@ -97,7 +130,7 @@ def run(name: str, part: Part, folder: Path, seconds: float) -> dict[str, Any]:
     environment = _environment(folder, max(1, min(8, (os.cpu_count() or 1) // len(logs))))
     try:
         for command, log in zip(part.commands, logs, strict=True):
-            with (folder / log).open("w") as file:
+            with (folder / log).open("a") as file:
                 options = {"stdout": file, "stderr": file, "cwd": ROOT, "env": environment}
                 processes.append(
                     subprocess.Popen([sys.executable, *command], start_new_session=True, **options)
@@ -111,8 +144,10 @@ def run(name: str, part: Part, folder: Path, seconds: float) -> dict[str, Any]:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with its workers
             process.wait()
-    verdict = FAILED if any(statuses) else CUT_OFF if None in statuses else PASSED
-    return {"verdict": verdict, "seconds": round(time.monotonic() - start), "logs": logs}
+    is_cut = None in statuses
+    verdict = FAILED if any(statuses) else CUT_OFF if is_cut else PASSED
+    took = round(time.monotonic() - start)
+    return {"verdict": verdict, "seconds": took, "logs": logs, "is_open": is_cut}
 
 
 def page(state: dict[str, Any], parts: dict[str, Part], folder: Path) -> str:
@@ -133,40 +168,65 @@ def page(state: dict[str, Any], parts: dict[str, Part], folder: Path) -> str:
     return "\n".join(lines) + "\n"
 
 
-def report(
-    parts: dict[str, Part], names: list[str], folder: Path, state: dict[str, Any], seconds: float
-) -> bool:
-    """Run these parts. The page keeps the others' results from the same machine."""
+def _archive_of(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}.tar.gz")
+
+
+def _earlier(folder: Path, state: dict[str, Any]) -> dict[str, Any]:
+    """Returns the state of the last call: from its folder, or else from its archive."""
     kept = folder / "state.json"
+    if not kept.exists() and _archive_of(folder).exists():
+        shutil.unpack_archive(_archive_of(folder), folder, filter="data")
     earlier = json.loads(kept.read_text()) if kept.exists() else {**state, "parts": {}}
     if any(earlier[key] != value for key, value in state.items()):
         sys.exit(f"{folder} holds a report of another device or other versions: name a new folder")
+    return earlier
+
+
+def report(
+    parts: dict[str, Part], names: list[str], folder: Path, state: dict[str, Any], seconds: float
+) -> bool:
+    """Runs the named parts afresh, or else those that are left. Returns whether all have passed."""
+    end, earlier = time.monotonic() + seconds, _earlier(folder, state)
     results = earlier["parts"]
+    for name in names:
+        for file in folder.glob(f"{name}.*"):
+            file.unlink()
+    left = names or [name for name in parts if results.get(name, {}).get("is_open", True)]
 
     def save() -> None:
-        kept.write_text(json.dumps(earlier, indent=2) + "\n")
+        (folder / "state.json").write_text(json.dumps(earlier, indent=2) + "\n")
         (folder / "report.md").write_text(page(earlier, parts, folder))
+        with tarfile.open(_archive_of(folder), "w:gz") as archive:
+            archive.add(folder, ".")
 
-    for name in names:
+    for name in left:
+        if (time_left := end - time.monotonic()) < _LEAST_SHARE * seconds:
+            break
         results[name] = {"verdict": CUT_OFF, "logs": []}  # if this process is ended meanwhile
         save()
-        results[name] = run(name, parts[name], folder, seconds)
-        save()
+        results[name] = run(name, parts[name], folder, time_left)
+        if name == left[0] and not parts[name].resumes:  # another call would get no further
+            results[name]["is_open"] = False
         print("{}: {verdict} after {seconds} s".format(name, **results[name]), flush=True)
-    print(f"The page is {folder / 'report.md'}")
-    return all(results[name]["verdict"] == PASSED for name in names)
+    save()
+    if still := [name for name in parts if results.get(name, {}).get("is_open", True)]:
+        print(f"Call it again for: {', '.join(still)}")
+    print(f"The page is {folder / 'report.md'}, and all of it is in {_archive_of(folder)}")
+    return all(results.get(name, {}).get("verdict") == PASSED for name in names or parts)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", help="default: all")
+    parser.add_argument("parts", nargs="*", help="to run afresh; by default, those that are left")
     parser.add_argument("--device", default="cuda", choices=["cpu", "cuda"])
     parser.add_argument("--out", type=Path, default=Path("gpu-report"), metavar="FOLDER")
-    parser.add_argument("--seconds", type=float, default=460, help="after which a part is cut off")
-    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 12))
+    parser.add_argument("--seconds", type=float, default=520, help="for this call")
+    parser.add_argument("--workers", type=int, default=min(os.cpu_count() or 1, 16))
+    parser.add_argument("--rehearsal", action="store_true", help="run each part on very little")
     options = parser.parse_args()
-    folder = options.out.resolve()
-    parts = parts_for(options.device, folder, options.workers)
+    folder, start = options.out.resolve(), time.monotonic()
+    parts = parts_for(options.device, folder, options.workers, options.rehearsal)
     if unknown := [name for name in options.parts if name not in parts]:
         parser.error(f"unknown part {unknown[0]!r}; valid are {', '.join(parts)}")
     asked = subprocess.run([sys.executable, "-c", _MACHINE], capture_output=True, text=True)
@@ -177,8 +237,10 @@ def main() -> int:
         parser.error("torch sees no CUDA device; DEVICE=cpu tries the command without one")
     folder.mkdir(parents=True, exist_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the workers are ended
-    state = {"device": options.device, "machine": machine}
-    return int(not report(parts, options.parts or list(parts), folder, state, options.seconds))
+    state = {"device": options.device, "machine": machine, "workers": options.workers}
+    state["is_rehearsal"] = options.rehearsal
+    seconds = options.seconds - (time.monotonic() - start)
+    return int(not report(parts, options.parts, folder, state, seconds))
 
 
 if __name__ == "__main__":

@@ -101,17 +101,13 @@ def _source_like(code: CodeType) -> str:
     def listed(items: Any) -> str:
         return "".join(f"{item}, " for item in items)
 
-    return f"""
-def outer({listed(code.co_freevars)}):
-    def inner({listed(parameters)}):
-        if 0:
-            [{listed(code.co_cellvars)}] = lambda: [{listed(code.co_cellvars)}]
-        return {_HANDLER!r}.__call__(
-            lambda: [{listed(code.co_freevars)}],
-            ({listed(positional + more)}),
-            {{{listed([f"{name!r}: {name}" for name in keywords] + rest)}}},
-        )
-"""
+    closure, cells = listed(code.co_freevars), listed(code.co_cellvars)
+    args = listed(positional + more)
+    kwargs = listed([f"{name!r}: {name}" for name in keywords] + rest)
+    call = f"{_HANDLER!r}.__call__(lambda: [{closure}], ({args}), {{{kwargs}}})"
+    # On one line, which tracebacks take for the function's first.
+    inner = f"def inner({listed(parameters)}): return {call}; [{cells}] = lambda: [{cells}]"
+    return f"def outer({closure}):\n    {inner}"
 
 
 def _inner_code(code: CodeType) -> CodeType:

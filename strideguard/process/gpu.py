@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import threading
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -98,3 +99,9 @@ def without_cuda_graphs(given: Iterable[torch.Tensor]) -> Iterator[None]:
 def is_capturing() -> bool:
     """Whether this thread's work goes into a CUDA graph."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def has_cuda_graphs(device: torch.device) -> bool:
+    """Whether a tensor there may be the result of one, which has to be freed when it expects."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return device.type == "cuda" and bool(trees and trees.get_manager(device.index, False))

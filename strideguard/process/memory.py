@@ -16,8 +16,12 @@ LARGE = 2**24  # bytes
 
 def _free_bytes(device: torch.device) -> float:
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        cached = (
+            segment["total_size"] - segment["active_size"]
+            for segment in torch.cuda.memory_snapshot()
+            if segment["device"] == device.index and not any(segment["segment_pool_id"])
+        )  # not in the pools of CUDA graphs, which nothing else can use
+        return torch.cuda.mem_get_info(device)[0] + sum(cached)
     if device.type != "cpu":
         return math.inf
     try:
@@ -33,7 +37,9 @@ def _free_bytes(device: torch.device) -> float:
 
 def need_room(size: int, device: torch.device, what: str) -> None:
     """Raise MemoryError unless so many bytes fit twice."""
-    if size > LARGE and 2 * size > _free_bytes(device):
+    if size <= LARGE or (device.type == "cuda" and 2 * size <= torch.cuda.mem_get_info(device)[0]):
+        return
+    if 2 * size > _free_bytes(device):
         raise MemoryError(f"{what} needs {size / 2**30:.1f} GiB")
 
 

@@ -27,6 +27,19 @@ def of_function(function: Any) -> str | None:
 
 
 @contextmanager
+def unprofiled() -> Iterator[None]:
+    """Switches off the profile function that sees a library's calls, which is a `partial`."""
+    profile = sys.getprofile()
+    if is_ours := isinstance(profile, functools.partial):
+        sys.setprofile(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.setprofile(profile)
+
+
+@contextmanager
 def entered() -> Iterator[list[str]]:
     """Yields a list that gets the first function of the user's which the block calls, past
     decorators.
@@ -42,13 +55,14 @@ def entered() -> Iterator[list[str]]:
             found.append(where)
             sys.setprofile(None)
 
-    if sys.getprofile() is None:
-        sys.setprofile(on_event)
-    try:
-        yield found
-    finally:
-        if sys.getprofile() is on_event:
-            sys.setprofile(None)
+    with unprofiled():
+        if sys.getprofile() is None:
+            sys.setprofile(on_event)
+        try:
+            yield found
+        finally:
+            if sys.getprofile() is on_event:
+                sys.setprofile(None)
 
 
 def registration_of(op: Any) -> str | None:

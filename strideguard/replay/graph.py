@@ -20,7 +20,7 @@ from ..graphs.captured import is_written
 from ..process import memory
 from ..process.busy import checking
 from ..process.errors import Unchecked
-from ..process.gpu import may_use_tf32, without_cuda_graphs
+from ..process.gpu import has_cuda_graphs, may_use_tf32, without_cuda_graphs
 from ..tensors import limits, state, storage
 from ..tensors.copies import Copier
 from ..tensors.storage import memory_of, same_bytes, storage_bytes, storage_id
@@ -33,7 +33,7 @@ from .eager_errors import failing_in_eager
 from .function import seeds_for
 from .graph_info import GraphInfo
 from .observer import Observer
-from .rng import AroundRandomOps, RngReplay
+from .rng import AroundRandomOps, Mask, RngReplay, masks_saved_for
 from .widened import Widened
 
 Seeds = dict[str, Tensor]  # the incoming gradients, by the names of the results
@@ -92,6 +92,7 @@ class Reference:
         ]
         self._generators = state.default_generators(info.devices)
         self._states = [generator.get_state() for generator in self._generators]
+        self.masks: list[Mask] = []  # that compiled code has saved
         self.states_after: list[Tensor] = []  # of the generators, in a rehearsal
         self.is_random = False  # in a run that has been made here
         self._lent = self._to_borrow(inputs)
@@ -127,7 +128,9 @@ class Reference:
         for tensor, may_write in zip(inputs, self._info.may_write, strict=True):
             for part in parts(tensor) if isinstance(tensor, Tensor) else ():
                 is_piece = storage_bytes(part) > max(2 * part.nbytes, 2**20)
-                is_dear = is_piece or isinstance(tensor, torch.nn.Parameter)
+                is_dear = (is_piece and not has_cuda_graphs(part.device)) or isinstance(
+                    tensor, torch.nn.Parameter
+                )
                 key = storage_id(part)
                 verdicts[key] = verdicts.get(key, True) and is_dear and not may_write
         return {storage for storage, lent in verdicts.items() if lent}
@@ -162,6 +165,11 @@ class Reference:
         pairs = zip(self._generators, self._states, strict=True)
         return not all(torch.equal(generator.get_state(), before) for generator, before in pairs)
 
+    def note_draws(self, compiled: Run) -> None:
+        """Looks at a run of compiled code that has just been made."""
+        self.is_random = self.has_drawn()
+        self.masks = masks_saved_for(compiled.ends.values()) if self.is_random else []
+
     @contextmanager
     def as_then(self) -> Iterator[None]:
         """Sets grad mode and autocast as they were at the call."""
@@ -175,14 +183,11 @@ class Reference:
     def rewound(self, reseed: bool = False) -> Iterator[None]:
         """Has the block draw the random numbers that eager would have in the call, or others."""
         with state.generators_kept(self._generators):
-            self._rewind()
-            for generator in self._generators if reseed else ():
-                generator.manual_seed(generator.initial_seed() ^ 1)
+            for generator, before in zip(self._generators, self._states, strict=True):
+                state.set_state(generator, before)
+                if reseed:  # with any seed but the program's own
+                    state.set_seed(generator, generator.initial_seed() ^ 1)
             yield
-
-    def _rewind(self) -> None:
-        for generator, before in zip(self._generators, self._states, strict=True):
-            generator.set_state(before)
 
     def named(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
         pairs = zip(self._info.names, inputs, strict=True)
@@ -325,7 +330,7 @@ class Reference:
         ):
             with self.as_then():
                 run = self.shown_by(inputs, self.compiled(*inputs))
-            self.is_random = self.has_drawn()
+            self.note_draws(run)
             self.states_after = [generator.get_state() for generator in self._generators]
             if seeds is None:
                 return run
@@ -379,17 +384,18 @@ class Reference:
         """Undoes the real call's writes to its inputs, and its draws of random numbers."""
         for real, kept in self.changed(inputs):
             memory_of(real).copy_(memory_of(kept))
-        self._rewind()
+        for generator, before in zip(self._generators, self._states, strict=True):
+            if not torch.equal(generator.get_state(), before):
+                generator.set_state(before)
 
     def with_compiled_draws(self) -> Callable[..., Any]:
         """Returns the graph in eager, as a function that draws what compiled code would."""
         info, counting = self._info, self.in_eager()
-        counting.rng = RngReplay(info.by_triton)
+        counting.rng = earlier = RngReplay(info.by_triton, self.masks)
         counting.run()
-        counts = counting.rng.counts
 
         def run(*inputs: Any) -> Any:
-            with _observed(None, RngReplay(info.by_triton, counts), None, is_plain=False):
+            with _observed(None, RngReplay(info.by_triton, (), earlier), None, is_plain=False):
                 return info.in_eager(*inputs)
 
         return run

@@ -10,16 +10,16 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from types import BuiltinFunctionType, MethodDescriptorType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base.layouts import order_of
+from ..base.layouts import is_dense, order_of
 from ..base.operators import is_custom, named_arguments
 from ..patches import torch_version
 from ..tensors import state
@@ -28,7 +28,7 @@ from .observer import Observer
 from .philox import Stream
 
 aten = torch.ops.aten
-_MOST_SEEDS = 4096
+_MOST_SEEDS, _PEEK = 4096, 256
 _ROUNDS_SCALARS = 2, 12  # from then on, Inductor compares with a scalar in the tensor's dtype
 _SEEDS = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
 _Numbers = Callable[[Stream], Tensor]
@@ -55,20 +55,51 @@ def _drawing_from(device: torch.device, before: Tensor | None) -> Iterator[None]
     generators = state.default_generators([device])
     with state.generators_kept(generators):
         if before is not None:
-            generators[-1].set_state(before)
+            state.set_state(generators[-1], before)
         yield
+
+
+class Mask(NamedTuple):
+    numel: int
+    beginning: Tensor  # in the order of its memory
+
+
+def masks_saved_for(results: Iterable[Tensor]) -> list[Mask]:
+    """Returns the booleans that compiled code has saved for these results' backward."""
+    nodes = {result.grad_fn for result in results}
+    raw = (each for node in nodes for each in getattr(node, "_raw_saved_tensors", ()))
+    saved = (each.data for each in raw if each.unpack_hook is None)  # a hook may recompute
+    masks = (t for t in saved if type(t) is Tensor and t.dtype == torch.bool and is_dense(t))
+    return [
+        Mask(t.numel(), t.permute(list(order_of(t))).flatten()[:_PEEK].to("cpu", copy=True))
+        for t in masks
+    ]
+
+
+@functools.cache
+def _may_be_packed() -> bool:
+    from torch._inductor.codegen.triton import TritonOverrides
+
+    is_on = getattr(torch._inductor.config, "use_rand4x", True)
+    return is_on and hasattr(TritonOverrides, "_can_use_4x_random")
 
 
 class RngReplay:
     """Those of one call. `rewind` comes before each eager run of it."""
 
-    def __init__(self, by_triton: bool, counts: Mapping[torch.device, int] | None = None) -> None:
-        """With `by_triton`, counts as Triton does on a CPU too.
+    def __init__(
+        self, by_triton: bool, saved: Sequence[Mask] = (), earlier: RngReplay | None = None
+    ) -> None:
+        """With `by_triton`, counts as Triton does on a CPU too. The masks are the call's `saved`.
 
-        With another replay's `counts` of seeds, it moves generators on as compiled code does.
+        After an `earlier` replay of the graph, it moves generators on as compiled code does.
         """
-        self._known_counts = counts or {}
-        self._by_triton = by_triton
+        self._by_triton, self._saved = by_triton, saved
+        self._known_counts: Mapping[torch.device, int] = earlier.counts if earlier else {}
+        # By the device and the seed's position.
+        self._is_packed: dict[tuple[torch.device, int], bool] = (
+            earlier._is_packed if earlier else {}
+        )
         self._masks: dict[tuple[torch.device, int], Tensor] = {}
         self._recorded: list[tuple[_Draw | None, Tensor]] = []  # each with the generator's state
         self._recorded_seeds: dict[torch.device, list[int]] = {}
@@ -102,10 +133,26 @@ class RngReplay:
         self.counts[device] += 1
         return self._seeds[device].pop()
 
+    def _stream(self, tensor: Tensor, seed: int) -> Stream:
+        by_triton, draw = self._by_triton or not tensor.is_cpu, self._latest(tensor.device)
+        is_packed = self._is_packed.get(draw, tensor.is_cuda and _may_be_packed())
+        return Stream(seed, tensor.numel(), tensor.device, by_triton, is_packed)
+
+    def _latest(self, device: torch.device) -> tuple[torch.device, int]:
+        return device, self.counts[device]
+
+    def _learn_packing(self, tensor: Tensor, seed: int, p: float) -> None:
+        """That depends on the kernel which the draw was fused into. Its saved mask tells."""
+        stream = self._stream(tensor, seed)._replace(length=min(tensor.numel(), _PEEK))
+        saved = [mask.beginning for mask in self._saved if mask.numel == tensor.numel()]
+        for is_packed in (False, True) if stream.by_triton and saved else ():
+            beginning = (stream._replace(is_packed=is_packed).uniform() > p).cpu()
+            if any(torch.equal(beginning, each) for each in saved):
+                self._is_packed[self._latest(tensor.device)] = is_packed
+
     def _like(self, tensor: Tensor, seed: int, numbers: _Numbers = Stream.uniform) -> Tensor:
         """Returns a number for each element. The numbers are counted in the order of its memory."""
-        by_triton, order = self._by_triton or not tensor.is_cpu, list(order_of(tensor))
-        flat = numbers(Stream(seed, tensor.numel(), tensor.device, by_triton))
+        order, flat = list(order_of(tensor)), numbers(self._stream(tensor, seed))
         ordered = flat.view([tensor.size(dim) for dim in order])
         return ordered.permute([order.index(dim) for dim in range(tensor.dim())])
 
@@ -114,6 +161,7 @@ class RngReplay:
         if key not in self._masks:
             if torch_version() >= _ROUNDS_SCALARS:
                 p = float(torch.tensor(p, dtype=tensor.dtype, device="cpu"))
+            self._learn_packing(tensor, key[1], p)
             self._masks[key] = self._like(tensor, key[1]) > p
         return self._masks[key]
 
@@ -146,7 +194,8 @@ class RngReplay:
                 del self._left_to_aten[n]
                 with _drawing_from(draw[1], before):
                     return op(*args, **kwargs)
-        if op is aten.bernoulli_.float and args[0].is_cpu:  # eager's dropout on a CPU
+        # Eager's dropout on a CPU. On a GPU, Inductor decomposes this op.
+        if op is aten.bernoulli_.float and args[0].is_cpu:
             keep = named_arguments(op, args, kwargs).get("p", 0.5)
             return args[0].copy_(self._kept(args[0], 1 - keep))
         if op is aten.native_dropout.default:

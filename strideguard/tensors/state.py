@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -117,15 +117,42 @@ def default_generators(devices: Iterable[torch.device] | None = None) -> list[to
     return [torch.default_generator, *on_gpus]
 
 
+def _is_on_a_gpu(generator: torch.Generator) -> bool:
+    return generator.device.type == "cuda"
+
+
+def change(generator: torch.Generator, how: Callable[[torch.Generator], object]) -> None:
+    """Sets its state or its seed, within `generators_kept`.
+
+    On a GPU, that would also have cuDNN start its RNNs' dropout anew, which no state holds. So it
+    is done to a copy, whose state the generator then takes as it does for a CUDA graph.
+    """
+    if _is_on_a_gpu(generator):
+        how(copy := generator.clone_state())
+        generator.graphsafe_set_state(copy)
+    else:
+        how(generator)
+
+
+def set_state(generator: torch.Generator, state: Tensor) -> None:
+    change(generator, lambda each: each.set_state(state))
+
+
+def set_seed(generator: torch.Generator, seed: int) -> None:
+    change(generator, lambda each: each.manual_seed(seed))
+
+
 @contextmanager
 def generators_kept(generators: list[torch.Generator]) -> Iterator[None]:
-    states, python = [each.get_state() for each in generators], random.getstate()
-    try:
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        for generator in generators:
+            if _is_on_a_gpu(generator):
+                stack.callback(generator.graphsafe_set_state, generator.graphsafe_get_state())
+                generator.graphsafe_set_state(generator.clone_state())
+            else:
+                stack.callback(generator.set_state, generator.get_state())
         yield
-    finally:
-        random.setstate(python)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
 
 
 @contextmanager
@@ -133,6 +160,6 @@ def seeded(seed: int) -> Iterator[None]:
     generators = default_generators()
     with generators_kept(generators):
         for generator in generators:
-            generator.manual_seed(seed)
+            set_seed(generator, seed)
         random.seed(seed)
         yield

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -22,6 +19,7 @@ from ..base.edit import Edit
 from ..process import budget
 from ..process.busy import is_checking
 from ..process.errors import Unchecked
+from ..process.source import unprofiled
 from ..process.torch_errors import brief
 from . import language, launches, memory, overflow
 from .replay import Replay
@@ -94,19 +92,6 @@ def _following(launch: launches.Launch | None, arguments: dict[str, Any], consta
     return overflow.following(launch)
 
 
-@contextmanager
-def _unprofiled() -> Iterator[None]:
-    """Switches off a profile function in Python, such as the one that sees a library's calls."""
-    profile = sys.getprofile()
-    if is_ours := isinstance(profile, functools.partial):
-        sys.setprofile(None)
-    try:
-        yield
-    finally:
-        if is_ours:
-            sys.setprofile(profile)
-
-
 def _run(kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
     name, constants = kernel.fn.__name__, {p.name for p in kernel.params if p.is_constexpr}
     sizes = [*map(int, grid(arguments) if callable(grid) else grid), 1, 1][:3]
@@ -114,7 +99,7 @@ def _run(kernel: Any, grid: Any, arguments: dict[str, Any]) -> None:
     extents: list[memory.Extent] = []
     try:
         # Masked lanes compute rubbish, as on a GPU.
-        with _one_at_a_time, _unprofiled(), language.interpreted(), np.errstate(all="ignore"):
+        with _one_at_a_time, unprofiled(), language.interpreted(), np.errstate(all="ignore"):
             values = {
                 key: value if key in constants else _converted(key, value, extents)
                 for key, value in arguments.items()

@@ -168,9 +168,9 @@ class CallCheck:
 
     def _returned(self, inputs: Sequence[Any], result: Any, tap: Tap | None) -> list[Fault]:
         reference = self.reference
-        self._judge = Judge(self.session, self.history, reference.has_drawn())
+        reference.note_draws(got := reference.shown_by(inputs, result))
+        self._judge = Judge(self.session, self.history, reference.is_random)
         self._judge.keeps_eagers = self.keeps_eagers
-        got = reference.shown_by(inputs, result)
         ends = {**got.ends, **reference.named(inputs)}
         judgement = self._judge(got, GraphRunner(reference))
         self.session.count(compiled_calls=int(judgement.counts))

@@ -100,7 +100,7 @@ class _Wave:
     inner: dict[Slot, Tensor] = field(default_factory=dict)
     found: dict[str, Tensor | None] = field(default_factory=dict)
     waiting: set[int] = field(default_factory=set)
-    results: dict[str, tuple[Tensor, Tensor]] | None = None  # their memory, now and before
+    results: dict[str, Tensor] | None = None  # copies of their memory, as it was before
     gone: set[str] = field(default_factory=set)
     unasked: set[str] = field(default_factory=set)
     is_partial: bool = False  # some node is left out, since nobody asks for what lies behind it
@@ -147,7 +147,7 @@ class Tap:
         }
         self._listener: Listener | None = listener
         self._has_corrected = False
-        self._hooks, self._to_run = [], set(range(len(nodes)))
+        self._hooks = []
         for n, node in enumerate(nodes):
             self._routes.append([route(*edge) for edge in node.next_functions])
             is_code = isinstance(node, torch.autograd.function.BackwardCFunction)
@@ -155,6 +155,7 @@ class Tap:
             self._hooks.append(node.register_prehook(torch.compiler.disable(before)))
             after = functools.partial(self._after, n)
             self._hooks.append(node.register_hook(torch.compiler.disable(after)))
+        self._to_run = set(range(len(nodes)))
         _attached.add(self)
         return bool(nodes)
 
@@ -201,10 +202,15 @@ class Tap:
             self._close()
         return replaced
 
+    def _living(self) -> dict[str, Tensor]:
+        """Returns the memory of the results that are still there. None is kept: a CUDA graph
+        expects each to be freed just when it was while the graph was recorded.
+        """
+        return {name: now for name, find in self._results.items() if (now := find()) is not None}
+
     def _come_in(self, n: int, incoming: tuple[Tensor | None, ...]) -> None:
         if self._wave.results is None:
-            now = {name: m for name, find in self._results.items() if (m := find()) is not None}
-            self._wave.results = {name: (memory, memory.clone()) for name, memory in now.items()}
+            self._wave.results = {name: now.clone() for name, now in self._living().items()}
         for slot, total in enumerate(incoming):
             if total is None:
                 continue
@@ -251,15 +257,17 @@ class Tap:
         found = {name: wave.found.get(name) for name in (wave.found if wave.is_partial else names)}
         if not (wave.seeds and found):
             return None
-        spoilt = [name for name, pair in results.items() if not same_bytes(*pair)]
+        living = self._living().items()
+        spoilt = [n for n, now in living if n in results and not same_bytes(now, results[n])]
         if not spoilt:
             results.clear()
         right = listener.after_backward(Backward(wave.seeds, found, spoilt, leaving, wave.gone))
         if right is None:
             return None
         self._has_corrected = True
-        for now, before in map(results.__getitem__, spoilt):
-            now.copy_(before)
+        for name, now in living:
+            if name in spoilt:
+                now.copy_(results[name])
         # An input that the node has twice gets all of its gradient through the first.
         replaced = list(outgoing)
         for slot, (route, grad) in enumerate(zip(self._routes[n], outgoing, strict=True)):

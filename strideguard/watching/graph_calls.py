@@ -15,6 +15,7 @@ from ..intercept.graphs import Code
 from ..process import gpu
 from ..process.busy import is_checking
 from ..process.errors import Unchecked
+from ..process.source import unprofiled
 from ..replay.graph import Reference, aside
 from ..replay.graph_info import GraphInfo
 from .call_check import CallCheck
@@ -103,7 +104,8 @@ class WatchedGraph:
         if check is None:
             return code(*inputs)
         check.keeps_eagers = self.on_checked is not None
-        result = check.made(code, inputs, region)
+        with unprofiled():
+            result = check.made(code, inputs, region)
         if check.awaits_backward:
             self._schedule.await_backward(check)
         if self.on_checked:

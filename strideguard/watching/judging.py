@@ -67,7 +67,7 @@ class Judge:
 
     def _replay(self, runner: GraphRunner) -> RngReplay:
         if self._rng is None:
-            self._rng, info = RngReplay(self._info.by_triton), self._info
+            self._rng, info = RngReplay(self._info.by_triton, runner.reference.masks), self._info
             if info.may_draw_by_aten and info.may_run_again and not runner.reference.tape:
                 with discarding_errors("a run that records random numbers"):
                     runner.reference.record_draws(self._rng)

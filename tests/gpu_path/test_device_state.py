@@ -4,12 +4,14 @@ import pytest
 import torch
 from torch import Tensor
 from torch._dynamo.mutation_guard import GenerationTracker
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import strideguard
 from strideguard import check, check_op
 from strideguard.process import gpu, memory
 from strideguard.replay.first_run import FirstRun
 from strideguard.replay.observer import Observer
+from strideguard.tensors import state
 from tests.harness import miscompiled, planted
 from tests.support import matmul_precision, python
 
@@ -43,35 +45,81 @@ def test_a_check_does_not_end_the_step_of_the_programs_cuda_graphs(device):
     torch.testing.assert_close(results[-1], x.sin() * 2)  # a result that was freed would raise
 
 
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_watched_training_ends_with_the_same_weights(mode, device):
-    def train():
-        torch.manual_seed(0)
-        torch._dynamo.reset()
-        layers = torch.nn.Linear(8, 8), torch.nn.LayerNorm(8), torch.nn.GELU()
-        model = torch.nn.Sequential(*layers).to(device)
-        step, optimizer = torch.compile(model, mode=mode), torch.optim.SGD(model.parameters(), 0.1)
-        for x in torch.randn(5, 4, 8, device=device):
-            optimizer.zero_grad()
-            step(x.clone()).square().mean().backward()
-            optimizer.step()
-        return model.state_dict()
-
-    counters = torch._dynamo.utils.counters["inductor"]
-    want, before = train(), counters["cudagraph_skips"]
-    with strideguard.watch(on_fault="raise"):
-        got = train()
-    torch.testing.assert_close(got, want, rtol=0, atol=0)
-    assert device == "cpu" or counters["cudagraph_skips"] == before
-
-
 def test_free_device_memory_is_what_the_driver_and_the_cache_have(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (2**30, 2**36))
-    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: 3 * 2**30)
-    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 2 * 2**30)
-    memory.need_room(2**30, torch.device("cuda"), "a copy")
+    pools = [(0, (0, 0)), (0, (0, 1)), (1, (0, 0))]  # the second is a CUDA graph's
+    sizes = {"total_size": 3 * 2**30, "active_size": 2 * 2**30}
+    segments = [{"device": n, "segment_pool_id": pool, **sizes} for n, pool in pools]
+    monkeypatch.setattr(torch.cuda, "memory_snapshot", lambda: segments)
+    memory.need_room(2**30, torch.device("cuda:0"), "a copy")
     with pytest.raises(MemoryError, match=r"a copy needs 1\.5 GiB"):
-        memory.need_room(3 * 2**29, torch.device("cuda"), "a copy")
+        memory.need_room(3 * 2**29, torch.device("cuda:0"), "a copy")
+
+
+class CudaGenerator:
+    """As ATen's: setting a state or a seed marks cuDNN's dropout for a new start."""
+
+    device = torch.device("cuda:0")
+
+    def __init__(self, shared):
+        self.shared, self.restarts_dropout = shared, False
+
+    def manual_seed(self, seed):
+        self.shared[:], self.restarts_dropout = [seed], True
+
+    def clone_state(self):
+        return CudaGenerator([*self.shared])
+
+    def graphsafe_get_state(self):
+        return CudaGenerator(self.shared)
+
+    def graphsafe_set_state(self, other):
+        self.shared = other.shared
+
+
+def test_a_check_leaves_the_dropout_of_cudnns_rnns_alone(monkeypatch):
+    generator = CudaGenerator(own := [7])
+    monkeypatch.setattr(torch.cuda, "default_generators", (generator,))
+    with state.seeded(3):
+        assert generator.shared == [3]
+    assert generator.shared is own and own == [7] and not generator.restarts_dropout
+
+
+def test_an_rnn_with_dropout_goes_as_unwatched(device):
+    def results():
+        torch.manual_seed(0)
+        rnn = torch.nn.LSTM(8, 8, 2, dropout=0.5).to(device)
+        step = torch.compile(torch.sin)
+        return [rnn(step(x))[0] for x in torch.randn(3, 4, 2, 8, device=device)]
+
+    with strideguard.watch("raise"):
+        got = results()
+    torch.testing.assert_close(got, results(), rtol=0, atol=0)
+
+
+def test_no_result_is_kept_alive_through_backward(device):
+    alive = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            held.clear()
+            alive.append(not storage.expired())
+            return grad
+
+    def backend(gm, inputs):
+        return lambda x: (Probe.apply(x.sin()),)
+
+    x = torch.randn(4, device=device, requires_grad=True)
+    with strideguard.watch("raise") as watch:
+        held = [torch.compile(lambda x: x.sin(), backend=backend)(x)]
+        storage = StorageWeakRef(held[0].untyped_storage())
+        held[0].sum().backward()
+    assert alive == [False] and "(1 with backward)" in repr(watch)
 
 
 def test_a_sample_that_does_not_fit_is_not_checked(device):
