@@ -3,6 +3,8 @@
 AOTAutograd returns their base, and cuts the views from it again by their strides, which mean
 nothing to a subclass that wraps other tensors. Here they are cut after the compiled graph, by the
 ops that made them.
+
+https://github.com/pytorch/pytorch/issues/184002
 """
 
 from __future__ import annotations

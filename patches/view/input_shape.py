@@ -3,6 +3,8 @@
 It breaks the graph where an input's shape changes in place, but not if the input has come back
 from an op that had nothing to do. The guards are then made for the new shape. Here they are made
 for the one that the input came with.
+
+https://github.com/pytorch/pytorch/issues/198100
 """
 
 from __future__ import annotations

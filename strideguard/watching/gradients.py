@@ -194,8 +194,10 @@ class Tap:
             op_interceptors.recall()
             effects.switch(tape)
 
-    def _after(self, n: int, outgoing: tuple[Tensor | None, ...], _: Any) -> Any:
+    def _after(self, n: int, outgoing: tuple[Tensor | None, ...], incoming: Any) -> Any:
         effects.switch(None)
+        if self._to_run == {n}:
+            self._step(lambda _: self._drop_copies(n, incoming))
         replaced = self._step(functools.partial(self._go_out, n, outgoing))
         self._to_run.discard(n)
         if not (self._to_run or self._has_corrected):  # which frees the copies of its inputs
@@ -223,6 +225,14 @@ class Tap:
                 )
             elif inner is None or not _is_same(total, inner):
                 raise Unchecked("the program has updated a view that it returned")
+
+    def _drop_copies(self, n: int, incoming: tuple[Tensor | None, ...]) -> None:
+        """Uses the last node's own incoming gradients, if it has left them as they were."""
+        seeds = self._wave.seeds
+        for slot, grad in enumerate(incoming):
+            name = self._ends.get((n, slot), "")
+            if type(grad) is Tensor and name in seeds and torch.equal(grad, seeds[name]):
+                seeds[name] = grad.detach()
 
     def _go_out(self, n: int, outgoing: tuple[Tensor | None, ...], listener: Listener) -> Any:
         """Returns None, or the gradients that are to go out in place of these."""
