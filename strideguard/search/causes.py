@@ -37,49 +37,70 @@ class Failure(NamedTuple):
 
 
 class Excuse(NamedTuple):
-    """No layout fault of the compiler. docs/search.md has the reason and a repro."""
+    """A failure, on stock torch too, that is no layout fault. It is told in shrunk programs only."""
 
     name: str
     message: str  # a pattern for "kind: message"
     source: str = ""  # and one for the program
 
 
+# In the repros, `x = torch.randn(8, 4, 8)`, `keep` is a mask of 8, and `sense` and `sense_` are the
+# fuzzer's stride-sensitive ops.
 EXCUSES = [
+    # Eager's batch norm on a CPU misreads some layouts of an incoming gradient if the batch is 1:
+    # sense(F.instance_norm(torch.randn(4, 2, 6, 2), eps=0.1).permute(2, 3, 0, 1)), with gradients
     Excuse("eager has two gradients", f"^{EAGER_VARIES}: "),
+    # Inductor's simplifier of index expressions raises before torch 2.16, whatever the strides:
+    # F.pad(x.sin().reshape(2, -1, 2), (1, 1), mode="replicate")
     Excuse(
         "a clamped index has no range", r"^crash: InductorError.*vr must not be None", "replicate"
     ),
+    # Before torch 2.16, Inductor's pattern matcher skips nodes with complex values:
+    # sense_(x.to(torch.complex64))
     Excuse(
         "a custom op cannot mutate a complex tensor",
         r"^crash: InductorError.*auto_functionalized_v2 was not removed",
         r"(?s)complex64.*sense_",
     ),
+    # The true value is 0, and a dtype view rules out the float64 run that would show it:
+    # y = F.layer_norm(x, (8,)).mean(2); return y, (y > 0.1).float().view(torch.int16)
     Excuse(
         "only rounding is left",
         r"^values: .* by up to [\d.]+e-(0[6-9]|[1-9]\d)$",
         r"(?s)_norm\(.*\.view\(torch\.|\.view\(torch\..*_norm\(",
     ),
+    # How many results there are would depend on the data: x[keep].unbind(0)
     Excuse(
         "the number of pieces needs a known size",
         r"^crash: UserError: Could not (extract.*, in decompose|.*, in (unbind|split))$",
         r"(?s)keep.*(unbind|chunk|split)",
     ),
+    # Eager raises for an odd one, so the trace has to know:
+    # x[..., keep].contiguous().view(torch.complex64)
     Excuse(
         "a wider dtype needs an even size",
         r"^crash: UserError: Could not guard .* Eq\(Mod\(.*, 2\), 0\), in __call__$",
         r"(?s)keep.*\.view\(torch\.complex64",
     ),
+    # Backward raises for `torch.cond` in eager too; the fuzzer's eager side uses `if`:
+    # y = x.sin(); z = torch.cond(flag, torch.tanh, torch.cos, (y,)); y.sub_(1), with gradients
     Excuse(
         "cond saves its operands",
         r"^crash: BackendCompilerFailed.*(modified by an inplace|specialized.*in wrapper$)",
         r"(?s)branch\(.*, (v\d+)\).*\n *\1[^\n=]*\w_\(",
     ),
+    # AOTInductor's proxy executor raises for `index_add` in bfloat16, whatever the layout:
+    # y = x.bfloat16(); y.index_add(0, torch.arange(8), y)
     Excuse(
         "a package miscounts a fallback's arguments",
         r"^crash: RuntimeError: Mismatch between ints consumed and num_ints",
         r"index_add",
     ),
+    # The true value is 0. The difference is below 1e-4, and below 1e-12 for float64 inputs:
+    # F.layer_norm(x, (8,)).sum(2)
     Excuse("terms cancel", f"^{ROUNDING}: "),
+    # Autograd's formula reads the storage size as a plain integer:
+    # x[keep][:, None].expand(-1, 2, -1, -1).as_strided((2, 4), (7, 1), 2), with gradients
     Excuse(
         "no gradient of as_strided for an unbacked size",
         r"^crash: BackendCompilerFailed.*Could not extract specialized",
