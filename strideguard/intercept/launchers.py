@@ -46,18 +46,42 @@ def _has_kernels(scope: dict[str, Any]) -> bool:
     return any(issubclass(type(value), kind) for value in list(scope.values()))
 
 
+def _is_called_by_another(code: CodeType, scope: dict[str, Any]) -> bool:
+    """Returns whether a function or method of the module, other than a test, names this one."""
+    members = [
+        vars(each).values() if issubclass(type(each), type) else [each] for each in scope.values()
+    ]
+    functions = (
+        m.__func__ if issubclass(type(m), staticmethod) else m for each in members for m in each
+    )
+    return any(
+        type(each) is FunctionType
+        and each.__globals__ is scope
+        and each.__code__ is not code
+        and not each.__name__.startswith("test")
+        and code.co_name in each.__code__.co_names
+        for each in functions
+    )
+
+
 _packages: dict[CodeType, str | None] = {}
 
 
 def _library_of(frame: FrameType) -> str | None:
-    """Returns the package whose function this is. A test's module counts if it has kernels."""
+    """Returns the package whose function this is.
+
+    A test's module with kernels is a library too, but its inner helpers are not for callers.
+    """
     code, module = frame.f_code, str(frame.f_globals.get("__name__"))
     if _SETTING_UP.match(code.co_name) or code.co_flags & _NO_PLAIN_CALL:
         return None
     if not lines.first_of_user([(code.co_filename, 0)]):
         return None
     is_of_tests = _TEST_MODULE.search(module) or _TEST_FOLDER.search(code.co_filename)
-    return None if is_of_tests and not _has_kernels(frame.f_globals) else module.partition(".")[0]
+    scope = frame.f_globals
+    if is_of_tests and (not _has_kernels(scope) or _is_called_by_another(code, scope)):
+        return None
+    return module.partition(".")[0]
 
 
 def _entered(frame: FrameType) -> Entered:

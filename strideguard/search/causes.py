@@ -37,7 +37,7 @@ class Failure(NamedTuple):
 
 
 class Excuse(NamedTuple):
-    """A failure, on stock torch too, that is no layout fault. It is told in shrunk programs only."""
+    """A failure, on stock torch too, that is no layout fault. Only shrunk programs show it."""
 
     name: str
     message: str  # a pattern for "kind: message"

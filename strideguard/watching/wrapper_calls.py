@@ -15,6 +15,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
+import torch
+
 from ..intercept import launchers, op_interceptors
 from ..intercept.launchers import After, Entered
 from ..process.busy import checking, is_checking
@@ -102,7 +104,8 @@ def _raise(error: Exception, _: object) -> None:
 
 
 def on_launch(launch: Launch) -> None:
-    if not is_checking():
+    """Notes a launch, unless it is part of a backward, which is tried with its forward."""
+    if not is_checking() and torch._C._current_autograd_node() is None:
         launchers.note_launch(launch, _OTHERS)
 
 

@@ -107,3 +107,30 @@ def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
     done, _ = run(tmp_path, source, "--strideguard-strict")
     assert done.returncode == 1 and "3 passed" in done.stdout, done.stdout
     assert "fails this run: kernels were launched, but no layout was tried" in done.stdout
+
+
+def test_helpers_that_get_contiguous_tensors_from_a_function_are_not_tried(tmp_path):
+    source = """
+        import torch, library, triton, triton.language as tl
+        @triton.jit
+        def kernel(x, y):
+            tl.store(y + tl.arange(0, 32), -tl.load(x + tl.arange(0, 32)))
+        def blind(x):
+            kernel[(1,)](x, y := x.new_empty(x.shape))
+            return y
+        def alone(x):
+            kernel[(1,)](x, y := x.new_empty(x.shape))
+            return y
+        class Negate(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: blind(x.contiguous()))
+            backward = staticmethod(lambda ctx, g: library.takes_rows_for_dense(g.contiguous()))
+        def test_function():
+            x = torch.randn(4, 8, device="cuda", requires_grad=True)
+            Negate.apply(x).sum().backward()
+        def test_helpers():
+            x = torch.randn(4, 8, device="cuda")
+            assert torch.equal(blind(x), -x) and torch.equal(alone(x), -x)
+    """
+    done, found = run(tmp_path, source)
+    assert {fault["op"] for fault in found["faults"]} == {"alone"}, done.stdout
+    assert found["checked"]["functions"] == ["Negate"]
