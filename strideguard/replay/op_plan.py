@@ -35,6 +35,8 @@ class Step:
     together: tuple[Step, ...] = ()  # others that it makes in one call, in place of its own
 
     def __str__(self) -> str:
+        if self.together:
+            return " with ".join(map(str, self.together))
         return f"{self.argument} {'as given' if self.layout == GIVEN else self.layout}"
 
 

@@ -6,7 +6,11 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
+import strideguard
+from strideguard.process.budget import OverBudget
+from strideguard.replay.wrapper import Wrapper
 from tests.support import line_of, python
 
 pytestmark = pytest.mark.triton
@@ -134,3 +138,16 @@ def test_helpers_that_get_contiguous_tensors_from_a_function_are_not_tried(tmp_p
     done, found = run(tmp_path, source)
     assert {fault["op"] for fault in found["faults"]} == {"alone"}, done.stdout
     assert found["checked"]["functions"] == ["Negate"]
+
+
+def test_a_fault_with_no_time_left_to_find_its_argument_names_the_layout_of_each():
+    def add(x, y):
+        if not x.is_contiguous():  # in the step after the first that fails
+            raise OverBudget("no time is left")
+        return x + y.as_strided(y.shape, (8, 1))
+
+    wrapper = Wrapper(add, add)
+    call = wrapper.named((torch.randn(4, 8), torch.randn(4, 8)), {})
+    options = {"layouts": ["offset", "half"], "isolate": False, "raise_exception": False}
+    (fault,) = strideguard.check_op(wrapper, *call, **options).faults
+    assert fault.seen_with == ["x offset with y half"]
