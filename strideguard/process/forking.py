@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import sys
 import warnings
@@ -13,9 +14,22 @@ from . import gpu
 
 
 def fork() -> int:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
-        return os.fork()
+    """Forks. The child never collects its parent's garbage.
+
+    That may own files, or threads that the child lacks, as an ended process group does.
+    """
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
+            pid = os.fork()
+        if not pid:
+            gc.freeze()
+        return pid
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _a_backward() -> None:

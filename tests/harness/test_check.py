@@ -23,7 +23,8 @@ def test_each_layout_keeps_the_values_and_a_copy_keeps_the_layout(device):
     words = {}
     for name in LAYOUTS:
         y = derive(x, name)
-        assert torch.equal(y, x[:1].expand_as(x) if name == "broadcast" else x)
+        kept = {"broadcast": x[:1], "expanded": x[0, 0, 0, 0]}.get(name, x)
+        assert torch.equal(y, kept.expand_as(x))
         first, second = copied((y, y[1:]))
         assert (Layout.of(first), Layout.of(second)) == (Layout.of(y), Layout.of(y[1:]))
         assert (
@@ -43,6 +44,10 @@ def test_each_layout_keeps_the_values_and_a_copy_keeps_the_layout(device):
         "offset": "contiguous",
         "broadcast": "row-major, broadcast",
         "odd_ones": "contiguous",
+        "half": "row-major, with gaps",
+        "qkv": "row-major, with gaps",
+        "paged": "row-major, with gaps",
+        "expanded": "row-major, broadcast",
     }
 
 

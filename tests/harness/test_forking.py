@@ -1,0 +1,26 @@
+"""A fork leaves alone what belongs to its parent."""
+
+import gc
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from strideguard.process.forking import can_fork
+from strideguard.process.isolate import isolated
+
+
+def test_a_fork_does_not_finalize_its_parents_garbage(tmp_path):
+    if not can_fork():
+        pytest.skip("this process cannot fork")
+    gc.disable()
+    try:
+        cycle = [tempfile.TemporaryDirectory(dir=tmp_path)]
+        cycle.append(cycle)
+        folder = Path(cycle[0].name)
+        del cycle
+        ((_, collected),) = isolated(gc.collect, [2], 60)
+        assert isinstance(collected, int) and folder.exists() and not gc.isenabled()
+    finally:
+        gc.enable()
+    assert list(isolated(lambda _: gc.isenabled(), [0], 60)) == [(0, True)] and gc.isenabled()
