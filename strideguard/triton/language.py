@@ -75,6 +75,14 @@ def _method(function: Any) -> Any:
     return lambda *args, **kwargs: function(*args, **kwargs)
 
 
+def _binary(*args: Any) -> Any:
+    """Gives a comparison a boolean type. Triton's has its operands', and is broadcast as that."""
+    result = interpreter.InterpreterBuilder.binary_op(interpreter.interpreter_builder, *args)
+    if result.data.dtype == bool:
+        result.dtype = tl.int1
+    return result
+
+
 @functools.cache
 def _changes() -> _Changes:
     builder = interpreter.interpreter_builder
@@ -85,6 +93,7 @@ def _changes() -> _Changes:
         **{(tl.tensor, name): _method(function) for name, function in methods.items()},
         # Some versions call int() on an array of one element, which NumPy refuses.
         (tl.tensor, "__index__"): lambda self: int(self.handle.data.item()),
+        (builder, "binary_op"): _binary,
         (tl, "range"): loop,
         (tl.core, "range"): loop,
         # Each integer op would be done again in 64 bits, for an assertion that is switched off.

@@ -125,3 +125,9 @@ def either(x, y, table, out):
     at = tl.arange(0, 16)
     through_a_table = tl.load(table).to(tl.pointer_type(tl.float32))
     tl.store(out + at, tl.load(tl.where(at < 8, x + at, y + at)) + tl.load(through_a_table + at))
+
+
+@triton.jit
+def above_or_nan(x, out):
+    at, least = tl.arange(0, 16), tl.load(x)
+    tl.store(out + at, (tl.load(x + at) > least) | (least != least))

@@ -133,3 +133,9 @@ def test_triton_compiles_afterwards_and_the_users_module_is_as_it_was(tmp_path, 
     )
     target = triton.backends.compiler.GPUTarget("cuda", 90, 32)
     assert "sm_90" in triton.compile(source, target=target).asm["ptx"]
+
+
+def test_a_comparison_of_scalars_is_broadcast_as_a_boolean(idioms):
+    x, out = torch.randn(16), torch.zeros(16, dtype=torch.bool)
+    idioms.above_or_nan[(1,)](x, out)
+    assert torch.equal(out, x > x[0])

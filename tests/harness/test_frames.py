@@ -50,7 +50,7 @@ def test_a_constant_of_the_trace_is_compared():
     sizes = {"n": 1}
 
     def fn(x):
-        return x + 1, sizes["n"] * 2 // 2
+        return x + 1, 1 if sizes["n"] == 1 else 2
 
     options = {"guard_filter_fn": lambda guards: [False] * len(guards)}
     step = torch.compile(fn, options=options)
