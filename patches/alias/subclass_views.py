@@ -78,6 +78,9 @@ class _Wrapped(Tensor):
         self.held = inner
         return self
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "_Wrapped"  # torch 2.11 prints it while it traces
+
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["held"], None
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from ...base.edit import Edit, Function
 from ._emptiness import traced
 
@@ -11,6 +13,8 @@ from ._emptiness import traced
 def _exported(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
+    if torch.compiler.is_dynamo_compiling():  # in control flow, whose ops Dynamo itself runs
+        return original(self, func, types, args, kwargs)
     return traced(func, (args, kwargs), lambda given: original(self, func, types, *given))
 
 
