@@ -167,7 +167,7 @@ class Diagnosis:
         setting = dataclasses.replace(info.setting, interpret=interpret, config=config)
         work = _Work(lambda: _graph_of(info, reference), setting, *self._task())
         try:
-            with reference.as_then():
+            with reference.as_then(), reference.rewound():  # tracing the graph may draw
                 if can_fork():
                     self._follow(work)
                 elif now:

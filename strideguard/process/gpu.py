@@ -16,6 +16,8 @@ from ..base.edit import Edit, Function
 from .errors import Unchecked
 
 TRITON_DOT = "tl.dot"  # which rounds float32 to TF32 whatever torch's flags say
+# A first import in backward loses its thread-local state, after which torch 2.11 segfaults.
+_TREES = "torch._inductor.cudagraph_trees"
 _ALIGNMENT = 16  # bytes
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")
 _PRODUCTS = r"mm_?$|matmul|linear|einsum|attention|tensordot|multi_dot|inner|cdist|matrix_|_fwd$"
@@ -79,8 +81,6 @@ def without_cuda_graphs(given: Iterable[torch.Tensor]) -> Iterator[None]:
 
     Nothing then aligns the `given` tensors for them, so with a misaligned one it raises Unchecked.
     """
-    from torch._inductor import cudagraph_trees as trees
-
     edit, thread = Edit(), threading.get_ident()
     is_aligned = not any(t.storage_offset() * t.itemsize % _ALIGNMENT for t in given)
 
@@ -91,7 +91,8 @@ def without_cuda_graphs(given: Iterable[torch.Tensor]) -> Iterator[None]:
             raise Unchecked("an input is misaligned")
         return False
 
-    edit.wrap(trees, "is_cudagraph_capture_sizes", is_captured)
+    if trees := sys.modules.get(_TREES):
+        edit.wrap(trees, "is_cudagraph_capture_sizes", is_captured)
     with edit:
         yield
 
@@ -103,5 +104,5 @@ def is_capturing() -> bool:
 
 def has_cuda_graphs(device: torch.device) -> bool:
     """Whether a tensor there may be the result of one, which has to be freed when it expects."""
-    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    trees = sys.modules.get(_TREES)
     return device.type == "cuda" and bool(trees and trees.get_manager(device.index, False))

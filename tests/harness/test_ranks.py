@@ -170,7 +170,7 @@ def test_tensor_and_sequence_parallel_ranks_fall_back_alone_and_in_step(tmp_path
             torch.testing.assert_close(trained(torch.tanh), want, rtol=0, atol=0)
         assert not watch.faults and "(6 with backward)" in repr(watch)
         assert all("the Python" in text for text in watch.not_checked), watch
-        with strideguard.watch() as watch, miscompiled.tanh_as_sin() if rank else nullcontext():
+        with miscompiled.tanh_as_sin() if rank else nullcontext(), strideguard.watch() as watch:
             torch.testing.assert_close(trained(torch.tanh), want, rtol=1e-4, atol=1e-4)
         assert [fault.op for fault in watch.faults] == ["aten.tanh.default"] * rank, watch
         want = trained(miscompiled.wrong_backward, compiles=False)
