@@ -44,4 +44,5 @@ def demo(device: str) -> Demo:
         y = torch.arange(4 * (last - first), device=bounds.device).view(4, last - first).t()
         return y.cumsum_(0).t().view(-1)
 
-    return Demo(fn, [(torch.tensor(bounds, device=device),) for bounds in ([2, 5], [1, 7])])
+    calls = [(torch.tensor(bounds, device=device),) for bounds in ([2, 5], [1, 7])]
+    return Demo(fn, calls, config={"cpp.threads": 1})  # with more, torch 2.11 has another fault

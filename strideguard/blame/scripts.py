@@ -9,6 +9,7 @@ import textwrap
 import torch
 from torch.fx import GraphModule
 
+from ..graphs.autocast import with_blocks
 from ..graphs.cuts import without_unused_inputs
 from ..process.source import custom_ops
 from ..replay.setting import Setting
@@ -30,7 +31,7 @@ def _module(gm: GraphModule, name: str) -> list[str]:
             parts += _module(value, f"{name}_{target}")
         made = f"{name}_{target}()" if isinstance(value, GraphModule) else literal(value)
         setup.append(f"self.{target} = {made}")
-    code = gm.graph.python_code("self")
+    code = with_blocks(gm).graph.python_code("self")
     forward = re.sub(r";  [\w =]+ = None$", "", code.src.strip(), flags=re.MULTILINE)
     for alias, value in code.globals.items():
         if alias != "torch" and re.search(rf"(?<![\w.]){alias}\b", forward):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..base.compat import call_with_known
+from ..graphs.autocast import with_blocks
 from ..process.errors import Unchecked
 from ..tensors.calls import Call
 from ..tensors.trees import map_tensors, named_tensors, tensors
@@ -25,6 +26,7 @@ class Compiled:
     ) -> None:
         self.setting, self.graphs, self._ran = setting, 0, False
         self._backend = backend or torch._dynamo.lookup_backend(setting.backend)
+        fn = with_blocks(fn)
 
         def entry(*args: Any, **kwargs: Any) -> Any:
             return fn(*args, **kwargs)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from ..graphs.autocast import with_blocks
 from ..graphs.captured import name_of, source_of
 from ..graphs.pieces import split_around
 from ..intercept import op_interceptors
@@ -39,7 +40,7 @@ def _compiled(piece: GraphModule, setting: Setting, dynamic: bool) -> Code:
         return torch._dynamo.lookup_backend(setting.backend)(gm, inputs)
 
     backend.__name__ = REPAIR
-    compiled = torch.compile(piece.forward, backend=backend, dynamic=dynamic or None)
+    compiled = torch.compile(with_blocks(piece).forward, backend=backend, dynamic=dynamic or None)
 
     def run(*args: Any) -> Any:
         # Dynamo guards on this flag, which a check has off. Compiled code has no use for the cache.

@@ -107,3 +107,20 @@ def test_a_trace_that_fails_is_laid_at_the_op_whose_strides_were_wrong():
         line_of(fn, "logsigmoid"),
     )
     assert fault.cured_by == "aten.rules"
+
+
+@pytest.mark.short
+def test_an_op_within_nested_autocast_is_blamed_and_its_repro_has_the_regions(tmp_path):
+    from tests.harness.miscompiled import gain
+
+    def fn(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast("cpu", enabled=False):
+                x = x @ x
+            return gain(x @ x) + 1
+
+    report = check(fn, (torch.randn(4, 4),), layouts="given", raise_exception=False)
+    (fault,) = report.faults
+    assert fault.op == "miscompiled.gain.default" and fault.repro.count("with torch.autocast(") == 2
+    report.write_repro(tmp_path / "repro.py")
+    assert "is off by" in python("repro.py", cwd=tmp_path, check=False).stderr
