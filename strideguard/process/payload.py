@@ -36,6 +36,8 @@ _FLAGS = (
     "cuda.matmul.allow_bf16_reduced_precision_reduction",
     "mkldnn.enabled",
 )
+# An import of torch's test utilities freezes those flags.
+_unfrozen = torch.backends.__allow_nonbracketed_mutation
 
 
 class CannotIsolate(Exception):
@@ -105,8 +107,9 @@ class _Settings:
 
     def set(self) -> None:
         torch.set_float32_matmul_precision(self.precision)
-        for flag, value in self.flags.items():
-            setattr(*_owner(flag), value)
+        with _unfrozen():
+            for flag, value in self.flags.items():
+                setattr(*_owner(flag), value)
         torch.set_default_dtype(self.dtype)
         torch._C._set_deterministic_algorithms(self.is_deterministic, warn_only=self.only_warns)
         if self.gpu is not None:

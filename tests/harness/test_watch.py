@@ -110,6 +110,9 @@ def test_blame_sees_through_dropout_also_where_it_may_switch_nothing(monkeypatch
 @pytest.mark.parametrize("forks", [True, False], ids=["in_a_fork", "in_process"])
 def test_blame_ends_at_its_time_limit(forks, no_blame, monkeypatch, capsys):
     monkeypatch.setattr(diagnosis, "can_fork", lambda could=diagnosis.can_fork: forks and could())
+    monkeypatch.setitem(
+        torch.backends.flags_frozen.__globals__, "__allow_nonbracketed_mutation_flag", False
+    )
     with strideguard.watch("warn"):
         torch.compile(lambda x: miscompiled.gain(x.sin()))(torch.randn(4, 6))
     assert "no op was found: 0 s were not enough" in said(capsys)
