@@ -72,6 +72,14 @@ def test_the_examples_run_as_printed(page, tmp_path):
             assert is_right, f"{line}\n{done.stdout}"
 
 
+@pytest.mark.slow
+def test_the_program_of_make_example_gets_eagers_numbers():
+    pytest.importorskip("transformers")
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/kept_crops.py"], text=True)
+    gaps = re.findall(r"largest difference from eager (\S+)", printed)
+    assert len(gaps) == 2 and max(map(float, gaps)) < 1e-3 and " conv." in printed, printed
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_links_between_pages_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```", "", page.read_text())
