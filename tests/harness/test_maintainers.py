@@ -75,7 +75,7 @@ def test_from_the_first_run_to_a_green_one(run, tmp_path):
         "\n::error file=test_it.py,line=7,title=strideguard%3A lib.blind.default::values: ",
     ):
         assert text in summary
-    assert (tmp_path / "report.json").stat().st_size < 90_000  # the sample's count of values
+    assert (tmp_path / "report.json").stat().st_size < 23_000  # three repros, and no values
     faults = json.loads((tmp_path / "report.json").read_text())["faults"]
     (tmp_path / "repro.py").write_text(faults[1]["repro"])
     assert "is off by" in python("repro.py", cwd=tmp_path, check=False).stderr
