@@ -9,9 +9,9 @@ import re
 import textwrap
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
-from .captured import name_of
+from .captured import copy_of, name_of
 
 _ENTER = re.compile(r"\w+ = [\w.]+\._enter_autocast(\(.*?\))")
 
@@ -35,7 +35,6 @@ def with_blocks(fn: Any) -> Any:
     nodes = fn.graph.nodes if isinstance(fn, GraphModule) else ()
     if not any(n.op == "call_function" and name_of(n) == "_enter_autocast" for n in nodes):
         return fn
-    graph = Graph()
-    graph.output(graph.graph_copy(fn.graph, {}))
+    graph = copy_of(fn.graph)
     graph.on_generate_code(lambda _: _as_blocks)
     return GraphModule(fn, graph)

@@ -85,6 +85,13 @@ def returned(gm: GraphModule, name: str | None) -> Node | None:
     return node if isinstance(node, Node) else None
 
 
+def copy_of(graph: Graph) -> Graph:
+    """Returns a graph of the same nodes, which belongs to no module yet."""
+    copy = Graph()
+    copy.output(copy.graph_copy(graph, {}))
+    return copy
+
+
 def is_mode_switch(node: Node) -> bool:
     return node.op.startswith("call") and name_of(node).endswith(_MODE_SWITCHES)
 

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from ..tensors.calls import Call
 from ..tensors.copies import Copier, copied
-from .captured import is_mode_switch, value_of
+from .captured import copy_of, is_mode_switch, value_of
 
 _GROWTH = 4  # from one cut to the next
 
@@ -26,8 +26,7 @@ def ancestry(node: Node) -> list[Node]:
 
 
 def without_unused_inputs(gm: GraphModule, calls: list[Call]) -> tuple[GraphModule, list[Call]]:
-    graph = Graph()
-    graph.output(graph.graph_copy(gm.graph, {}))
+    graph = copy_of(gm.graph)
     inputs = graph.find_nodes(op="placeholder")
     used = [n for n, node in enumerate(inputs) if node.users]
     for node in inputs:

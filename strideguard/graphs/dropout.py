@@ -12,9 +12,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from ..base.edit import Edit
+from .captured import copy_of
 
 _DROPOUTS = [name for name in vars(F) if "dropout" in name and not name.startswith("_")]
 _ATTENTION = "scaled_dot_product_attention"
@@ -71,8 +72,7 @@ def graph_without_dropout(gm: GraphModule) -> GraphModule:
     calm = {name: graph_without_dropout(body) for name, body in bodies.items()}
     if calm == bodies and not any(map(_drops, gm.graph.nodes)):
         return gm
-    graph = Graph()
-    graph.output(graph.graph_copy(gm.graph, {}))
+    graph = copy_of(gm.graph)
     for node in graph.nodes:
         if name := _drops(node):
             node.args, node.kwargs = _with_zero(name, node.args, node.kwargs)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 from torch.fx.passes.split_module import split_module
 
+from .captured import copy_of
 from .unrolled import unrolled
 
 
@@ -18,8 +19,7 @@ def split_around(
 
     It comes with the number of those stretches.
     """
-    graph = Graph()
-    graph.output(graph.graph_copy(gm.graph, {}))
+    graph = copy_of(gm.graph)
     piece, pieces = 0, {}  # the odd ones hold the named nodes
     for node in graph.nodes:
         node.meta = {}

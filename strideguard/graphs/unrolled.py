@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._ops import HigherOrderOperator
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
+
+from .captured import copy_of
 
 
 def _cond(pred: Any, if_true: Any, if_false: Any, operands: Any) -> Any:
@@ -68,8 +70,7 @@ def unrolled(gm: GraphModule) -> GraphModule:
     bodies = {name: each for name, each in gm.named_children() if isinstance(each, GraphModule)}
     if not bodies:
         return gm
-    graph = Graph()
-    graph.output(graph.graph_copy(gm.graph, {}))
+    graph = copy_of(gm.graph)
     for node in graph.nodes:
         if isinstance(node.target, HigherOrderOperator) and not node.kwargs:
             node.target = _PLAIN.get(node.target.name(), node.target)

@@ -6,7 +6,7 @@ import sys
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
+from torch.fx import GraphModule
 
 from ..base.edit import Edit, Function
 from ..graphs.backend import Backend
@@ -17,13 +17,12 @@ _STANDALONE = "torch._inductor.standalone_compile"  # the package has a function
 
 
 def _told(listener: Listener, gm: Any, examples: Any, config: Any) -> Interposer | None:
-    from ..graphs.captured import fill_in_values, value_of
+    from ..graphs.captured import copy_of, fill_in_values, value_of
 
     if is_in_a_backend():
         return None
     with listener.guarding("a graph"):
-        graph = Graph()
-        graph.output(graph.graph_copy(gm.graph, {}))
+        graph = copy_of(gm.graph)
         copy = GraphModule(gm, graph)
         if all(value_of(node) is None for node in graph.nodes):
             fill_in_values(copy, examples)

@@ -119,8 +119,7 @@ def test_an_op_within_nested_autocast_is_blamed_and_its_repro_has_the_regions(tm
                 x = x @ x
             return gain(x @ x) + 1
 
-    report = check(fn, (torch.randn(4, 4),), layouts="given", raise_exception=False)
-    (fault,) = report.faults
+    fault = fault_of(fn, (torch.randn(4, 4),), patches=True)
     assert fault.op == "miscompiled.gain.default" and fault.repro.count("with torch.autocast(") == 2
-    report.write_repro(tmp_path / "repro.py")
+    (tmp_path / "repro.py").write_text(fault.repro)
     assert "is off by" in python("repro.py", cwd=tmp_path, check=False).stderr
