@@ -56,6 +56,20 @@ def test_the_patches_follow_when_it_is_one_of_them_that_imports_torch():
     )
 
 
+def test_a_stage_that_a_patch_imports_is_not_missed():
+    python(
+        """
+        import strideguard, torch
+        from strideguard.activation import registry
+        strideguard.deactivate()
+        prepare = registry._prepare
+        registry._prepare = lambda n: (__import__("torch._inductor.compile_fx"), prepare(n))[1]
+        strideguard.activate()
+        assert {row.state for row in strideguard.status()} <= {"active", "off", "not needed"}
+        """
+    )
+
+
 def test_a_function_that_was_compiled_before_compiles_again(device):
     demo = as_strided.demo(device)
     compiled, (x,) = torch.compile(demo.fn), demo.calls[0]

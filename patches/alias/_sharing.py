@@ -1,7 +1,7 @@
 """The guard on how a graph's inputs share memory. It runs at every call.
 
 It asks three questions, each only if the one before leaves it open: does every written input have
-its storage to itself; are these the places of an earlier call; which inputs overlap?
+a storage that no other has; are these the places of an earlier call; which inputs overlap?
 """
 
 from __future__ import annotations
@@ -15,13 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.edit import Function
 from ...base.layouts import window_of
 from ...base.overlap import meeting
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _users_of = torch._C._storage_Use_Count
 _REMEMBERED = 8
-Inputs = Callable[[Any], Sequence[Tensor]]  # picks tensors from a frame's locals
+_FEW = 8
 
 
 def groups_in(tensors: Sequence[Tensor]) -> list[list[int]]:
@@ -93,8 +94,11 @@ class Sharing:
     _places: list[tuple[Any, bool]] = field(default_factory=list)
     _patterns: list[tuple[Any, bool]] = field(default_factory=list)
 
-    def guard(self, written: Inputs, passed: Inputs, state: Inputs) -> Callable[[Any], bool]:
+    def guard(self, names: list[str], picker: Function) -> Callable[[Any], bool]:
+        """`picker` makes a function of a frame's locals from an expression in these names."""
         may_be_alone = not (self.merged or self.only_for_overlap)
+        kinds = names[: self.written], names[self.written : self.moving], names[self.moving :]
+        written, passed, state = (picker(f"[{', '.join(kind)}]") for kind in kinds)
 
         def holds(scope: Any) -> bool:
             tensors = written(scope)
@@ -110,7 +114,12 @@ class Sharing:
             self.history.refused = not answer
             return answer
 
-        return holds
+        if not may_be_alone or len(names) > _FEW:
+            return holds
+        # A graph of few inputs may be one short kernel, beside which each Python call shows.
+        storages = ", ".join(f"{name}.untyped_storage()" for name in names)
+        apart = f"len({{{storages}}}) == {len(names)} and not ___history.refused"
+        return picker(f"{apart} or ___holds(L)", ___holds=holds, ___history=self.history)
 
     def _at_these_places(self, tensors: list[Tensor], state: Callable[[], Any]) -> bool:
         """State that has come to lie in a written storage shows in the count of its users."""

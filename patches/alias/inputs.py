@@ -137,14 +137,12 @@ def _guard(args: list[Any], sharing: Sharing, refused: bool) -> None:
 
 def _build(builder: Any, guard: Any, names: list[str], sharing: Sharing) -> None:
     scope = {**guards._get_closure_vars(), "G": builder.scope["G"]}
-    kinds = (
-        names[: sharing.written],
-        names[sharing.written : sharing.moving],
-        names[sharing.moving :],
-    )
-    pickers = (eval(f"lambda L: [{', '.join(kind)}]", scope) for kind in kinds)
+
+    def picker(expression: str, **known: Any) -> Any:
+        return eval(f"lambda L: {expression}", {**scope, **known})
+
     text = f"___inputs_overlap_as_before({', '.join(names[: min(sharing.moving, 8)])})"
-    builder.guard_manager.root.add_epilogue_lambda_guard(sharing.guard(*pickers), [text], None)
+    builder.guard_manager.root.add_epilogue_lambda_guard(sharing.guard(names, picker), [text], None)
 
 
 def _cache_size(original: Function, frame: Any, /, *args: Any, **kwargs: Any) -> Any:

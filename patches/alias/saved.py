@@ -26,6 +26,7 @@ from .._infra.demo import Demo, rand
 from ._sharing import storage_of
 
 _MOST_TRIES = 3  # first calls that no backward follows, as in a warm-up
+_MOST_PARAMETER_BYTES = 2**28  # with weights that backward dequantizes again, all are at risk
 
 
 @functools.cache
@@ -47,7 +48,7 @@ def _storages(tensors: Iterable[Any]) -> set[int]:
 
 
 def _saved_in_eager(graph: Captured, fakes: list[Tensor]) -> set[int]:
-    """Also what an autograd function keeps on its `ctx`, where backward is to see any update."""
+    """Also what a checkpoint or an autograd function's `ctx` holds: backward sees its updates."""
     steps = [fake.grad_fn for fake in fakes if fake.grad_fn is not None]
     seen = set(steps)
     for step in steps:
@@ -59,8 +60,10 @@ def _saved_in_eager(graph: Captured, fakes: list[Tensor]) -> set[int]:
         for name, node in graph.calls
         if name == "autograd_function_apply"
     ]
+    checkpoints = [node for name, node in graph.calls if name == "tag_activation_checkpoint"]
     return _storages(
         [
+            *(fake for node in checkpoints for n in node.all_input_nodes for fake in values_of(n)),
             *(saved.data for step in steps for saved in _saved_by(step)),
             *tree_leaves([getattr(step, "__dict__", None) for step in steps]),
             *(fake for body in bodies for node in body.graph.nodes for fake in values_of(node)),
@@ -120,6 +123,7 @@ class _Caller:
                 for saved in _saved_by(step)
                 if _can_be_copied(saved.data) and storage_of(saved.data) in exposed
             ]
+            at_risk = _affordable(at_risk, args)
             for saved in at_risk if at_risk and _is_intact(step) else ():
                 saved.register_hooks(functools.partial(_Kept, self), _Kept.unpack)
 
@@ -132,6 +136,18 @@ class _Caller:
             return results
 
         return run
+
+
+def _affordable(at_risk: list[Any], args: Sequence[Any]) -> list[Any]:
+    """All but the parameters, and of those the smallest."""
+    parameters = _storages(x for x in args if isinstance(x, torch.nn.Parameter))
+    chosen, spent = [], 0
+    for saved in sorted(at_risk, key=lambda saved: saved.data.nbytes):
+        is_parameter = storage_of(saved.data) in parameters
+        spent += saved.data.nbytes if is_parameter else 0
+        if not is_parameter or spent <= _MOST_PARAMETER_BYTES:
+            chosen.append(saved)
+    return chosen
 
 
 def _is_compiled(step: Any) -> bool:
@@ -148,11 +164,12 @@ def _is_intact(step: Any) -> bool:
 
 def _can_be_copied(x: Tensor) -> bool:
     is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return type(x) is Tensor and not (x.is_meta or may_overlap(x) or is_capturing)
+    return type(x) in (Tensor, torch.nn.Parameter) and not (
+        x.is_meta or may_overlap(x) or is_capturing
+    )
 
 
 def _plan(graph: Captured) -> None:
-    """Parameters are left out: their copy would be the whole model."""
     output = graph.gm.graph.output_node()
     ends = output.args[0] if isinstance(output.args[0], (tuple, list)) else ()
     fakes = [fake for node in output.all_input_nodes for fake in values_of(node)]
@@ -162,11 +179,7 @@ def _plan(graph: Captured) -> None:
 
     def unsaved(nodes: Iterable[Any]) -> list[int]:
         values = (values_of(node) if isinstance(node, torch.fx.Node) else [] for node in nodes)
-        return [
-            n
-            for n, found in enumerate(values)
-            if _storages(x for x in found if not isinstance(x, torch.nn.Parameter)) - saved
-        ]
+        return [n for n, found in enumerate(values) if _storages(found) - saved]
 
     what = "are copied for backward, because the caller updates them"
     action = record.action("alias.saved", "inputs or results", f"{what}; {record.cost(True)}")

@@ -1,8 +1,9 @@
 """Traces an op that asks whether its input is empty, so that it is right for an empty one too.
 
 Such an op wants to take a short cut. It is given one row of zeros in place of none, and that is cut
-from its result again. A norm needs no row: it is told that its input is not empty, which the
-program itself never is, and its long way is right.
+from its result again. If the result has no rows, as with `logsumexp`, the op is traced for an empty
+input too, and the size picks one of the two. A norm needs no row: it is told that its input is not
+empty, which the program itself never is, and its long way is right.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...base import record
 from ...base.edit import Function
@@ -106,8 +107,10 @@ def _dims_of(size: Any, x: Tensor) -> list[int]:
 
 def _with_a_row(size: Any, x: Tensor) -> Tensor:
     for dim in _dims_of(size, x):
-        widths = [0, 0] * (x.dim() - 1 - dim) + [0, torch.sym_max(size, 1) - size]
-        x = torch.constant_pad_nd(x, widths)
+        rows = torch.sym_max(size, 1)
+        # Backward is told only the widths, and from their sum it could not work out the size.
+        for width in [rows, -size] if x.requires_grad else [rows - size]:
+            x = torch.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - dim) + [0, width])
     return x
 
 
@@ -117,19 +120,37 @@ def _without_it(size: Any, x: Tensor) -> Tensor:
     return x
 
 
+def _emptied(size: Any, x: Tensor) -> Tensor:
+    dims = _dims_of(size, x)
+    return x.new_zeros([0 if dim in dims else n for dim, n in enumerate(x.shape)]) if dims else x
+
+
+def _either(size: Any, on_a_row: Any, on_none: Any) -> Any:
+    if not isinstance(on_a_row, Tensor) or _dims_of(torch.sym_max(size, 1), on_a_row):
+        return on_a_row
+    rows = torch.scalar_tensor(size, dtype=torch.int64, device=on_a_row.device)
+    return torch.where(rows > 0, on_a_row, on_none)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
+
+
 def _on_a_row(name: str, sizes: list[Any], arguments: Any, call: Function) -> Any:
-    """NotImplemented if the row would show: in a result that has no such size, or by an update."""
-    for size in sizes:
-        arguments = tree_map_only(Tensor, partial(_with_a_row, size), arguments)
-    result = call(arguments)
-    results = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-    is_update = any(each is given for each in results for given in tree_leaves(arguments))
-    kept = all(_dims_of(torch.sym_max(size, 1), each) for each in results for size in sizes)
-    if is_update or not (results and (kept or name in _ATTENTION)):
+    """NotImplemented if the row would show by an update, or if eager refuses an empty input."""
+    size, *others = sizes
+    padded = tree_map_only(Tensor, partial(_with_a_row, size), arguments)
+    result = _on_a_row(name, others, padded, call) if others else call(padded)
+    results = _tensors(result)
+    if not results or any(each is given for each in results for given in _tensors(padded)):
         return NotImplemented
-    for size in sizes:
-        result = tree_map_only(Tensor, partial(_without_it, size), result)
-    return result
+    if name not in _ATTENTION and not all(_dims_of(torch.sym_max(size, 1), x) for x in results):
+        try:
+            on_none = call(tree_map_only(Tensor, partial(_emptied, size), arguments))
+            result = tree_map(partial(_either, size), result, on_none)
+        except (RuntimeError, IndexError):
+            return NotImplemented
+    return tree_map_only(Tensor, partial(_without_it, size), result)
 
 
 def traced(op: Any, arguments: Any, call: Function) -> Any:

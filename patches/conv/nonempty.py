@@ -17,6 +17,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
 from torch.fx import Interpreter, Node
 
 from ...base.edit import Edit, Function
+from .._hooks.exporting import EXPORTED
 from .._hooks.interpreter import AROUND, Run, run_with
 from .._hooks.questions import UNANSWERED
 from .._infra.composite import wrap_composite
@@ -51,6 +52,7 @@ def install(edit: Edit) -> None:
     edit.wrap(utils, "run_node", _run_node)
     edit.register(UNANSWERED, presumed_answer)
     edit.register(AROUND, _traced_again)
+    edit.register(EXPORTED, lambda _, func, call, arguments: traced(func, arguments, call))
     wrap_composite(edit, torch.ops.aten.batch_norm.default, _batch_norm)
     wrap_composite(edit, torch.ops.aten.instance_norm.default, without_short_cut)
 

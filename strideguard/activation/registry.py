@@ -159,19 +159,21 @@ def _sync() -> None:
     _report([row for row in rows if row.state == UNAVAILABLE])
 
 
+def _is_due(name: str) -> bool:
+    return name not in _edits and _watcher.imported(_ALL[name].stage) and not _obstacle(name)
+
+
 def _apply(wanted: list[str]) -> None:
     # Everything is prepared before anything is applied, so a patch never runs without its needs.
-    prepared = {
-        name: _prepare(name)
-        for name in wanted
-        if name not in _edits and _watcher.imported(_ALL[name].stage) and not _obstacle(name)
-    }
+    prepared: dict[str, Edit | None] = {}
+    while due := [name for name in wanted if name not in prepared and _is_due(name)]:
+        prepared.update({name: _prepare(name) for name in due})  # which may import another stage
     before = set(_edits)
     for name in reversed(list(_edits)):
         if name not in wanted or _obstacle(name):
             _edits.pop(name).undo()
-    for name, edit in prepared.items():
-        if edit and not _obstacle(name):
+    for name in wanted:
+        if (edit := prepared.get(name)) and not _obstacle(name):
             edit.apply()
             _edits[name] = edit
     if before != set(_edits):

@@ -106,3 +106,31 @@ def test_backward_sees_the_update_of_what_a_function_keeps_on_its_context():
 
     grads = (gradient(each, UPDATES["input"], "cpu", 0) for each in (compiled(fn), fn))
     torch.testing.assert_close(*grads)
+
+
+def _gain_gradient(wrap, device, inner=lambda fn, x: fn(x)):
+    torch.manual_seed(0)
+    x, gain = rand(device, 6, 8, grad=True), torch.nn.Parameter(rand(device, 8))
+    loss = wrap(lambda x: inner(lambda x: (x.sin() * (1 + gain)).sum(), x))(x)
+    with torch.no_grad():
+        gain.mul_(3)
+    loss.backward()
+    return x.grad
+
+
+def test_a_parameter_may_be_stepped_before_backward(device):
+    torch.testing.assert_close(
+        _gain_gradient(compiled, device), _gain_gradient(lambda f: f, device)
+    )
+
+
+def test_parameters_are_copied_only_within_a_budget(monkeypatch):
+    monkeypatch.setattr(saved, "_MOST_PARAMETER_BYTES", 31)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        _gain_gradient(compiled, "cpu")
+
+
+def test_a_checkpoint_never_gets_a_parameters_old_value():
+    """Eager computes it again with the new one."""
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        _gain_gradient(compiled, "cpu", lambda fn, x: checkpoint(fn, x, use_reentrant=False))

@@ -7,6 +7,7 @@ import torch
 
 from strideguard.patches._infra.demo import masks, rand
 from strideguard.patches._infra.probes import sense
+from strideguard.patches.view import differences
 from tests.support import allocations, as_eager, code_of
 
 
@@ -107,3 +108,9 @@ def test_a_symbolic_size_of_one_is_broadcast(device):
 
     rows = torch.arange(40, dtype=torch.int16, device=device).view(5, 8)
     as_eager(fn, (rows,), (rows[:3],), dynamic=True)
+
+
+def test_a_threaded_loop_over_a_difference():
+    demo = differences.demo("cpu")
+    with torch._inductor.config.patch({"cpp.threads": 2}):
+        as_eager(demo.fn, *demo.calls)

@@ -1,0 +1,40 @@
+"""Lets rules see each call of a program as `torch.export` traces it, in control flow too."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import PreDispatchTorchFunctionMode
+
+from ...base.edit import Edit, Function, Rules
+
+Arguments = tuple[Any, dict[str, Any]]
+Call = Callable[[Arguments], Any]
+
+
+def _torch_function(
+    original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
+) -> Any:
+    # Dynamo traces control flow first, and runs those ops itself.
+    if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_exporting():
+        return original(self, func, types, args, kwargs)
+
+    def run(arguments: Arguments) -> Any:
+        return original(self, func, types, *arguments)
+
+    call: Call = run
+    for _, rule in EXPORTED:
+        call = partial(rule, self.tracer, func, call)
+    return call((args, kwargs or {}))
+
+
+def _hook(edit: Edit) -> None:
+    edit.need(PreDispatchTorchFunctionMode, "tracer")
+    edit.wrap(PreDispatchTorchFunctionMode, "__torch_function__", _torch_function)
+
+
+# A rule gets the tracer, the function, what calls that, and the arguments, and returns the result.
+EXPORTED = Rules[Callable[[Any, Any, Call, Arguments], Any]](_hook)

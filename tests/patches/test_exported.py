@@ -1,0 +1,82 @@
+"""An exported program on inputs that its example did not show."""
+
+import pytest
+import torch
+
+import strideguard
+from strideguard.patches import torch_version
+from strideguard.patches._infra.demo import masks, rand
+from strideguard.patches._infra.probes import sense
+from tests.support import as_eager
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.fn = fn
+
+    def forward(self, *args):
+        return self.fn(*args)
+
+
+def exported(fn, *args, strict=False):
+    return torch.export.export(Calls(fn), args, strict=strict)
+
+
+NEED_CONTIGUOUS = {
+    "view": lambda x: x.contiguous().view(-1) * 2,
+    "view_later": lambda x: (x.sin().contiguous() * 2).view(-1),
+    "as_strided": lambda x: x.contiguous().as_strided((4,), (2,)) + 1,
+    "custom_op": lambda x: sense(x.contiguous()),
+    "update": lambda x: x.contiguous()[1:].add_(1) + x[1:],
+    "twice": lambda x: x.contiguous().contiguous().view(-1) + x.flatten(),
+}
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("name", NEED_CONTIGUOUS)
+def test_contiguous_stays_for_another_layout(name, strict, device):
+    fn = NEED_CONTIGUOUS[name]
+    module = exported(fn, rand(device, 3, 5), strict=strict).module()
+    for x in (rand(device, 3, 5), rand(device, 5, 3).t()):
+        ours, theirs = x.clone(), x.clone()
+        torch.testing.assert_close((module(ours), ours), (fn(theirs), theirs))
+
+
+def test_a_contiguous_that_nothing_needs_leaves_no_node():
+    def code():
+        fn = lambda x, w: (x.contiguous().sin() @ w.contiguous()).view(-1)  # noqa: E731
+        return exported(fn, rand("cpu", 3, 5), rand("cpu", 5, 2)).graph_module.code
+
+    with strideguard.disabled():
+        stock = code()
+    assert code() == stock
+
+
+OVER_THE_ROWS = {
+    "logsumexp": lambda y: y.logsumexp(0),
+    "over_all": lambda y: y.logsumexp((0, 1)),
+    "in_cond": lambda y: torch.cond(
+        y.sum() > 0, lambda y: y.logsumexp(0), lambda y: y.sum(0), (y,)
+    ),
+}
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("name", OVER_THE_ROWS)
+def test_a_reduction_takes_no_rows(name, device):
+    def fn(x, keep):
+        return OVER_THE_ROWS[name](x[keep])
+
+    calls = [(rand(device, 5, 4).abs(), keep) for keep in masks(device, 5, 3, 0, 1)]
+    as_eager(fn, *calls)
+    if name != "in_cond" or torch_version() >= (2, 13):  # before, export takes no such operand
+        module = exported(fn, *calls[0]).module()
+        for args in calls:
+            torch.testing.assert_close(module(*args), fn(*args))
+
+
+def test_a_reduction_over_no_rows_has_eagers_gradient(device):
+    calls = [(rand(device, 5, 4, grad=True), keep) for keep in masks(device, 5, 3, 0)]
+    as_eager(lambda x, keep: x[keep].logsumexp(0).exp(), *calls)
