@@ -32,7 +32,23 @@ from .cures import add_cure
 from .trial import OF_RESULTS, Outcome, fails
 
 
-def _shortest(graph: Captured, setting: Setting, kind: str) -> tuple[Node, Outcome] | None:
+class _Guilty(NamedTuple):
+    node: Node
+    head: GraphModule  # the part of the graph that shows it
+    outcome: Outcome
+
+
+class _Repro(NamedTuple):
+    gm: GraphModule
+    calls: list[Call]
+    setting: Setting
+    outcome: Outcome
+
+    def script(self, fault: Fault) -> str | None:
+        return scripts.of_graph(self.gm, self.calls, self.setting, fault, self.outcome)
+
+
+def _shortest(graph: Captured, setting: Setting, kind: str) -> _Guilty | None:
     steps, passes = graph.steps, -1
     for last, part in [*graph.parts(), (len(steps) - 1, graph.gm)]:
         if outcome := fails(part, graph.calls, setting, kind):
@@ -46,7 +62,7 @@ def _shortest(graph: Captured, setting: Setting, kind: str) -> tuple[Node, Outco
             last, outcome = middle, shorter
         else:
             passes = middle
-    return steps[last], outcome
+    return _Guilty(steps[last], graph.up_to(steps[last]), outcome)
 
 
 def _mislaid_result(graph: Captured, node: Node, setting: Setting) -> Layout | None:
@@ -61,20 +77,19 @@ def _mislaid_result(graph: Captured, node: Node, setting: Setting) -> Layout | N
     )
 
 
-def _describe(
-    fault: Fault, graph: Captured, node: Node, head: GraphModule, setting: Setting, outcome: Outcome
-) -> Node:
-    """Fills in the fault, and returns the guilty node: this one, or an earlier one."""
+def _describe(fault: Fault, graph: Captured, found: _Guilty, setting: Setting) -> Node:
+    """Fills in the fault, and returns the guilty node: the one found, or an earlier one."""
+    node, head, outcome = found
     calls = graph.calls[: outcome.calls_made]
     with setting.applied():
         steps = evidence.EagerSteps(head, calls[-1])
 
     def point_at(guilty: Node, argument: str) -> None:
-        op = steps.ops.get(guilty.name, [None])[0]
+        op = steps.op_of(guilty)
         single = op is not None and guilty.op != "call_module"
         fault.op = str(op) if single else name_of(guilty)
         fault.source, fault.argument = source_of(guilty), argument
-        fault.eager, fault.traced = steps.layouts.get(guilty.name, (None, None))
+        fault.eager, fault.traced = steps.layouts.get(guilty.name) or (None, None)
 
     for ancestor in ancestry(node):
         if wrong := steps.wrong_fakes.get(ancestor.name):
@@ -86,7 +101,7 @@ def _describe(
     first = next(f for f in outcome.differences if f.kind == fault.kind or f.kind not in OF_RESULTS)
     point_at(node, "result")
     fault.compiled = first.compiled
-    op, eager = steps.ops.get(node.name, (node.target, {}))
+    op, eager = steps.ops.get(node.name) or (node.target, {})
     if first.kind in OF_RESULTS:
         return node
     if first.kind == "gradient":
@@ -98,13 +113,13 @@ def _describe(
     operands = {
         n.name: steps.layouts[n.name] for n in node.all_input_nodes if n.name in steps.layouts
     }
-    eager = eager or {name: layouts[0] for name, layouts in operands.items()}
+    eager = eager or {name: layouts.eager for name, layouts in operands.items()}
     compiled = evidence.compiled_arguments(head, calls, setting, op, eager)
     for name, got in compiled.items():
         want = eager.get(name)
         if want and not (want.agrees_with(got) and want.offset == got.offset):
             fault.argument, fault.eager, fault.compiled = name, want, got
-            fault.traced = next((t for e, t in operands.values() if e == want), None)
+            fault.traced = next((n.traced for n in operands.values() if n.eager == want), None)
             if is_custom(op) and _tolerates_other_strides(op):
                 fault.owner = YOUR_KERNEL
                 fault.fix = (
@@ -122,7 +137,7 @@ def _tolerates_other_strides(op: Any) -> bool:
 
 def _wrong_operand(
     graph: Captured, node: Node, setting: Setting, outcome: Outcome
-) -> tuple[Node, GraphModule, Outcome] | None:
+) -> _Guilty | None:
     """Returns the first op before the node whose own values are wrong, if there is one.
 
     The kernel that reads the end of a cut graph can make other code of it, such as scalar code.
@@ -134,37 +149,33 @@ def _wrong_operand(
         wrong = fails(head, graph.calls, setting, "values")
         last = f"output[{len(head.graph.output_node().args[0]) - 1}]"
         if wrong and any((f.kind, f.argument) == ("values", last) for f in wrong.differences):
-            found = operand, head, wrong
+            found = _Guilty(operand, head, wrong)
             operands = [each for each in operand.all_input_nodes if each in steps]
     return found
 
 
-def _guilty_part(
-    graph: Captured, setting: Setting, kind: str
-) -> tuple[Node, GraphModule, Outcome] | None:
+def _guilty_part(graph: Captured, setting: Setting, kind: str) -> _Guilty | None:
     if kind in OF_RESULTS:
         if (outcome := fails(graph.gm, graph.calls, setting, kind)) is None:
             return None
         name = next(f.argument for f in outcome.differences if f.kind == kind)
         node = returned(graph.gm, name)
-        return node or graph.steps[-1], graph.gm, outcome
+        return _Guilty(node or graph.steps[-1], graph.gm, outcome)
     if (found := _shortest(graph, setting, kind)) is None:
         return None
-    node, outcome = found
+    node, short, outcome = found
     if earlier := _wrong_operand(graph, node, setting, outcome):
         return earlier
-    short = graph.up_to(node)
     again = fails(short, graph.calls, setting, kind) if node is graph.steps[-1] else outcome
-    return (node, short, again) if again else (node, graph.gm, outcome)
+    return _Guilty(node, short, again) if again else _Guilty(node, graph.gm, outcome)
 
 
-def _cut_down(
-    node: Node, head: GraphModule, calls: list[Call], setting: Setting, outcome: Outcome
-) -> tuple[GraphModule, list[Call], Setting, Outcome]:
+def _cut_down(node: Node, repro: _Repro) -> _Repro:
     """Returns the fewest of the node's nearest ancestors that show the fault, with their inputs.
 
     They are compiled without the patches, if it shows so too.
     """
+    head, calls, setting, outcome = repro
     kind = outcome.differences[0].kind
     with discarding_errors("cutting a repro down"), suppress(OutOfTime):
         for part, given in on_its_own(head, node.name, calls):
@@ -175,7 +186,7 @@ def _cut_down(
         stock = dataclasses.replace(setting, patches=frozenset())
         if setting.patches and setting.alone and (shown := fails(head, calls, stock, kind)):
             setting, outcome = stock, shown
-    return head, calls, setting, outcome
+    return _Repro(head, calls, setting, outcome)
 
 
 class Blamed(NamedTuple):
@@ -193,16 +204,14 @@ def blame_graph(fault: Fault, graph: Captured, setting: Setting) -> Iterator[Bla
                 break
         else:
             return
-        node, head, outcome = found
-        blamed = Blamed(fault, origin_of(_describe(fault, graph, node, head, setting, outcome)))
-        calls = graph.calls[: outcome.calls_made]
-        fault.repro = scripts.of_graph(head, calls, setting, fault, outcome)
+        blamed = Blamed(fault, origin_of(_describe(fault, graph, found, setting)))
+        repro = _Repro(found.head, graph.calls[: found.outcome.calls_made], setting, found.outcome)
+        fault.repro = repro.script(fault)
     yield blamed
     with torch.set_grad_enabled(graph.grad):
-        part, given, plainest, shown = _cut_down(node, head, calls, setting, outcome)
-        fault.repro = scripts.of_graph(part, given, plainest, fault, shown)
+        fault.repro = _cut_down(found.node, repro).script(fault)
         with suppress(OutOfTime):
-            add_cure(fault, head, calls, setting)
+            add_cure(fault, repro.gm, repro.calls, setting)
     yield blamed
 
 

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
 
 from ..activation import selection
+from ..base.edit import Function
 from ..patches import FAMILIES, PATCHES
 from ..process.errors import Unchecked
 from ..replay.setting import Setting
@@ -18,7 +18,7 @@ _IMPORT_IT = "import strideguard, or set STRIDEGUARD=1"
 _REPORT_IT = "no patch cures it: report it to PyTorch, with the script from Report.write_repro"
 
 
-def _passes(fn: Any, calls: list[Call], setting: Setting, kind: str, name: str) -> bool | None:
+def _passes(fn: Function, calls: list[Call], setting: Setting, kind: str, name: str) -> bool | None:
     """Whether it is right with the named patches too. None if that could not be checked."""
     mended = dataclasses.replace(setting, patches=setting.patches | selection.from_names([name]))
     try:
@@ -33,7 +33,7 @@ def _is_sound(outcome: Outcome, kind: str) -> bool | None:
     return None if outcome.is_inconclusive else True
 
 
-def _smallest_cure(fn: Any, calls: list[Call], setting: Setting, kind: str) -> str:
+def _smallest_cure(fn: Function, calls: list[Call], setting: Setting, kind: str) -> str:
     def cures(name: str) -> bool:
         is_new = not selection.from_names([name]) <= setting.patches
         return is_new and bool(_passes(fn, calls, setting, kind, name))
@@ -46,7 +46,7 @@ def _smallest_cure(fn: Any, calls: list[Call], setting: Setting, kind: str) -> s
     return next(filter(cures, smallest_first), family)
 
 
-def add_cure(fault: Fault, fn: Any, calls: list[Call], setting: Setting) -> None:
+def add_cure(fault: Fault, fn: Function, calls: list[Call], setting: Setting) -> None:
     """Fills in the patch and the fix, for a fault that shows under this setting."""
     if setting.patches >= selection.DEFAULT:
         cured: bool | None = False
@@ -58,7 +58,9 @@ def add_cure(fault: Fault, fn: Any, calls: list[Call], setting: Setting) -> None
     fault.fix = fault.fix or {True: _IMPORT_IT, False: _REPORT_IT, None: untried}[cured]
 
 
-def cure_of_fakes(fn: Any, calls: list[Call], setting: Setting, outcome: Outcome) -> str | None:
+def cure_of_fakes(
+    fn: Function, calls: list[Call], setting: Setting, outcome: Outcome
+) -> str | None:
     """Returns the patch for the wrong fakes of this outcome, which is itself the trial if the patch
     was on.
     """

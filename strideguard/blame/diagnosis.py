@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -165,7 +165,7 @@ class Diagnosis:
         """With `now`, the job waits anyway, and so its own process may stand in for a fork."""
         config = {**info.setting.config, "compile_threads": 1}
         setting = dataclasses.replace(info.setting, interpret=interpret, config=config)
-        work = _Work(lambda: _graph_of(info, reference), setting, *self._task())
+        work = self._work(lambda: _graph_of(info, reference), setting)
         try:
             with reference.as_then(), reference.rewound():  # tracing the graph may draw
                 if can_fork():
@@ -177,12 +177,12 @@ class Diagnosis:
         except Exception as error:
             self._end(why(error))
 
-    def _task(self) -> tuple[Fault, bool, float]:
-        return self._fault, self._is_in_doubt, SECONDS
+    def _work(self, graph: Callable[[], Captured], setting: Setting) -> _Work:
+        return _Work(graph, setting, self._fault, self._is_in_doubt, SECONDS)
 
     def _ship(self, graph: Captured, setting: Setting, reference: Reference) -> None:
         shipped = _Shipped(Portable.of(graph.gm), graph.calls[0][0], graph.grad)
-        self._for_later = Payload(_Work(shipped, setting, *self._task()), _needs(graph.gm))
+        self._for_later = Payload(self._work(shipped, setting), _needs(graph.gm))
         if reference.has_room_beside():
             self._follow(self._for_later)
         else:
@@ -198,7 +198,7 @@ class Diagnosis:
         work.setting = dataclasses.replace(work.setting, alone=threads.is_alone())
         self._read(work(n) for n in range(_MOST_RESULTS))
 
-    def _read(self, results: Any) -> None:
+    def _read(self, results: Generator[Result | Died | Unchecked | None, None, None]) -> None:
         obstacle = ""
         try:
             for result in results:

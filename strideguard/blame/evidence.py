@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor import ir
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.graph import GraphLowering
+from torch._ops import OpOverload
 from torch.fx import GraphModule, Node
 
 from ..base.edit import Edit, Function
@@ -38,23 +39,36 @@ def _argument_layouts(op: Any, args: Any, kwargs: Any) -> dict[str, Layout]:
     return {n: Layout.of(t) for k, v in named for n, t in named_tensors(v, k) if is_strided(t)}
 
 
+class Layouts(NamedTuple):
+    eager: Layout
+    traced: Layout | None
+
+
+class OpCall(NamedTuple):
+    op: OpOverload
+    arguments: dict[str, Layout]
+
+
 class EagerSteps(torch.fx.Interpreter):
     """Runs a graph eagerly, and keeps for each node, by name, what its ops were seen to do."""
 
     def __init__(self, gm: GraphModule, call: Call) -> None:
         super().__init__(gm)
-        self.layouts: dict[str, tuple[Layout, Layout | None]] = {}  # eager and traced
-        self.ops: dict[str, tuple[Any, dict[str, Layout]]] = {}  # the last op, and its arguments
+        self.layouts: dict[str, Layouts] = {}
+        self.ops: dict[str, OpCall] = {}  # the last of each node
         self.wrong_fakes: dict[str, Fault] = {}
         inputs = copied(call[0])
         self._watch = FirstRun(tensors(inputs), builtins_too=True)
         with discarding_errors("a graph's run in eager"), really_eager():
             self.run(*inputs)
 
+    def op_of(self, node: Node) -> OpOverload | None:
+        return self.ops[node.name].op if node.name in self.ops else None
+
     def run_node(self, n: Node) -> Any:
         def on_call(op: Any, args: Any, kwargs: Any) -> Any:
-            if not is_custom(self.ops.get(n.name, [None])[0]) and "detach" not in op.name():
-                self.ops[n.name] = op, _argument_layouts(op, args, kwargs)
+            if not is_custom(self.op_of(n)) and "detach" not in op.name():
+                self.ops[n.name] = OpCall(op, _argument_layouts(op, args, kwargs))
             return self._watch(op, args, kwargs)
 
         known = len(self._watch.wrong_fakes)
@@ -63,7 +77,8 @@ class EagerSteps(torch.fx.Interpreter):
         if self._watch.wrong_fakes[known:]:
             self.wrong_fakes[n.name] = self._watch.wrong_fakes[known]
         if is_strided(result) and is_strided(value_of(n)):
-            self.layouts[n.name] = Layout.of(result), fakes.layout_of_fake(value_of(n), result)
+            traced = fakes.layout_of_fake(value_of(n), result)
+            self.layouts[n.name] = Layouts(Layout.of(result), traced)
         return result
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..activation import registry, selection
@@ -119,7 +119,7 @@ def _sweep(
     ignore: tuple[str, ...],
 ) -> None:
     tried: list[list[Layout]] = []
-    blamed: dict[tuple[Any, ...], Fault] = {}
+    blamed: dict[Hashable, Fault] = {}
     for name in names:
         relaid: list[Call] = []  # one layout in memory at a time
         release(calls)

@@ -31,8 +31,15 @@ def _packed(value: Any) -> Any:
     return value
 
 
+class _Node(NamedTuple):
+    op: str
+    name: str
+    call: Any  # its target, args and kwargs
+    meta: dict[str, Any]
+
+
 class Portable(NamedTuple):
-    nodes: list[tuple[str, str, Any, dict[str, Any]]]
+    nodes: list[_Node]
     attributes: dict[str, Any]
 
     @classmethod
@@ -41,7 +48,7 @@ class Portable(NamedTuple):
         for node in gm.graph.nodes:
             call = map_aggregate((node.target, node.args, node.kwargs), _packed)
             meta = {key: node.meta[key] for key in _KEPT if key in node.meta}
-            nodes.append((node.op, node.name, call, meta))
+            nodes.append(_Node(node.op, node.name, call, meta))
             if node.op == "get_attr":
                 value = attrgetter(node.target)(gm)
                 attributes[node.target] = cls.of(value) if isinstance(value, GraphModule) else value

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 from torch.fx import GraphModule
@@ -38,7 +38,7 @@ class Listener(Protocol):
     ) -> Interposer | None:
         """Is told of a graph before its compile. `sources` say where its attributes were found."""
 
-    def frame(self, graph: Any, where: str, obstacle: str | None) -> Code | None:
+    def frame(self, graph: Interposer, where: str, obstacle: str | None) -> Code | None:
         """Is told of the function that a graph was traced from, and of why it may not run again.
 
         Returns what is to get that function's calls, as `frames.FrameCall`s.
@@ -50,7 +50,7 @@ class Listener(Protocol):
     def unseen(self, subject: str, why: str) -> None:
         """Is told of compiled code that comes without a graph."""
 
-    def guarding(self, subject: str) -> Any:
+    def guarding(self, subject: str) -> AbstractContextManager[None]:
         """Returns a context that keeps errors of ours out of the program."""
 
 

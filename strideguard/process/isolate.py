@@ -16,10 +16,10 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
@@ -29,6 +29,8 @@ from .payload import CannotIsolate, Needs, Payload
 from .threads import THREAD
 from .torch_errors import brief
 
+Task = TypeVar("Task")
+Done = TypeVar("Done")
 Work = Callable[[Any], Any]
 _START_UP_SECONDS = 180  # for a new interpreter to import torch and the op's library
 _LOOK_SECONDS = 0.5
@@ -187,13 +189,13 @@ def _dismiss(worker: _Worker, keep: bool) -> None:
 
 
 def isolated(
-    work: Work,
-    tasks: Iterable[Any],
+    work: Callable[[Task], Done],
+    tasks: Iterable[Task],
     seconds: float,
     workers: int = 1,
     tasks_each: int | None = None,
     needs: Needs | None = None,
-) -> Iterator[tuple[Any, Any]]:
+) -> Iterator[tuple[Task, Done | Died]]:
     """Yields each task with `work(task)`, or with `Died`, as they finish.
 
     A worker is replaced when it dies, or after `tasks_each` tasks. Where forking is not safe, it
@@ -261,7 +263,7 @@ def _worked_on(
             worker.end()
 
 
-def beside(work: Work | Payload, steps: int, seconds: float) -> Iterator[Any]:
+def beside(work: Work | Payload, steps: int, seconds: float) -> Generator[Any, None, None]:
     """Returns the results of so many calls of the work, or `Died`, for any thread to read.
 
     Unless it is in a payload, the work goes to a fork, which is made now.

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ def is_taped(op: Any) -> bool:
 
 
 class _Thread(threading.local):
-    tape: Any = None
+    tape: Tape | Player | None = None
     task = -1  # the backward pass that a real call's Tape is for; an error may have cut that short
 
 
@@ -102,6 +102,14 @@ def _tensors_of(named: dict[str, Any]) -> dict[str, Tensor]:
     return {name: t for key, value in named.items() for name, t in named_tensors(value, key)}
 
 
+class Pair(NamedTuple):
+    """A tensor argument of a call, and the one that the tape has."""
+
+    name: str
+    given: Tensor
+    recorded: Tensor
+
+
 @dataclass(eq=False)
 class Entry:
     title: str
@@ -123,12 +131,11 @@ class Entry:
         is_kin = self.op._schema.name.rstrip("_") == op._schema.name.rstrip("_")
         return same and is_kin and not self.unfinished
 
-    def pairs(self, named: dict[str, Any]) -> Iterator[tuple[str, Tensor, Tensor]]:
-        """Yields each tensor argument: a name, the one given here, and the one recorded."""
+    def pairs(self, named: dict[str, Any]) -> Iterator[Pair]:
         recorded = _tensors_of(self.named)
         for name, tensor in _tensors_of(named).items():
             if name in recorded:
-                yield f"the {name} of {self.title}", tensor, recorded[name]
+                yield Pair(f"the {name} of {self.title}", tensor, recorded[name])
 
     def distance(self, named: dict[str, Any], uninitialized: Uninitialized) -> float:
         total = 0.0
@@ -142,6 +149,11 @@ class Entry:
         return total
 
 
+class _Awaited(NamedTuple):
+    entry: Entry
+    result: int
+
+
 class Tape:
     def __init__(self, dry: bool = False, is_aside: bool = False) -> None:
         """A `dry` one has local stand-ins for collectives, and refuses other effects.
@@ -153,7 +165,7 @@ class Tape:
         self.entries: list[Entry] = []
         self._dry = dry
         self.broken: Exception | None = None
-        self._awaited: dict[int, tuple[Entry, int]] = {}  # by storage
+        self._awaited: dict[int, _Awaited] = {}  # by storage
 
     @contextmanager
     def _safely(self) -> Iterator[None]:
@@ -205,7 +217,7 @@ class Tape:
             entry.result = map_tensors(lambda t: torch.empty_like(t.detach()), result)
             for n, tensor in enumerate(tensors(result)):
                 entry.unfinished.add(n)
-                self._awaited[storage_id(tensor)] = entry, n
+                self._awaited[storage_id(tensor)] = _Awaited(entry, n)
         self.entries.append(entry)
 
     def arguments(self) -> dict[str, Tensor]:

@@ -40,11 +40,21 @@ class _Written(NamedTuple):
     version: int
 
 
+class Trained(NamedTuple):
+    parameter: Tensor
+    grad: Tensor | None  # before the run
+
+
+class _Generator(NamedTuple):
+    generator: torch.Generator
+    state: Tensor  # before the run
+
+
 class FirstRun:
     """Notes the tensors from outside that a run reads or writes, and checks the ops' fakes."""
 
     def __init__(self, inputs: list[Tensor], builtins_too: bool = False) -> None:
-        self.parameters: dict[int, tuple[Tensor, Tensor | None]] = {}  # each with its .grad
+        self.parameters: dict[int, Trained] = {}
         self.written: dict[int, _Written] = {}  # by storage
         self.wrong_fakes: list[Fault] = []
         self.not_compared: list[Note] = []
@@ -56,7 +66,7 @@ class FirstRun:
         self._own = {storage_id(tensor) for tensor in inputs}
         self._outside: set[int] = set()
         self._compared: set[str] = set()
-        self._generators: dict[int, tuple[torch.Generator, Tensor]] = {}  # each with its state
+        self._generators: dict[int, _Generator] = {}
 
     def __call__(self, op: Any, args: Any, kwargs: Any) -> Any:
         inputs = _strided((args, kwargs))
@@ -89,7 +99,7 @@ class FirstRun:
         written = written_arguments(op) | {"running_mean", "running_var"}
         for name, value in named.items():
             if isinstance(value, torch.Generator) and not _is_default(value):
-                self._generators.setdefault(value._cdata, (value, value.get_state()))  # type: ignore[attr-defined]
+                self._generators.setdefault(value._cdata, _Generator(value, value.get_state()))  # type: ignore[attr-defined]
             for tensor in _strided(value):
                 if (key := storage_id(tensor)) in self._own:
                     continue
@@ -97,7 +107,7 @@ class FirstRun:
                 whole = tensor if tensor._base is None else tensor._base
                 self.places.note(whole)
                 if tensor.requires_grad and tensor.is_leaf and id(tensor) not in self.parameters:
-                    self.parameters[id(tensor)] = tensor, tensor.grad
+                    self.parameters[id(tensor)] = Trained(tensor, tensor.grad)
                 if name in written and key not in self.written:
                     version = 0 if whole.is_inference() else whole._version
                     self.written[key] = _Written(whole, saved(whole), version)

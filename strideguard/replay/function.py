@@ -31,7 +31,7 @@ from ..tensors.uninitialized import Uninitialized
 from ..tensors.variation import PLAIN, Variation
 from .collectives import standing_in
 from .eager_errors import failing_in_eager
-from .first_run import FirstRun
+from .first_run import FirstRun, Trained
 from .observer import Observer
 from .rng import drawn_in
 from .widened import Widened
@@ -83,7 +83,7 @@ class Program:
         copy = map_tensors(Copier(), call)
         self.watch = FirstRun(parts(copy), builtins_too)
         trained = (t for t in self._held.tensors if is_wrapper(t) and t.requires_grad and t.is_leaf)
-        self.watch.parameters.update({id(tensor): (tensor, tensor.grad) for tensor in trained})
+        self.watch.parameters.update({id(t): Trained(t, t.grad) for t in trained})
         reached = (*tensors(call), *self._held.tensors)
         self._is_distributed = ranks.has_peers() and any(map(is_distributed, reached))
         if self._is_distributed:

@@ -32,14 +32,25 @@ _MOST_SEEDS, _PEEK = 4096, 256
 _ROUNDS_SCALARS = 2, 12  # from then on, Inductor compares with a scalar in the tensor's dtype
 _SEEDS = torch.iinfo(torch.int64).min, torch.iinfo(torch.int64).max
 _Numbers = Callable[[Stream], Tensor]
-_Draw = tuple[str, torch.device, torch.Size]
+
+
+class _Draw(NamedTuple):
+    """What an op's call has in common with that of its functional or in-place form."""
+
+    family: str
+    device: torch.device
+    shape: torch.Size
+
+
+class _Recorded(NamedTuple):
+    draw: _Draw | None
+    state: Tensor  # of the generator, before it
 
 
 def _draw_of(op: Any, args: Any) -> _Draw | None:
-    """Returns what an op's call has in common with that of its functional or in-place form."""
     first = next(iter(tensors(args[:1])), None)
     family = op._schema.name.rstrip("_").removesuffix("_functional")
-    return None if first is None else (family, first.device, first.shape)
+    return None if first is None else _Draw(family, first.device, first.shape)
 
 
 def _is_random(op: Any) -> bool:
@@ -101,7 +112,7 @@ class RngReplay:
             earlier._is_packed if earlier else {}
         )
         self._masks: dict[tuple[torch.device, int], Tensor] = {}
-        self._recorded: list[tuple[_Draw | None, Tensor]] = []  # each with the generator's state
+        self._recorded: list[_Recorded] = []
         self._recorded_seeds: dict[torch.device, list[int]] = {}
         self.rewind()
 
@@ -120,7 +131,7 @@ class RngReplay:
         if op is aten.randint.low_out and args[:2] == _SEEDS:
             self._recorded_seeds.setdefault(device, []).extend(result.tolist())
         else:
-            self._recorded.append((_draw_of(op, args), before))
+            self._recorded.append(_Recorded(_draw_of(op, args), before))
         return result
 
     def _next_seed(self, device: torch.device) -> int:
@@ -157,12 +168,12 @@ class RngReplay:
         return ordered.permute([order.index(dim) for dim in range(tensor.dim())])
 
     def _kept(self, tensor: Tensor, p: float) -> Tensor:
-        key = tensor.device, self._next_seed(tensor.device)
-        if key not in self._masks:
+        seed = self._next_seed(tensor.device)
+        if (key := (tensor.device, seed)) not in self._masks:
             if torch_version() >= _ROUNDS_SCALARS:
                 p = float(torch.tensor(p, dtype=tensor.dtype, device="cpu"))
-            self._learn_packing(tensor, key[1], p)
-            self._masks[key] = self._like(tensor, key[1]) > p
+            self._learn_packing(tensor, seed, p)
+            self._masks[key] = self._like(tensor, seed) > p
         return self._masks[key]
 
     def _by_a_kernel(self, op: Any, args: Any, kwargs: Any, numbers: _Numbers) -> Tensor:
@@ -192,7 +203,7 @@ class RngReplay:
         for n, (recorded, before) in enumerate(self._left_to_aten):
             if draw and recorded == draw:
                 del self._left_to_aten[n]
-                with _drawing_from(draw[1], before):
+                with _drawing_from(draw.device, before):
                     return op(*args, **kwargs)
         # Eager's dropout on a CPU. On a GPU, Inductor decomposes this op.
         if op is aten.bernoulli_.float and args[0].is_cpu:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from ..tensors import derived
@@ -18,7 +19,7 @@ NAMES = ("ops", "functions", "wrappers", "kernels", "tried", "arguments")
 class Options:
     ops: bool = True
     compiled: bool = True
-    layouts: Any = "all"
+    layouts: str | Sequence[str] = "all"
     op_calls: int = 10  # distinct calls of each op
     compiled_calls: int = 3  # first calls of each graph
     sampled: bool = False  # and some later ones

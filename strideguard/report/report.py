@@ -7,7 +7,7 @@ import os
 from collections.abc import Sized
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,6 +25,13 @@ MEASURES = {
     "norm": "in the norm",
     "share": "of the elements",
 }
+
+
+class Identity(NamedTuple):
+    kind: str
+    op: str | None
+    argument: str | None
+    source: str | None
 
 
 @dataclass
@@ -52,9 +59,10 @@ class Fault:
     layout: str | None = None  # the first that has shown it, by its name
 
     @property
-    def identity(self) -> tuple[str | None, ...]:
+    def identity(self) -> Identity:
         """What makes two faults one finding. A wrong fake is one, wherever its op is called."""
-        return self.kind, self.op, self.argument, None if self.kind == "fake" else self.source
+        source = None if self.kind == "fake" else self.source
+        return Identity(self.kind, self.op, self.argument, source)
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> Fault:
@@ -153,8 +161,8 @@ def note(report: Report, gap: Note) -> None:
 def add(report: Report, fault: Fault, seen_with: str) -> None:
     """Add the fault, or count it to an earlier one of the same kind in the same place."""
 
-    def key(f: Fault) -> tuple[Any, ...]:
-        return f.kind, f.op, f.argument, f.source
+    def key(f: Fault) -> Identity:
+        return f.identity._replace(source=f.source)
 
     known = next((f for f in report.faults if key(f) == key(fault)), None)
     if known is None:

@@ -6,7 +6,7 @@ import collections
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,14 +14,18 @@ from ..tensors.derived import BY_ORDINARINESS, GIVEN
 from .findings import NAMES, Findings
 from .known import KnownFailures
 from .reasons import Note, Reason
-from .report import FORMAT, Fault, count
+from .report import FORMAT, Fault, Identity, count
 
 _MOST_REASONS = 3
 _MOST_LAYOUTS = 4
 _CHECKS = ("op_calls", "function_calls", "wrapper_calls", "launches", "compiled_calls")
 _CALLED = ("ops", "functions", "wrappers", "kernels")
 _NOTHING = "no custom op was called, no Triton kernel launched, and no graph compiled and called"
-_Met = list[tuple[str, Fault]]  # each with the test that met it
+
+
+class Met(NamedTuple):
+    test: str
+    fault: Fault
 
 
 def _without_backward(counts: Mapping[str, int]) -> list[Note]:
@@ -86,14 +90,14 @@ class Summary:
         self, known: KnownFailures, interpreted: bool = False, emulated: bool = False
     ) -> None:
         self.known, self.interpreted, self.emulated = known, interpreted, emulated
-        self.faults: _Met = []
+        self.faults: list[Met] = []
         self.counts: collections.Counter[str] = collections.Counter()
         self.names: dict[str, set[str]] = {name: set() for name in NAMES}
         self.not_checked: dict[Note, None] = {}
-        self.advice: dict[Any, Fault] = {}
+        self.advice: dict[tuple[str | None, str | None], Fault] = {}
 
     def add(self, where: str, findings: dict[str, Any]) -> None:
-        self.faults += [(where, Fault.from_dict(fault)) for fault in findings["faults"]]
+        self.faults += [Met(where, Fault.from_dict(fault)) for fault in findings["faults"]]
         for fault in map(Fault.from_dict, findings["advice"]):
             self.advice.setdefault((fault.op, fault.source), fault)
         self.counts.update(findings["counts"])
@@ -127,15 +131,15 @@ class Summary:
     def broken_checks(self) -> int:
         return sum(gap.reason is Reason.BROKEN for gap in self.not_checked)
 
-    def _groups(self) -> list[_Met]:
-        groups: dict[tuple[Any, ...], _Met] = {}
+    def _groups(self) -> list[list[Met]]:
+        groups: dict[Identity, list[Met]] = {}
         for where, fault in self.faults:
-            groups.setdefault(fault.identity, []).append((where, fault))
+            groups.setdefault(fault.identity, []).append(Met(where, fault))
         return list(groups.values())
 
     def distinct(self) -> list[Fault]:
         """Returns each finding once. Those of an op that only calls a faulty one come last."""
-        return sorted((met[0][1] for met in self._groups()), key=lambda fault: bool(fault.via))
+        return sorted((met[0].fault for met in self._groups()), key=lambda fault: bool(fault.via))
 
     def stale(self, defined: Collection[str]) -> Iterator[str]:
         """Yields the entries of no more use. `defined` are the labels of those whose op exists."""
@@ -155,7 +159,7 @@ class Summary:
                 if names and not any(map(entry.names, names)):
                     yield f"{entry.label}: its arguments are {', '.join(sorted(set(names)))}"
 
-    def _rows(self, met: _Met, in_full: bool) -> list[str]:
+    def _rows(self, met: list[Met], in_full: bool) -> list[str]:
         where, fault = met[0]
         reason = self.known.reason_for(fault)
         if in_full and not reason:
@@ -174,12 +178,12 @@ class Summary:
         return [row for row in rows if row]
 
     def _by_op(self, in_full: bool) -> Iterator[str]:
-        firsts = [met[0][1] for met in self._groups()]
+        firsts = [met[0].fault for met in self._groups()]
         faulty = {fault.op for fault in firsts if fault.kind != "fake" and not fault.via}
         own: dict[str, list[str]] = {}
-        callers: dict[str, dict[Any, list[str]]] = {}
-        for met in sorted(self._groups(), key=lambda met: _rarity(met[0][1])):
-            fault = met[0][1]
+        callers: dict[str, dict[str | None, list[str]]] = {}
+        for met in sorted(self._groups(), key=lambda met: _rarity(met[0].fault)):
+            fault = met[0].fault
             if fault.via and fault.via in faulty:
                 arguments = callers.setdefault(fault.via, {}).setdefault(fault.op, [])
                 arguments.append(str(fault.argument))

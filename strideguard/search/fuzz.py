@@ -7,7 +7,7 @@ import functools
 import logging
 import resource
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..process.errors import Unchecked
 from ..process.isolate import Died, isolated
@@ -52,16 +52,31 @@ def _in_worker(options: argparse.Namespace, case: Case, side: str) -> dict[str, 
         return {side: Failure("unchecked", str(why))}
 
 
-def _try_seed(options: argparse.Namespace, task: tuple[int, str]) -> dict[str, Failure | None]:
-    return _in_worker(options, _program(options, task[0]), task[1])
+class _Attempt(NamedTuple):
+    seed: int
+    side: str
 
 
-def _as_failures(side: str, result: Any) -> dict[str, Failure | None]:
+class _Found(NamedTuple):
+    seed: int
+    finding: Finding
+
+
+class _Shrunk(NamedTuple):
+    case: Case
+    failure: Failure
+
+
+def _try_seed(options: argparse.Namespace, task: _Attempt) -> dict[str, Failure | None]:
+    return _in_worker(options, _program(options, task.seed), task.side)
+
+
+def _as_failures(side: str, result: dict[str, Failure | None] | Died) -> dict[str, Failure | None]:
     return {side: Failure.of_death(result)} if isinstance(result, Died) else result
 
 
-def _shrink(options: argparse.Namespace, task: tuple[int, Finding]) -> tuple[Case, Failure]:
-    whole, side, failure = task[1].case, task[1].side, task[1].failure
+def _shrink(options: argparse.Namespace, task: _Found) -> _Shrunk:
+    whole, side, failure = task.finding.case, task.finding.side, task.finding.failure
     failures = {whole: failure}
 
     def fails(candidate: Case) -> bool:
@@ -70,13 +85,13 @@ def _shrink(options: argparse.Namespace, task: tuple[int, Finding]) -> tuple[Cas
             sides = _as_failures(side, next(isolated(work, [candidate], options.timeout))[1])
         else:
             sides = work(candidate)
-        found, is_no_longer_harm = sides[side], sides.get("stock") and not task[1].stock
+        found, is_no_longer_harm = sides[side], sides.get("stock") and not task.finding.stock
         if found and not is_no_longer_harm and is_the_same(whole, failure, candidate, found):
             failures[candidate] = found
         return candidate in failures
 
     case = shrink(whole, fails)
-    return case, failures[case]
+    return _Shrunk(case, failures[case])
 
 
 def _sides_left(options: argparse.Namespace, record: dict[str, Any]) -> list[str]:
@@ -85,7 +100,9 @@ def _sides_left(options: argparse.Namespace, record: dict[str, Any]) -> list[str
     return [side for side in needed if side not in record]
 
 
-def _finished(options: argparse.Namespace, journal: Journal, seeds: range) -> dict[int, Any]:
+def _finished(
+    options: argparse.Namespace, journal: Journal, seeds: range
+) -> dict[int, dict[str, Any]]:
     records = {seed: journal.records.get(seed, {}) for seed in seeds}
     return {seed: record for seed, record in records.items() if not _sides_left(options, record)}
 
@@ -101,7 +118,7 @@ def _findings(options: argparse.Namespace, journal: Journal, seeds: range) -> di
 def search(options: argparse.Namespace, journal: Journal, seeds: range) -> None:
     work = functools.partial(_try_seed, options)
     while tasks := [
-        (seed, side)
+        _Attempt(seed, side)
         for seed in seeds
         for side in _sides_left(options, journal.records.get(seed, {}))
     ]:
@@ -110,15 +127,15 @@ def search(options: argparse.Namespace, journal: Journal, seeds: range) -> None:
             journal.add(seed, **_as_failures(side, result))
     wanted = {"all": SIDES, "patched": ["patched"], "none": []}[options.shrink]
     failures = [
-        (seed, finding)
+        _Found(seed, finding)
         for seed, finding in _findings(options, journal, seeds).items()
         if finding.side in wanted and not finding.shrunk
     ]
     shrink_one = functools.partial(_shrink, options)
-    results = isolated(shrink_one, failures, 20 * options.timeout, options.workers, tasks_each=3)
-    for (seed, _), result in with_progress(results, len(failures), "shrinking"):
-        if not isinstance(result, Died):
-            journal.add(seed, shrunk=result[0].to_dict(), shrunk_failure=result[1])
+    shrunk = isolated(shrink_one, failures, 20 * options.timeout, options.workers, tasks_each=3)
+    for (seed, _), small in with_progress(shrunk, len(failures), "shrinking"):
+        if not isinstance(small, Died):
+            journal.add(seed, shrunk=small.case.to_dict(), shrunk_failure=small.failure)
 
 
 def summarize(options: argparse.Namespace, journal: Journal, seeds: range) -> int:

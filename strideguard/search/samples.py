@@ -6,7 +6,7 @@ import functools
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -17,7 +17,11 @@ from ..tensors.limits import obstacle
 from ..tensors.trees import tensors
 
 MODULE = "module "  # starts the name of an entry of ModuleInfo
-Sample = tuple[Callable[..., Any], Call]
+
+
+class Sample(NamedTuple):
+    op: Callable[..., Any]
+    call: Call
 
 
 @functools.cache
@@ -43,7 +47,7 @@ def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator
         for sample in info.sample_inputs(
             device, dtype, requires_grad=grad and info.supports_autograd
         ):
-            yield info.op, ((sample.input, *sample.args), sample.kwargs)
+            yield Sample(info.op, ((sample.input, *sample.args), sample.kwargs))
         return
     yield from _fast_paths(info.module_cls, device, dtype)
     for sample in info.module_inputs_func(
@@ -52,7 +56,7 @@ def _samples(name: str, device: str, dtype: torch.dtype, grad: bool) -> Iterator
         if sample.forward_input is not None and not info.is_lazy:
             made = sample.constructor_input
             module = info.module_cls(*made.args, **made.kwargs).to(device, dtype).eval()
-            yield module, (sample.forward_input.args, sample.forward_input.kwargs)
+            yield Sample(module, (sample.forward_input.args, sample.forward_input.kwargs))
 
 
 def _fast_paths(kind: type, device: str, dtype: torch.dtype) -> Iterator[Sample]:
@@ -60,22 +64,24 @@ def _fast_paths(kind: type, device: str, dtype: torch.dtype) -> Iterator[Sample]
     nn, x = torch.nn, torch.randn(2, 5, 8, device=device).to(dtype)
     layer = nn.TransformerEncoderLayer(8, 2, 12, batch_first=True).to(device, dtype).eval()
     if kind is nn.TransformerEncoderLayer:
-        yield layer, ((x,), {})
+        yield Sample(layer, ((x,), {}))
     elif kind is nn.TransformerEncoder:
-        yield nn.TransformerEncoder(layer, 2).eval(), ((x,), {})
+        yield Sample(nn.TransformerEncoder(layer, 2).eval(), ((x,), {}))
     elif kind is nn.MultiheadAttention:
         for weights in (True, False):
-            yield (
+            yield Sample(
                 lambda x, **kwargs: layer.self_attn(x, x, x, **kwargs),
                 ((x,), {"need_weights": weights}),
             )
 
 
 def _has_a_layout(sample: Sample) -> bool:
-    inputs = tensors(sample[1])
+    inputs = tensors(sample.call)
     small = all(t.numel() < 100_000 for t in inputs)
     return (
-        small and not obstacle([sample[1]]) and any(sum(n > 1 for n in t.shape) > 1 for t in inputs)
+        small
+        and not obstacle([sample.call])
+        and any(sum(n > 1 for n in t.shape) > 1 for t in inputs)
     )
 
 
@@ -89,7 +95,7 @@ def _changed(sample: Sample, change: Callable[[torch.Tensor], torch.Tensor]) -> 
             return tensor
         return change(tensor.detach()).contiguous().requires_grad_(tensor.requires_grad)
 
-    return op, tree_map_only(torch.Tensor, one, call)
+    return Sample(op, tree_map_only(torch.Tensor, one, call))
 
 
 def _grown(tensor: torch.Tensor) -> torch.Tensor:
@@ -97,7 +103,7 @@ def _grown(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _of_rank(samples: list[Sample], *ranks: int) -> list[Sample]:
-    return [sample for sample in samples if tensors(sample[1])[0].dim() in ranks]
+    return [sample for sample in samples if tensors(sample.call)[0].dim() in ranks]
 
 
 def images_for(chosen: list[Sample], samples: list[Sample]) -> list[Sample]:
@@ -108,7 +114,7 @@ def images_for(chosen: list[Sample], samples: list[Sample]) -> list[Sample]:
         return images
     small = _of_rank(chosen, 2, 3)
     # A grown sample may be invalid, and an op that trusts its caller would read out of bounds.
-    return [_changed(sample, _grown) for sample in small if "unsafe" not in sample[1][1]]
+    return [_changed(sample, _grown) for sample in small if "unsafe" not in sample.call[1]]
 
 
 def one_channel(samples: list[Sample]) -> list[Sample]:
@@ -118,7 +124,7 @@ def one_channel(samples: list[Sample]) -> list[Sample]:
         first, *rest = tensors(call)
         return first.dim() in (4, 5) and all(t.shape in (first.shape, ()) for t in rest)
 
-    return [_changed(sample, lambda t: t[:, :1]) for sample in samples if can_narrow(sample[1])]
+    return [_changed(sample, lambda t: t[:, :1]) for sample in samples if can_narrow(sample.call)]
 
 
 def samples_of(name: str, device: str, dtype: torch.dtype, grad: bool) -> list[Sample]:

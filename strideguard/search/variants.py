@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,12 @@ _KEYWORDS: list[dict[str, Any]] = [
     {"dtype": torch.float64},
     {"memory_format": torch.preserve_format},
 ]
-Variant = tuple[str, Callable[..., Any], Call]
+
+
+class Variant(NamedTuple):
+    description: str
+    op: Callable[..., Any]
+    call: Call
 
 
 def _mixed(call: Call, rng: random.Random) -> tuple[str, Call]:
@@ -55,21 +60,21 @@ def _with_keywords(op: Callable[..., Any], call: Call, step: str) -> Iterator[Va
     args, kwargs = call
     for extra in _KEYWORDS:
         if extra.keys().isdisjoint(kwargs) and _result(op, (args, kwargs | extra)) is not None:
-            yield f"{step}, with {next(iter(extra))}=", op, (args, kwargs | extra)
+            yield Variant(f"{step}, with {next(iter(extra))}=", op, (args, kwargs | extra))
     if isinstance(result := _result(op, call), Tensor) and result.layout == torch.strided:
         # Dynamo traces no other: it breaks the graph for one that is re-laid or has to be resized.
         out = result.new_empty(result.shape)
-        yield f"{step}, with out=", op, (args, kwargs | {"out": out})
+        yield Variant(f"{step}, with out=", op, (args, kwargs | {"out": out}))
 
 
 def variants(op: Callable[..., Any], call: Call, rng: random.Random) -> Iterator[Variant]:
-    """Each after its description: one argument re-laid, all of them differently, and keywords."""
+    """Yields the call with one argument re-laid, all of them differently, and keywords."""
     plan = Plan(op, call, _LAYOUTS)
     first, *rest = (step for step in plan.steps if step.argument != GRADIENT)
     steps = [first, *rng.sample(rest, min(len(rest), _STEPS))]
     calls = [(str(step), plan.arguments(step)) for step in steps]
     calls += [_mixed(call, rng) for _ in range(_MIXED if len(tensors(call)) > 1 else 0)]
-    yield from ((name, op, each) for name, each in calls)
+    yield from (Variant(name, op, each) for name, each in calls)
     if not isinstance(op, torch.nn.Module):
         name, each = rng.choice(calls[1:] or calls)
         yield from _with_keywords(op, each, name)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,22 +18,28 @@ from .storage import storage_id
 from .subclasses import is_wrapper
 
 
-def _place(tensor: Tensor) -> tuple[Any, ...]:
+def _place(tensor: Tensor) -> Hashable:
     storage = storage_id(tensor)
     return storage, tensor.size(), tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+class _Saved(NamedTuple):
+    tensor: Tensor
+    kind: type[Tensor]
+    data: Tensor
 
 
 class Places:
     """Where tensors lie, which `.data =`, `resize_` and a lazy module's first call change."""
 
     def __init__(self) -> None:
-        self._saved: dict[int, tuple[Tensor, type[Tensor], Tensor]] = {}
+        self._saved: dict[int, _Saved] = {}
 
     def note(self, tensor: Tensor) -> None:
         if id(tensor) not in self._saved and not is_wrapper(tensor):
             with _disable_current_modes(), torch._C.DisableTorchFunction():
                 if is_strided(tensor) and torch._C._has_storage(tensor):
-                    self._saved[id(tensor)] = tensor, type(tensor), tensor.data
+                    self._saved[id(tensor)] = _Saved(tensor, type(tensor), tensor.data)
 
     def forget(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors:

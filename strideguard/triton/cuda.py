@@ -14,7 +14,7 @@ import torch
 
 from ..base.edit import Function
 from ..process.errors import Unchecked
-from . import discovery, overrides, placement
+from . import discovery, libcuda, overrides, placement
 from .callers import for_users, put
 from .device import CAPABILITY, PROPERTIES
 from .interpreter import interpreting
@@ -142,6 +142,7 @@ def emulating() -> Iterator[None]:
     """
     with ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""))
+        libcuda.load()
         stack.enter_context(interpreting())
         for install in (
             placement.install,

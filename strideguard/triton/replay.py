@@ -8,8 +8,10 @@ from __future__ import annotations
 
 import collections
 import hashlib
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton.language as tl
 
@@ -21,9 +23,14 @@ _MOST_BYTES = 2**27
 _PLAIN = (type(None), bool, int, float, str, tl.dtype)
 
 
+class _Stored(NamedTuple):
+    where: np.ndarray  # a flag for each element
+    data: np.ndarray
+
+
 class _Effects(NamedTuple):
     read: dict[int, bytes]  # the digest of each argument that was loaded from, by its position
-    stored: dict[int, tuple[Any, Any]]  # which of its bytes were written, and their values
+    stored: dict[int, _Stored]
     launch: Launch
 
     @property
@@ -31,7 +38,7 @@ class _Effects(NamedTuple):
         return 1000 + sum(where.nbytes + data.nbytes for where, data in self.stored.values())
 
 
-class _Known(collections.OrderedDict[Any, list[_Effects]]):
+class _Known(collections.OrderedDict[Hashable, list[_Effects]]):
     """By all that is the same in such launches; the longest unused first."""
 
     size = 0
@@ -84,7 +91,7 @@ class Replay:
             return
         read = {n: self._digests[n] for n, e in enumerate(self._extents) if e.was_read}
         stored = {
-            n: (e.written, e.bytes.reshape(len(e.written), -1)[e.written])
+            n: _Stored(e.written, e.bytes.reshape(len(e.written), -1)[e.written])
             for n, e in enumerate(self._extents)
             if e.written is not None
         }

@@ -28,7 +28,12 @@ from ..tensors.limits import unusual_part
 from ..tensors.storage import same_bytes, storage_id, weak_memory_of
 from ..tensors.subclasses import kind_of, map_parts, named_parts, parts
 
-Slot = tuple[int, int]  # a node of the call by its number, and one of its results
+
+class Slot(NamedTuple):
+    node: int  # of the call, by its number
+    result: int
+
+
 Route = str | Slot | None  # to an input, to another such node, or elsewhere
 
 
@@ -133,10 +138,10 @@ class Tap:
                 return entries.get(edge)
             if node not in nodes:
                 nodes.append(node)
-            return nodes.index(node), slot
+            return Slot(nodes.index(node), slot)
 
         for name, edge in edges.items():
-            if isinstance(end := route(*edge), tuple):
+            if isinstance(end := route(*edge), Slot):
                 self._ends.setdefault(end, name)
         self._inputs = list(entries.values())
         self._results = {
@@ -218,8 +223,8 @@ class Tap:
                 continue
             if problem := unusual_part("an incoming gradient", total):
                 raise Unchecked(problem)
-            total, inner = total.detach(), self._wave.inner.pop((n, slot), None)
-            if name := self._ends.get((n, slot)):
+            total, inner = total.detach(), self._wave.inner.pop(Slot(n, slot), None)
+            if name := self._ends.get(Slot(n, slot)):
                 self._wave.seeds[name] = (
                     Copier()(total) if inner is None else _sum(total, inner, -1)
                 )
@@ -230,7 +235,7 @@ class Tap:
         """Uses the last node's own incoming gradients, if it has left them as they were."""
         seeds = self._wave.seeds
         for slot, grad in enumerate(incoming):
-            name = self._ends.get((n, slot), "")
+            name = self._ends.get(Slot(n, slot), "")
             if type(grad) is Tensor and name in seeds and torch.equal(grad, seeds[name]):
                 seeds[name] = grad.detach()
 
@@ -238,7 +243,7 @@ class Tap:
         """Returns None, or the gradients that are to go out in place of these."""
         wave, node = self._wave, torch._C._current_autograd_node()
         wave.waiting.discard(n)
-        flows: list[tuple[Any, Tensor | None]] = []
+        flows: list[tuple[str | Slot, Tensor | None]] = []
         for route, (behind, _), grad in zip(
             self._routes[n], node.next_functions, outgoing, strict=True
         ):
@@ -246,12 +251,12 @@ class Tap:
                 continue
             if not _will_run(behind):
                 wave.unasked.update([route] if isinstance(route, str) else [])
-                wave.is_partial |= isinstance(route, tuple)
+                wave.is_partial |= isinstance(route, Slot)
             elif route is None and grad is not None:
                 raise Unchecked("its gradient goes to the base of an input")
             elif route is not None:
                 flows.append((route, grad if grad is None else grad.detach()))
-                wave.waiting.update(route[:1] if isinstance(route, tuple) else [])
+                wave.waiting.update([route.node] if isinstance(route, Slot) else [])
         for route, grad in flows:
             sums: Any = wave.found if isinstance(route, str) else wave.inner
             if grad is not None and sums.get(route) is not None:

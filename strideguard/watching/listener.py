@@ -32,11 +32,13 @@ class _Listener:
         info = GraphInfo(gm, backend, sources)
         return WatchedGraph(info) if info.devices else None  # or else it only switches modes
 
-    def frame(self, graph: Any, where: str, obstacle: str | None) -> Code | None:
+    def frame(self, graph: Interposer, where: str, obstacle: str | None) -> Code | None:
         from .frame_check import FrameCheck
+        from .graph_calls import WatchedGraph
 
         if SESSIONS[-1].sweeps:  # of a test suite, where `check` does that
             return None
+        assert isinstance(graph, WatchedGraph)
         check = FrameCheck(graph, where)
         if obstacle := obstacle or check.obstacle:
             SESSIONS[-1].skip(Reason.UNSUPPORTED, check.subject, obstacle)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from ..tensors.storage import storage_id
 MOST = 8  # different values of each aspect
 
 
-def _overlaps(tensors: list[Tensor]) -> tuple[Any, ...]:
+def _overlaps(tensors: list[Tensor]) -> Hashable:
     """Returns for each tensor, the first one with the same storage, and how far it lies
     from that.
     """
@@ -24,6 +24,12 @@ def _overlaps(tensors: list[Tensor]) -> tuple[Any, ...]:
     return tuple((first[s], offsets[n] - offsets[first[s]]) for n, s in enumerate(storages))
 
 
+class _Aspect(NamedTuple):
+    name: str
+    of: Callable[[Sequence[Any]], Hashable]
+    seen: set[Hashable]
+
+
 class Novelty:
     """It runs on every call, so it looks only at what Dynamo's guards leave open."""
 
@@ -31,7 +37,7 @@ class Novelty:
         """Takes the positions of the inputs that are no parameters, and of those with symbolic
         sizes.
         """
-        aspects: dict[str, Callable[[Sequence[Any]], Any]] = {}
+        aspects: dict[str, Callable[[Sequence[Any]], Hashable]] = {}
         if dynamic:
             aspects["sizes and strides"] = lambda a: tuple(
                 [(a[n].shape, a[n].stride()) for n in dynamic]
@@ -40,7 +46,7 @@ class Novelty:
             aspects["offsets"] = lambda a: tuple([a[n].storage_offset() for n in moving])
         if len(moving) > 1:
             aspects["overlaps"] = lambda a: _overlaps([a[n] for n in moving])
-        self._open: list[tuple[str, Any, set[Any]]] = [(n, f, set()) for n, f in aspects.items()]
+        self._open = [_Aspect(name, of, set()) for name, of in aspects.items()]
 
     def is_new(self, args: Sequence[Any], note: Callable[[str], None]) -> bool:
         new = False
@@ -51,6 +57,6 @@ class Novelty:
                 seen.add(value)
                 new = True
             else:
-                self._open = [each for each in self._open if each[0] != name]
+                self._open = [each for each in self._open if each.name != name]
                 note(f"calls with other {name} than its first {MOST}")
         return new

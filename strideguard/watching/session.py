@@ -7,8 +7,8 @@ import dataclasses
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from ..activation.watching import FALLBACK, RAISE, WARN
 from ..process import ranks
@@ -111,7 +111,7 @@ class Session:
         """Tell a new fault, in full if no other rank has. Returns whether none has."""
         if not self.tells or self.known.reason_for(fault):
             return True
-        finding = f"{subject} {fault.identity}"
+        finding = f"{subject} {tuple(fault.identity)}"
         if finding in self._places:
             ranks.say(f"the same fault again, in another compile of {subject}")
             return self._places[finding] == 1
@@ -147,6 +147,6 @@ class Session:
 SESSIONS: list[Session] = []
 
 
-def guarding(subject: str) -> Any:
+def guarding(subject: str) -> AbstractContextManager[None]:
     """Returns `Session.guarding` of the one in force, if there is one."""
     return SESSIONS[-1].guarding(subject) if SESSIONS else nullcontext()

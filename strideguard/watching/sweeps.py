@@ -5,11 +5,11 @@ from __future__ import annotations
 import collections
 import enum
 import weakref
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Hashable, Iterator
 
 import torch
 
+from ..base.edit import Function
 from ..process import budget, ranks
 from ..replay.wrapper import Wrapper
 from ..report.reasons import Note, Reason
@@ -23,7 +23,7 @@ from .session import Session
 _CHOICES = (type(None), bool, str, enum.Enum, torch.dtype)
 
 
-def _traits(call: Call) -> Iterator[tuple[Any, ...]]:
+def _traits(call: Call) -> Iterator[Hashable]:
     """Yields what a library chooses its code by, other than sizes."""
     yield torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", "cuda"))
     for name, leaf in named_leaves(call):
@@ -38,8 +38,8 @@ class Record:
     """The checked calls of one op or function in one session."""
 
     def __init__(self) -> None:
-        self.reports: dict[Any, Report] = {}
-        self._traits: set[tuple[Any, ...]] = set()
+        self.reports: dict[Hashable, Report] = {}
+        self._traits: set[Hashable] = set()
 
     def limit(self, session: Session, name: str, call: Call, first: int) -> Note | None:
         """Returns why the call is not to be checked, if so.
@@ -63,7 +63,7 @@ class Record:
             session.note(gap)
         return not gap
 
-    def open(self, key: Any, name: str, call: Call) -> Report:
+    def open(self, key: Hashable, name: str, call: Call) -> Report:
         self._traits.update(_traits(call))
         return self.reports.setdefault(key, Report(name))
 
@@ -76,14 +76,14 @@ class Record:
         conclude(session, report)
 
 
-_records: weakref.WeakKeyDictionary[Session, dict[Any, Record]] = weakref.WeakKeyDictionary()
+_records: weakref.WeakKeyDictionary[Session, dict[Hashable, Record]] = weakref.WeakKeyDictionary()
 
 
-def record_of(session: Session, op: Any) -> Record:
+def record_of(session: Session, op: Hashable) -> Record:
     return _records.setdefault(session, collections.defaultdict(Record))[op]
 
 
-def key_of(session: Session, call: Call) -> Any:
+def key_of(session: Session, call: Call) -> Hashable:
     """Returns what is distinct about the call."""
     layouts = [(t.shape, t.stride(), t.dtype, t.device, t.requires_grad) for t in tensors(call)]
     more = [*(t.storage_offset() for t in tensors(call)), *_traits(call)] if session.sweeps else ()
@@ -95,7 +95,7 @@ def why_not() -> str | None:
 
 
 def sweep(
-    session: Session, op: Any, call: Call, report: Report, kernels: Collection[str] = ()
+    session: Session, op: Function, call: Call, report: Report, kernels: Collection[str] = ()
 ) -> None:
     """Tries the call in other layouts. It is known to launch the `kernels`."""
     from ..checks.check_op import check_op

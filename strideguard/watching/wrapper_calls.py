@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Any
+from types import CodeType
 
 import torch
 
@@ -34,7 +34,9 @@ _FIRST = 2  # distinct calls that are checked even if only their sizes are new
 _IDLE = 20  # calls in a row without a launch, after which a function's are no longer copied
 _RUNS = 1.5  # calls' time, in which a sweep gets through its first layouts
 _OTHERS = function_calls.apply.__code__, op_interceptors.OpInterceptor.__call__.__code__
-_idle: weakref.WeakKeyDictionary[Session, collections.Counter[Any]] = weakref.WeakKeyDictionary()
+_idle: weakref.WeakKeyDictionary[Session, collections.Counter[CodeType]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 def _before(session: Session, entered: Entered) -> After | None:
