@@ -24,6 +24,9 @@ from .graphs import Interposer, Listener, in_a_backend, is_in_a_backend
 BUILDER, LOADER = "torch._inductor.debug", "torch._inductor.package"
 _SUBJECT = "an AOTInductor package"
 _END = 2**16  # bytes, which hold the archive's list of files with their checksums
+aten = torch.ops.aten
+# Stock export drops a `contiguous()` that its example did not need, and the view after it raises.
+_RESHAPES = {aten.view.default: aten.reshape.default, aten.view_as.default: aten.reshape_as.default}
 
 
 def _digest(package: Any) -> str:
@@ -55,6 +58,12 @@ def _as_the_package(program: Any, examples: list[Any]) -> tuple[GraphModule, boo
     inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
     copies: dict[Node, Any] = {n: value for n, value in inputs if not isinstance(value, Tensor)}
     graph.output(tuple(tree_leaves(graph.graph_copy(module.graph, copies))))
+    for view, reshape in _RESHAPES.items():
+        for node in graph.find_nodes(op="call_function", target=view):
+            with graph.inserting_after(node):
+                node.replace_all_uses_with(graph.call_function(reshape, node.args, node.kwargs))
+            node.next.meta = node.meta
+            graph.erase_node(node)
     nodes = graph.find_nodes(op="get_attr")
     state = {node.target: attrgetter(node.target)(module) for node in nodes}
     weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}

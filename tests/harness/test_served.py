@@ -96,6 +96,22 @@ def test_a_package_is_compared_when_built_and_falls_back_when_loaded(device, no_
     assert ["only loaded" in text for text in watch.not_checked] == [True]
 
 
+class Flattens(nn.Module):
+    def forward(self, x):
+        return x.contiguous().view(-1) * 2
+
+
+@pytest.mark.long
+def test_a_stock_package_gets_another_layout_than_its_example(device, no_blame):
+    x = rand(device, 5, 3).t()
+    with strideguard.disabled(), strideguard.watch() as watch:
+        program = torch.export.export(Flattens(), (x.contiguous(),))
+        torch._inductor.aoti_compile_and_package(program, package_path=(package := io.BytesIO()))
+        assert not watch.faults
+        assert_close(torch._inductor.aoti_load_package(package)(x), Flattens()(x))
+    assert [fault.kind for fault in watch.faults] == ["values"]
+
+
 @pytest.mark.short
 @pytest.mark.parametrize("op", [wrong_backward, torch.sin], ids=["wrong", "sound"])
 def test_the_backward_of_compiled_autograd_is_checked(op, device, no_blame):
