@@ -19,10 +19,11 @@ from torch.fx import Node
 
 from ...base import record
 from ...base.edit import Edit, Function, Rules
+from ...base.examples import has_unbacked
 from ...base.layouts import is_strided, lies_in, same_layout
 from .._analysis import traced
 from .._analysis.traced import EAGER
-from .._lowering.force import expr, force, has_strides, is_in_memory, need_forcing
+from .._lowering.force import expr, force, has_strides, is_in_memory, learn_names, need_forcing
 
 
 class Requirement(NamedTuple):
@@ -102,6 +103,14 @@ def _tell(patch: str, wanted: Requirement, copies: bool) -> None:
     record.note(patch, wanted.node if returned else wanted.observer, what, copies)
 
 
+def _lower(original: Function, graph: GraphLowering, node: Node) -> Any:
+    result = original(graph, node)
+    if is_strided(now := node.meta.get("val")) and has_unbacked(now):
+        learn_names(result, now)
+        learn_names(result, traced.value(node))
+    return result
+
+
 def _lower_pinned(original: Function, graph: GraphLowering, node: Node) -> Any:
     patch, wanted = graph.strideguard.pins[node]
     preferred = node in graph.nodes_prefer_channels_last
@@ -110,7 +119,7 @@ def _lower_pinned(original: Function, graph: GraphLowering, node: Node) -> Any:
         node.meta["dislike_padding"] = True
     if node in graph.user_visible_output_strides:
         graph.user_visible_output_strides[node] = ()  # nothing is left for torch to require
-    result = original(graph, node)
+    result = _lower(original, graph, node)
     if not isinstance(result, ir.TensorBox):
         return result
     settled, stored = has_strides(result, wanted.like.stride()), is_in_memory(result)
@@ -148,7 +157,7 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
         self.env[node] = _forced(self, own[node], wanted)
         _tell(patch, wanted, copies=True)
     try:
-        return _lower_pinned(original, self, n) if n in plan.pins else original(self, n)
+        return (_lower_pinned if n in plan.pins else _lower)(original, self, n)
     finally:
         self.env.update(own)
 

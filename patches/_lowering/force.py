@@ -11,6 +11,9 @@ from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
 from ...base.edit import Edit
+from ...base.examples import is_unbacked
+
+_NAMES = "strideguard_names"
 
 
 def need_forcing(edit: Edit) -> None:
@@ -21,8 +24,26 @@ def need_forcing(edit: Edit) -> None:
     edit.need(lowering, "empty_strided")
 
 
+def learn_names(x: Any, like: torch.Tensor) -> None:
+    """Notes what the IR calls the unbacked sizes of this traced value.
+
+    A pass that traces an op again, as for a custom op that mutates, leaves the old names unbound.
+    """
+    if isinstance(x, ir.TensorBox) and len(x.get_size()) == like.dim():
+        for have, size in zip(x.get_size(), like.shape, strict=True):
+            old = size.node.expr if isinstance(size, torch.SymInt) and is_unbacked([size]) else None
+            if isinstance(old, sympy.Symbol) and isinstance(have, sympy.Symbol):
+                vars(V.graph).setdefault(_NAMES, {}).setdefault(old, have)
+
+
 def expr(value: Any) -> Any:
-    return value.node.expr if isinstance(value, torch.SymInt) else sympy.sympify(value)
+    if not isinstance(value, torch.SymInt):
+        return sympy.sympify(value)
+    return value.node.expr.xreplace(getattr(V.graph, _NAMES, {}))
+
+
+def has_old_names(values: Sequence[Any]) -> bool:
+    return any(expr(each) != each.node.expr for each in values if isinstance(each, torch.SymInt))
 
 
 def plain(stride: Any, sizes: Sequence[Any]) -> Any:

@@ -37,7 +37,10 @@ def _slots(kind: Hashable) -> list[str]:
 def _saved_by(step: Any) -> Iterator[Any]:
     """Its SavedTensors that hold a tensor themselves, and not through a hook."""
     for name in _slots(step.__class__):
-        found = getattr(step, name)
+        try:
+            found = getattr(step, name)
+        except RuntimeError:  # an earlier graph's step, whose backward has freed them
+            return
         for saved in found if isinstance(found, tuple) else [found]:
             if saved.unpack_hook is None and is_strided(saved.data):
                 yield saved

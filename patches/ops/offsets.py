@@ -18,7 +18,15 @@ from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_strided
 from .._infra.demo import Demo, ops, rand
-from .._lowering.force import expr, has_strides, is_in_memory, need_forcing, placed
+from .._lowering.force import (
+    expr,
+    force,
+    has_old_names,
+    has_strides,
+    is_in_memory,
+    need_forcing,
+    placed,
+)
 
 
 def _offset(x: ir.TensorBox) -> Any:
@@ -33,7 +41,10 @@ def _constrain(original: Function, arg: Any, fake_arg: Any) -> Any:
     if not (isinstance(arg, ir.TensorBox) and is_strided(fake_arg)):
         return original(arg, fake_arg)
     stored = is_in_memory(arg)
-    result = arg if has_strides(arg, fake_arg.stride()) else original(arg, fake_arg)
+    if has_old_names(fake_arg.stride()):
+        result = force(arg, fake_arg.stride())
+    else:
+        result = arg if has_strides(arg, fake_arg.stride()) else original(arg, fake_arg)
     wanted, sizevars = expr(fake_arg.storage_offset()), V.graph.sizevars
     have = _offset(result) if ir.is_storage_and_layout(result) else 0
     if have is None or sizevars.statically_known_equals(have, wanted) or 0 in arg.get_size():

@@ -5,7 +5,10 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from typing import NamedTuple
 
 import torch
 
@@ -31,12 +34,21 @@ def _warm_up() -> None:
     fakes.fake_call(torch.add, (torch.ones(1), 1), {})
 
 
+class _Made(NamedTuple):
+    step: Step
+    result: Result
+
+
+def _rarity(step: Step) -> int:
+    return BY_ORDINARINESS.index(step.layout)
+
+
 class Sweep:
     def __init__(self, report: Report, trials: Trials, apart: bool) -> None:
         self.report, self.trials, self.plan, self.apart = report, trials, trials.plan, apart
         self._is_careful = apart and self.plan.is_on_gpu
 
-    def _results(self, steps: list[Step]) -> Iterator[Result]:
+    def _results(self, steps: list[Step]) -> Generator[Result, None, None]:
         waiting = steps.copy()
         while waiting and self.apart:
             try:
@@ -91,26 +103,48 @@ class Sweep:
             fault.repro = repro.of_call(self.plan.op, *self.plan.arguments(step), fault)
         return Result([fault])
 
-    def _each_result(self) -> Iterator[tuple[Step, Result]]:
+    def _made(self, steps: Sequence[Step]) -> Generator[_Made, None, None]:
+        """Yields each step with its result, up to one that is the last."""
+        with closing(self._results(list(steps))) as results:
+            for step, result in zip(steps, results, strict=False):
+                yield _Made(step, result)
+                if result.is_last:
+                    return
+
+    def _each_result(self) -> Iterator[_Made]:
         """Steps that have passed together have each passed. Otherwise each is made on its own.
 
-        If there is no time left for that, their fault stands for every argument.
+        That is done at once after a fault, and the guilty arguments take no part in later calls,
+        which they would spoil. If no time is left to find them, the fault stands for every one.
         """
-        apart = [*self.plan.last_steps]
-        unexplained: list[tuple[Step, Result]] = []
-        for step, result in zip(self.plan.steps, self._results(self.plan.steps), strict=False):
-            if not step.together or result.is_last:
-                yield from unexplained if result.is_last else ()
-                yield step, result
-            elif result.checked and not result.faults:
-                yield from ((each, result) for each in step.together)
+        waiting, apart = deque(self.plan.steps), [*self.plan.last_steps]
+        alone: list[_Made] = []
+        while waiting and not (alone and alone[-1].result.is_last):
+            for step, result in self._made([*waiting]):
+                waiting.popleft()
+                if result.is_last:
+                    alone.append(_Made(step, result))
+                elif not step.together:
+                    yield _Made(step, result)
+                elif result.faults:
+                    break
+                elif result.checked:
+                    yield from (_Made(each, result) for each in step.together)
+                else:
+                    apart += step.together
             else:
-                apart += step.together
-                unexplained += [(step, result)] if result.faults else []
-        apart.sort(key=lambda step: BY_ORDINARINESS.index(step.layout))
-        for step, result in zip(apart, self._results(apart), strict=False):
-            yield from unexplained if result.is_last else ()
-            yield step, result
+                continue
+            alone += (found := list(self._made(step.together)))
+            guilty = {made.step.argument for made in found if made.result.faults}
+            if found[-1].result.is_last and not guilty:
+                yield _Made(step, result)
+            parts = [each.together or (each,) for each in waiting]
+            apart += [each for row in parts for each in row if each.argument in guilty]
+            rows = ([each for each in row if each.argument not in guilty] for row in parts)
+            waiting = deque(map(Step.joined, filter(None, rows)))
+        if not (alone and alone[-1].result.is_last):
+            alone += self._made(sorted(apart, key=_rarity))
+        yield from sorted(alone, key=lambda made: (made.result.is_last, _rarity(made.step)))
 
     def run(self) -> None:
         report, plan, here = self.report, self.plan, lines.here()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,10 @@ class Step:
     is_shielded: bool = False  # the ops that it calls get contiguous copies
 
     together: tuple[Step, ...] = ()  # others that it makes in one call, in place of its own
+
+    @classmethod
+    def joined(cls, steps: Sequence[Step]) -> Step:
+        return cls(steps[0].layout, together=tuple(steps)) if steps[1:] else steps[0]
 
     def __str__(self) -> str:
         if self.together:

@@ -53,8 +53,7 @@ class WrapperPlan(Plan):
             steps = [step for step in steps if step.layout not in REPEATING]
             queues.append(steps[n % 3 :] + steps[: n % 3])
         for row in itertools.zip_longest(*queues):
-            together = tuple(filter(None, row))
-            yield Step(together[0].layout, together=together) if together[1:] else together[0]
+            yield Step.joined([*filter(None, row)])
 
     def arguments(self, step: Step) -> Call:
         layouts = {each.argument: each.layout for each in step.together or [step]}

@@ -14,7 +14,7 @@ import torch
 
 from ..base.edit import Function
 from ..process.errors import Unchecked
-from . import discovery, libcuda, overrides, placement
+from . import discovery, libcuda, overrides, placement, queries
 from .callers import for_users, put
 from .device import CAPABILITY, PROPERTIES
 from .interpreter import interpreting
@@ -42,7 +42,8 @@ _OF_ACCELERATOR = {
     "device_count": 1,
     "current_accelerator": torch.device("cuda"),
     "current_device_index": 0,
-    **dict.fromkeys(["synchronize", "empty_cache", "set_device_index"]),
+    "set_device_index": None,
+    "get_memory_info": _ANSWERS["mem_get_info"],
 }
 
 
@@ -83,17 +84,19 @@ def _needs_a_gpu(*args: Any, **kwargs: Any) -> None:
     raise Unchecked("it needs more of CUDA than is emulated")
 
 
-def _queries(stack: ExitStack) -> None:
+def _functions(stack: ExitStack) -> None:
     stream = _Stream()
     answers = {**_ANSWERS, "current_stream": stream, "default_stream": stream}
     for name, answer in answers.items():
         put(stack, torch.cuda, name, _always(answer))
-    for owner, table in ((torch.cuda, _FOR_USERS), (torch.accelerator, _OF_ACCELERATOR)):
-        for name, answer in table.items():
-            for_users(stack, owner, name, _always(answer))
+    of_accelerator = {**answers, **_OF_ACCELERATOR, "device_index": stream}
+    for owner, table in ((torch.cuda, _FOR_USERS), (torch.accelerator, of_accelerator)):
+        for name in table.keys() & vars(owner):
+            for_users(stack, owner, name, _always(table[name]))
     for name in ("device", "device_of", "stream", "Stream"):
         put(stack, torch.cuda, name, _Stream)
-    put(stack, torch.cuda, "Event", _Event)
+    for owner in (torch, torch.cuda):
+        put(stack, owner, "Event", _Event)
     put(stack, torch.cuda, "_lazy_init", _needs_a_gpu)
     put(stack, torch.cuda, "CUDAGraph", type("CUDAGraph", (), {"__init__": _needs_a_gpu}))
     # One generator serves both devices.
@@ -146,9 +149,10 @@ def emulating() -> Iterator[None]:
         stack.enter_context(interpreting())
         for install in (
             placement.install,
-            _queries,
+            _functions,
             _autocast,
             overrides.install,
+            queries.install,
             discovery.install,
         ):
             install(stack)

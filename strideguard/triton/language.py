@@ -17,7 +17,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
-from . import libdevice
+from . import arithmetic, libdevice
 
 _MISSING = object()
 _Changes = dict[tuple[Any, str], Any]
@@ -88,7 +88,8 @@ def _changes() -> _Changes:
     builder = interpreter.interpreter_builder
     methods = {n: f for n, f in vars(tl.tensor).items() if isinstance(f, JITFunction)}
     return {
-        **_tritons(),
+        **(tritons := _tritons()),
+        **arithmetic.shortened(tritons),
         **{(module, name): function for module, name, function in libdevice.functions()},
         **{(tl.tensor, name): _method(function) for name, function in methods.items()},
         # Some versions call int() on an array of one element, which NumPy refuses.

@@ -31,7 +31,7 @@ from .session import SESSIONS, Session
 
 _FIRST = 2  # distinct calls that are checked even if only their sizes are new
 _IDLE = 20  # calls in a row without a launch, after which a function's are no longer copied
-_RUNS = 12  # forward calls' time, in which a sweep gets through its first layouts
+_WITH_BACKWARD = 3  # times as long as a forward
 _KEY = "strideguard"
 _idle: weakref.WeakKeyDictionary[Session, collections.Counter[Any]] = weakref.WeakKeyDictionary()
 
@@ -63,7 +63,7 @@ class _Call:
                 self._copy = copied(call)
 
     def returned(self, result: Any) -> None:
-        self._seconds = time.monotonic() - self._start
+        self._seconds = _WITH_BACKWARD * (time.monotonic() - self._start)
         nodes = (t.grad_fn for t in tensors(result))
         node = next((n for n in nodes if isinstance(n, self.function._backward_cls)), None)
         if self.kernels:
@@ -85,16 +85,13 @@ class _Call:
         elif self._unchecked or was_idle:
             why = self._unchecked or f"its {_IDLE} calls before launched no kernel"
             session.note(Note(Reason.UNSUPPORTED, f"{self.name}, because {why}"))
-        elif copy and _RUNS * self._seconds > session.options.budget:
-            why = "in calls too slow to repeat in the interpreter's budget"
-            session.note(Note(Reason.LIMIT, f"{self.name}, {why}"))
-        elif copy:
+        elif copy and (seconds := sweeps.time_for(session, self.name, self.kernels, self._seconds)):
             with ExitStack() as stack:
                 stack.enter_context(torch.set_grad_enabled(self._grad))
                 for device, dtype in self._autocast.items():
                     stack.enter_context(torch.autocast(device, dtype))
                 report = self.record.open(self._key, self.name, copy)
-                sweeps.sweep(session, self.function.apply, copy, report, self.kernels)
+                sweeps.sweep(session, self.function.apply, copy, report, self.kernels, seconds)
             if report.checked:
                 session.findings.functions.add(self.name)
                 session.count(function_calls=1, layouts=len(report.checked))

@@ -17,6 +17,7 @@ from ..report.findings import Findings, Options
 from ..report.known import KnownFailures
 from ..report.reasons import Note, Reason, why
 from ..report.report import Fault, LayoutError, Report
+from .allowance import Allowance
 
 if TYPE_CHECKING:
     from ..blame.diagnosis import Diagnosis
@@ -38,6 +39,7 @@ class Session:
     diagnoses: list[Diagnosis] = dataclasses.field(default_factory=list)
     sampling_seconds: float = 0
     launches: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    allowance: Allowance = dataclasses.field(default_factory=Allowance)
     _began: float = dataclasses.field(default_factory=time.monotonic)
     _places: dict[str, int] = dataclasses.field(default_factory=dict)  # among the ranks, by finding
     _causes_told: set[str] = dataclasses.field(default_factory=set)

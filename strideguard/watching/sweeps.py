@@ -94,8 +94,20 @@ def why_not() -> str | None:
     return "it may hold a collective, which would run again" if ranks.has_peers() else None
 
 
+def time_for(session: Session, name: str, kernels: Collection[str], call: float) -> float:
+    """Returns the seconds for a sweep of a call that has taken so many, or 0 after a note."""
+    if not (seconds := session.allowance.seconds_for(kernels, call, session.options.budget)):
+        session.note(Note(Reason.LIMIT, f"{name}, in further calls for which no time was left"))
+    return seconds
+
+
 def sweep(
-    session: Session, op: Function, call: Call, report: Report, kernels: Collection[str] = ()
+    session: Session,
+    op: Function,
+    call: Call,
+    report: Report,
+    kernels: Collection[str] = (),
+    seconds: float = 0,
 ) -> None:
     """Tries the call in other layouts. It is known to launch the `kernels`."""
     from ..checks.check_op import check_op
@@ -105,7 +117,7 @@ def sweep(
     layouts = session.options.layouts
     if layouts == "all" and isinstance(op, Wrapper):
         layouts = BY_ORDINARINESS
-    with budget.of(session.options.budget):
+    with budget.of(seconds or session.options.budget), session.allowance.spending():
         found = check_op(
             op,
             *call,

@@ -32,7 +32,6 @@ from .session import SESSIONS, Session
 
 _FIRST = 2  # distinct calls that are checked even if only their sizes are new
 _IDLE = 20  # calls in a row without a launch, after which a function's are no longer copied
-_RUNS = 1.5  # calls' time, in which a sweep gets through its first layouts
 _OTHERS = function_calls.apply.__code__, op_interceptors.OpInterceptor.__call__.__code__
 _idle: weakref.WeakKeyDictionary[Session, collections.Counter[CodeType]] = (
     weakref.WeakKeyDictionary()
@@ -45,9 +44,9 @@ def _before(session: Session, entered: Entered) -> After | None:
     wrapper = Wrapper(entered.function, entered.shown)
     name, record = wrapper.__qualname__, sweeps.record_of(session, code)
 
-    def skip(why: str, _: object = None, reason: Reason = Reason.UNSUPPORTED) -> None:
+    def skip(why: str, _: object) -> None:
         idle[code] = 0
-        session.skip(reason, name, why)
+        session.skip(Reason.UNSUPPORTED, name, why)
 
     if idle[code] > _IDLE:
         return functools.partial(skip, f"its {_IDLE} calls before launched no kernel")
@@ -67,13 +66,9 @@ def _before(session: Session, entered: Entered) -> After | None:
             sweeps.conclude(session, record.reports[key])
         elif gap:
             session.note(gap)
-        elif _RUNS * (time.monotonic() - start) > session.options.budget:
-            skip(
-                "its calls are too slow to repeat in the interpreter's budget", reason=Reason.LIMIT
-            )
-        else:
+        elif seconds := sweeps.time_for(session, name, kernels, time.monotonic() - start):
             report = record.open(key, name, call)
-            sweeps.sweep(session, wrapper, call, report, kernels)
+            sweeps.sweep(session, wrapper, call, report, kernels, seconds)
             # What the call's own launches miss has been told of their kernels.
             report.faults = [fault for fault in report.faults if fault.layout != GIVEN]
             if report.checked:

@@ -1,8 +1,11 @@
 """The plugin on a library of plain functions, and the ways in which such libraries find a GPU."""
 
 import json
+import math
 import shutil
+import subprocess
 import textwrap
+import types
 from pathlib import Path
 
 import pytest
@@ -11,6 +14,7 @@ import torch
 import strideguard
 from strideguard.process.budget import OverBudget
 from strideguard.replay.wrapper import Wrapper
+from strideguard.watching import allowance
 from tests.support import line_of, python
 
 pytestmark = pytest.mark.triton
@@ -142,7 +146,7 @@ def test_helpers_that_get_contiguous_tensors_from_a_function_are_not_tried(tmp_p
 
 def test_a_fault_with_no_time_left_to_find_its_argument_names_the_layout_of_each():
     def add(x, y):
-        if not x.is_contiguous():  # in the step after the first that fails
+        if x.storage_offset() and y.is_contiguous():  # in the step after the first that fails
             raise OverBudget("no time is left")
         return x + y.as_strided(y.shape, (8, 1))
 
@@ -151,3 +155,71 @@ def test_a_fault_with_no_time_left_to_find_its_argument_names_the_layout_of_each
     options = {"layouts": ["offset", "half"], "isolate": False, "raise_exception": False}
     (fault,) = strideguard.check_op(wrapper, *call, **options).faults
     assert fault.seen_with == ["x offset with y half"]
+
+
+def test_a_guilty_argument_does_not_spoil_the_calls_for_the_others():
+    calls = []
+
+    def total(*rows):
+        calls.append(rows)
+        return sum(rows[1:], rows[0].as_strided((4, 8), (8, 1)))
+
+    wrapper = Wrapper(total, total)
+    call = wrapper.named(torch.randn(12, 4, 8).unbind(), {})
+    layouts = ["half", "padded", "offset", "permuted", "stepped"]
+    report = strideguard.check_op(
+        wrapper, *call, layouts=layouts, isolate=False, raise_exception=False
+    )
+    assert [(fault.argument, fault.layout) for fault in report.faults] == [("rows[0]", "half")]
+    assert len(report.checked) == 1 + 12 * len(layouts) > len(calls)
+
+
+def test_later_sweeps_take_no_longer_than_the_suite(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(allowance, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    given = allowance.Allowance()
+    assert given.seconds_for({"a"}, call=15, budget=20) == 60
+    with given.spending():
+        now[0] += 60
+    assert given.seconds_for({"a"}, call=1, budget=20) == 0
+    assert given.seconds_for({"a", "b"}, call=1, budget=20) == 20
+    now[0] += 70
+    assert given.seconds_for({"a"}, call=1, budget=20) == 10
+    assert given.seconds_for({"a"}, call=1e6, budget=math.inf) == math.inf
+
+
+EXTENSION = """
+int cuDriverGetVersion(int *);
+int asks(void) { int version; return cuDriverGetVersion(&version); }
+"""
+
+
+def test_a_library_with_compiled_parts_runs(tmp_path):
+    (tmp_path / "part.c").write_text(EXTENSION)
+    (tmp_path / "stub.c").write_text("int cuDriverGetVersion;")
+    for command in (
+        "cc -shared -fPIC -Wl,-soname,libcuda.so.1 stub.c -o stub.so",
+        "cc -shared -fPIC part.c stub.so -o part.so",
+    ):
+        subprocess.run(command.split(), cwd=tmp_path, check=True)
+    source = """
+        import ctypes, os, torch
+        part = ctypes.CDLL("./part.so")
+        def define(name, kernel):
+            torch.library.define(f"asks::{name}", "(int device) -> int")
+            torch.library.impl(f"asks::{name}", "default", kernel)
+        define("get_max_shared_memory_per_block_device_attribute", lambda device: os._exit(1))
+        define("ends", lambda device: os._exit(1))
+        define("answers", lambda device: device + 7)
+        def test_ends():
+            torch.ops.asks.ends(0)
+        def test_answers():
+            assert part.asks() != 0 and torch.ops.asks.answers(1) == 8
+            assert torch.ops.asks.get_max_shared_memory_per_block_device_attribute(0) > 2**16
+            with torch.accelerator.device_index(0):
+                start, end = (torch.Event(enable_timing=True) for _ in range(2))
+            assert start.elapsed_time(end) >= 0
+    """
+    done, _ = run(tmp_path, source, "-rs")
+    assert "1 passed, 1 skipped" in done.stdout, done.stdout + done.stderr
+    assert "asks.ends.default ends the process without a real GPU" in done.stdout

@@ -341,3 +341,32 @@ def test_a_graph_that_is_specialised_at_run_time():
     torch._dynamo.mark_dynamic(x, 0, specialize_on=[lambda n: n == 8])
     for each in (x, rand("cpu", 8)):
         torch.testing.assert_close(fn(each), each * 2)
+
+
+def _decode(state):
+    state.add_(1)
+    return torch.arange(24.0, device=state.device).view(2, 3, 4)
+
+
+def _fake_decode(state):
+    return state.new_empty([torch.library.get_ctx().new_dynamic_size() for _ in range(3)])
+
+
+decode = define("(Tensor(a!) state) -> Tensor", _decode, _fake_decode)
+AFTER_DECODING = {
+    "returned": lambda y: y,
+    "permuted": lambda y: (y * 2).permute(2, 0, 1),
+    "computed": lambda y: y.permute(2, 0, 1).sin(),
+    "observed": lambda y: look(y.transpose(0, 1) + 1),
+}
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("name", AFTER_DECODING)
+def test_a_custom_op_that_mutates_may_return_data_dependent_sizes(name, device):
+    def fn(state):
+        return AFTER_DECODING[name](decode(state))
+
+    torch._dynamo.reset()
+    got = torch.compile(fn, fullgraph=True)(rand(device, 3))
+    torch.testing.assert_close(got, fn(rand(device, 3)), check_stride=True)

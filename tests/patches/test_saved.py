@@ -134,3 +134,15 @@ def test_a_checkpoint_never_gets_a_parameters_old_value():
     """Eager computes it again with the new one."""
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         _gain_gradient(compiled, "cpu", lambda fn, x: checkpoint(fn, x, use_reentrant=False))
+
+
+def test_a_loss_may_pass_through_a_graph_after_its_backward():
+    def step(x, weight):
+        with torch.autocast("cpu"):
+            loss = (x @ weight).sum()
+            loss.backward()
+        return loss
+
+    torch._dynamo.reset()
+    args = rand("cpu", 2, 3), rand("cpu", 3, 4, grad=True)
+    torch.testing.assert_close(torch.compile(step)(*args), step(*args))

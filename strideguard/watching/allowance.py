@@ -1,0 +1,34 @@
+"""The time for sweeps of interpreted kernels, each layout of which costs another call."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+
+_FIRST_LAYOUTS = 4  # calls' time, in which a sweep gets through its first layouts
+
+
+class Allowance:
+    """A kernel's first sweep is always made. Later ones may take as long as the suite itself."""
+
+    def __init__(self) -> None:
+        self._began, self._spent = time.monotonic(), 0.0
+        self._kernels: set[str] = set()
+
+    def seconds_for(self, kernels: Collection[str], call: float, budget: float) -> float:
+        """Returns the time for a sweep of a call that has taken so many seconds, or 0 for none."""
+        if not self._kernels.issuperset(kernels):
+            self._kernels.update(kernels)
+            return max(budget, _FIRST_LAYOUTS * call)
+        suites = time.monotonic() - self._began - self._spent
+        seconds = min(budget, max(suites, budget) - self._spent)
+        return seconds if seconds > _FIRST_LAYOUTS * call else 0
+
+    @contextmanager
+    def spending(self) -> Iterator[None]:
+        start = time.monotonic()
+        try:
+            yield
+        finally:
+            self._spent += time.monotonic() - start
