@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import triton
 
 from ..base.edit import Edit
-from . import bfloat16, device, execute, inductor, memory
+from . import bfloat16, device, execute, float8, inductor, memory
 
 _state = threading.local()
 
@@ -26,7 +26,8 @@ def interpreting() -> Iterator[None]:
         yield
         return
     edit = Edit()
-    for part in (inductor, execute, bfloat16, memory):  # `memory` sees pointers as they were made
+    # Each wraps those before it, so `memory` sees pointers as they were made.
+    for part in (inductor, execute, float8, bfloat16, memory):
         part.install(edit)
     edit.wrap(triton.compiler.compiler, "make_backend", lambda make, target: make(device.TARGET))
     _state.is_on = True

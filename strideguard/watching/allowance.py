@@ -14,12 +14,11 @@ class Allowance:
 
     def __init__(self) -> None:
         self._began, self._spent = time.monotonic(), 0.0
-        self._kernels: set[str] = set()
+        self.tried: set[str] = set()  # the kernels that have had other layouts
 
     def seconds_for(self, kernels: Collection[str], call: float, budget: float) -> float:
         """Returns the time for a sweep of a call that has taken so many seconds, or 0 for none."""
-        if not self._kernels.issuperset(kernels):
-            self._kernels.update(kernels)
+        if not self.tried.issuperset(kernels):
             return max(budget, _FIRST_LAYOUTS * call)
         suites = time.monotonic() - self._began - self._spent
         seconds = min(budget, max(suites, budget) - self._spent)

@@ -131,6 +131,7 @@ def sweep(
     vars(report).update(vars(found))
     if len(report.checked) > 1 or report.faults:
         session.findings.tried.update(kernels)
+        session.allowance.tried.update(kernels)
     if report.checked:
         session.findings.arguments.update(f"{report.subject} {name}" for name in arguments)
 

@@ -20,6 +20,7 @@ import torch
 from ..intercept import launchers, op_interceptors
 from ..intercept.launchers import After, Entered
 from ..process.busy import checking, is_checking
+from ..process.errors import Unchecked
 from ..replay.wrapper import Wrapper
 from ..report.reasons import Note, Reason
 from ..tensors import limits
@@ -115,4 +116,8 @@ def watched(session: Session) -> Iterator[None]:
     with launchers.seen_by(_on_call) as is_seen:
         if not is_seen:
             session.note(Note(Reason.UNSUPPORTED, "plain functions, because a profiler is on"))
-        yield
+        try:
+            yield
+        except Unchecked:  # a launch was given up, so its callers have not been idle
+            _idle.pop(session, None)
+            raise

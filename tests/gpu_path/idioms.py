@@ -131,3 +131,9 @@ def either(x, y, table, out):
 def above_or_nan(x, out):
     at, least = tl.arange(0, 16), tl.load(x)
     tl.store(out + at, (tl.load(x + at) > least) | (least != least))
+
+
+@triton.jit
+def converted(x, out, number):
+    at = tl.arange(0, 256)
+    tl.store(out + at, tl.load(x + at).to(out.dtype.element_ty))

@@ -139,3 +139,14 @@ def test_a_comparison_of_scalars_is_broadcast_as_a_boolean(idioms):
     x, out = torch.randn(16), torch.zeros(16, dtype=torch.bool)
     idioms.above_or_nan[(1,)](x, out)
     assert torch.equal(out, x > x[0])
+
+
+@pytest.mark.parametrize("wide", [F32, BF16, torch.float16])
+@pytest.mark.parametrize("narrow", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_float8_rounds_to_even_and_saturates(narrow, wide, idioms):
+    codes, most = torch.arange(256, dtype=torch.uint8).view(narrow), torch.finfo(narrow).max
+    idioms.converted[(1,)](codes, values := torch.zeros(256, dtype=wide), 0)
+    torch.testing.assert_close(values, codes.to(wide), rtol=0, atol=0, equal_nan=True)
+    halfway = ((values.float() + values.float().roll(-1)) / 2).nan_to_num(60_000).to(wide)
+    idioms.converted[(1,)](halfway, out := torch.zeros(256).to(narrow), 0)
+    assert torch.equal(out.float(), halfway.clamp(-most, most).to(narrow).float())

@@ -179,6 +179,7 @@ def test_later_sweeps_take_no_longer_than_the_suite(monkeypatch):
     monkeypatch.setattr(allowance, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
     given = allowance.Allowance()
     assert given.seconds_for({"a"}, call=15, budget=20) == 60
+    given.tried.add("a")
     with given.spending():
         now[0] += 60
     assert given.seconds_for({"a"}, call=1, budget=20) == 0
