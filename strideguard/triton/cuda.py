@@ -17,6 +17,7 @@ from ..process.errors import Unchecked
 from . import discovery, libcuda, overrides, placement, queries
 from .callers import for_users, put
 from .device import CAPABILITY, PROPERTIES
+from .generator import Generators
 from .interpreter import interpreting
 from .placement import is_cuda, on_cpu
 
@@ -101,6 +102,7 @@ def _functions(stack: ExitStack) -> None:
     put(stack, torch.cuda, "CUDAGraph", type("CUDAGraph", (), {"__init__": _needs_a_gpu}))
     # One generator serves both devices.
     generator = torch.default_generator
+    put(stack, torch.cuda, "default_generators", Generators())
     for name in ("manual_seed", "manual_seed_all"):
         for_users(stack, torch.cuda, name, lambda seed: generator.manual_seed(int(seed)) and None)
     for_users(stack, torch.cuda, "initial_seed", generator.initial_seed)

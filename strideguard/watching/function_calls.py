@@ -55,6 +55,8 @@ class _Call:
         devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
         self._autocast = {device: torch.get_autocast_dtype(device) for device in devices}
         self._key, self._copy = None, None
+        self._backward: set[str] = set()  # stands for its kernels, which are not known yet
+        self._has_tried_backward = False
         self._unchecked = limits.obstacle([call]) or sweeps.why_not()
         if not self._unchecked:
             self._key = sweeps.key_of(session, call)
@@ -66,32 +68,42 @@ class _Call:
         self._seconds = _WITH_BACKWARD * (time.monotonic() - self._start)
         nodes = (t.grad_fn for t in tensors(result))
         node = next((n for n in nodes if isinstance(n, self.function._backward_cls)), None)
-        if self.kernels:
-            self._check()
-        elif node is not None:
+        self._is_checked = bool(self.kernels)
+        if node is not None:
+            self._backward = {f"the backward of {self.name}"}
             node.metadata[_KEY] = self
             node.register_hook(self._after_backward)
+        if self._is_checked:
+            self._check()
 
     def _after_backward(self, *_: Any) -> None:
-        if self.kernels and self.session in SESSIONS:
+        if self.kernels and self.session in SESSIONS and not self._is_checked:
+            self._is_checked = True
             with _aside(self.session, self.name):
                 self._check()
+        if self._has_tried_backward:
+            self.session.findings.tried.update(self.kernels)
 
     def _check(self) -> None:
         session, (copy, self._copy) = self.session, (self._copy, None)
         was_idle, self._idle[self.function] = self._idle[self.function] > _IDLE, 0
+        kernels = self.kernels | self._backward
         if self._key in self.record.reports:
             sweeps.conclude(session, self.record.reports[self._key])
         elif self._unchecked or was_idle:
             why = self._unchecked or f"its {_IDLE} calls before launched no kernel"
             session.note(Note(Reason.UNSUPPORTED, f"{self.name}, because {why}"))
-        elif copy and (seconds := sweeps.time_for(session, self.name, self.kernels, self._seconds)):
+        elif copy and (seconds := sweeps.time_for(session, self.name, kernels, self._seconds)):
             with ExitStack() as stack:
                 stack.enter_context(torch.set_grad_enabled(self._grad))
                 for device, dtype in self._autocast.items():
                     stack.enter_context(torch.autocast(device, dtype))
                 report = self.record.open(self._key, self.name, copy)
                 sweeps.sweep(session, self.function.apply, copy, report, self.kernels, seconds)
+            fails = any(gap.reason is Reason.FAILS_IN_EAGER for gap in report.not_checked)
+            if len(report.checked) > 1 and not fails:
+                self._has_tried_backward = True
+                session.allowance.tried.update(self._backward)
             if report.checked:
                 session.findings.functions.add(self.name)
                 session.count(function_calls=1, layouts=len(report.checked))

@@ -100,6 +100,17 @@ def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
             query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
             assert (count.value, subprocess.check_output(query)) == (1, b"8.0\\n")
             assert torch.version.cuda
+        def test_a_seed_and_an_offset():
+            generator = torch.cuda.default_generators[0]
+            def take():
+                seed, offset = (state := generator.get_state()).view(torch.int64).tolist()
+                state.view(torch.int64)[1] += 8
+                generator.set_state(state)
+                return seed, offset
+            torch.manual_seed(7)
+            before, first, second = generator.get_state(), take(), take()
+            generator.set_state(before)
+            assert first == take() != second and first[0] == 7 and first[1] % 4 == 0
         def test_an_override_runs_on_the_gpu_only():
             x, host = torch.ones(2, device="cuda"), torch.ones(2)
             with torch.library._scoped_library("aten", "IMPL") as library:
@@ -113,7 +124,7 @@ def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
             assert torch.equal(y, -x)
     """
     done, _ = run(tmp_path, source, "--strideguard-strict")
-    assert done.returncode == 1 and "3 passed" in done.stdout, done.stdout
+    assert done.returncode == 1 and "4 passed" in done.stdout, done.stdout
     assert "fails this run: kernels were launched, but no layout was tried" in done.stdout
 
 
@@ -224,3 +235,23 @@ def test_a_library_with_compiled_parts_runs(tmp_path):
     done, _ = run(tmp_path, source, "-rs")
     assert "1 passed, 1 skipped" in done.stdout, done.stdout + done.stderr
     assert "asks.ends.default ends the process without a real GPU" in done.stdout
+
+
+def test_the_kernels_of_a_backward_count_as_tried(tmp_path):
+    source = """
+        import torch, library, triton, triton.language as tl
+        @triton.jit
+        def backward_kernel(x, y):
+            tl.store(y + tl.arange(0, 32), -tl.load(x + tl.arange(0, 32)))
+        class Negate(torch.autograd.Function):
+            forward = staticmethod(lambda ctx, x: library.takes_rows_for_dense(x.contiguous()))
+            @staticmethod
+            def backward(ctx, grad):
+                backward_kernel[(1,)](grad.contiguous(), result := grad.new_empty(grad.shape))
+                return result
+        def test_function():
+            x = torch.randn(4, 8, device="cuda", requires_grad=True)
+            Negate.apply(x).sum().backward()
+    """
+    done, found = run(tmp_path, source)
+    assert found["checked"]["tried"] == ["backward_kernel", "negate_kernel"], done.stdout
