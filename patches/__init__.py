@@ -49,7 +49,7 @@ SUPPORT = {
     "conv._attention": Patch(TORCH, fixed_in=(2, 15)),
     "conv._pooled_size": Patch(TORCH, fixed_in=(2, 13)),
     "view._difference_loops": Patch(fixed_in=(2, 13)),
-    "view._exported_contiguous": Patch(DYNAMO),
+    "view._exported_contiguous": Patch("torch.export._trace"),
     "view._layout_breaks": Patch(DYNAMO),
     "view._scan_gradients": Patch(TORCH, fixed_in=(2, 13)),
     "_restride.removal": Patch(requires=("_analysis.traced",)),

@@ -42,6 +42,7 @@ def test_the_import_loads_no_torch_and_the_patches_follow_it_in_two_stages():
         assert type(torch.__loader__).__module__ != "strideguard.importhook"
         import torch._inductor.lowering, torch._inductor.compile_fx
         assert {row.state for row in strideguard.status()} <= {"active", "off", "not needed"}
+        import torch.export._trace
         assert not any("strideguard" in type(finder).__module__ for finder in sys.meta_path)
         """
     )

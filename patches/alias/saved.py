@@ -166,10 +166,10 @@ def _is_intact(step: Any) -> bool:
 
 
 def _can_be_copied(x: Tensor) -> bool:
-    is_capturing = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return type(x) in (Tensor, torch.nn.Parameter) and not (
-        x.is_meta or may_overlap(x) or is_capturing
-    )
+    if type(x) not in (Tensor, torch.nn.Parameter) or x.is_meta or may_overlap(x):
+        return False
+    is_freed = not x.untyped_storage().nbytes()  # as by FSDP, until backward
+    return not (is_freed or (x.is_cuda and torch.cuda.is_current_stream_capturing()))
 
 
 def _plan(graph: Captured) -> None:

@@ -13,15 +13,17 @@ from torch import Tensor
 from torch._library.utils import is_builtin
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import _trace
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
+from torch.utils._pytree import tree_leaves
 
 from ...base import record
-from ...base.edit import Edit
+from ...base.edit import Edit, Function
+from ...base.layouts import is_strided
 from .._analysis.aliases import NOW
 from .._analysis.traits import OBSERVES_STRIDES, Trait, has
 from .._hooks.exporting import EXPORTED, Arguments, Call
-from .._hooks.tracing import TRACED
 
 aten = torch.ops.aten
 _KEPT = "strideguard_kept"
@@ -32,7 +34,8 @@ def _keep(tracer: Any, func: Any, call: Call, arguments: Arguments) -> Any:
     is_dropped = func is Tensor.contiguous and args and result is args[0]
     if not is_dropped or type(result) is not FakeTensor or isinstance(result, torch.nn.Parameter):
         return result
-    if proxy_tensor.get_proxy_slot(result, tracer, None) is None:  # a constant
+    is_constant = proxy_tensor.get_proxy_slot(result, tracer, None) is None
+    if is_constant or not is_strided(result):
         return result
     # The tracer knows a tensor by its identity, so the result has to be another object.
     kept = aten.contiguous.default(aten.alias.default(result), **kwargs)
@@ -53,7 +56,15 @@ def _passes_layout_on(op: Any) -> bool:
     return op is not aten.contiguous.default and not has(op, Trait.IGNORES_LAYOUT)
 
 
-def _prune(gm: GraphModule) -> bool:
+def _is_updated_or_returned(node: Node) -> bool:
+    return any(
+        user.op == "output"
+        or (has(user.target, Trait.WRITES) and alias in tree_leaves((user.args[0], user.kwargs)))
+        for alias, user in NOW.readers(node)
+    )
+
+
+def _prune(gm: GraphModule) -> None:
     calls = gm.graph.find_nodes(op="call_function", target=aten.contiguous.default)
     kept = [node for node in calls if node.meta.pop(_KEPT, False)]
     observed: set[Node] = set()
@@ -62,17 +73,26 @@ def _prune(gm: GraphModule) -> bool:
             observed.update(node.all_input_nodes)
     for node in reversed(kept):
         dropped = node.all_input_nodes  # the alias
-        if node in observed or any(has(user.target, Trait.WRITES) for _, user in NOW.readers(node)):
+        if node in observed or _is_updated_or_returned(node):
             record.note("view.exported_inputs", node.target, "stays in the graph", at=node)
         else:
             dropped.insert(0, node)
         for each in dropped:
             each.replace_all_uses_with(each.all_input_nodes[0])
             gm.graph.erase_node(each)
-    return bool(kept)
+    if kept:
+        gm.recompile()
+
+
+def _produce(original: Function, /, **named: Any) -> Any:
+    """Until here, export finds nodes by their names, such as what is assigned to a buffer."""
+    for module in named["gm"].modules():
+        if isinstance(module, GraphModule):
+            _prune(module)
+    return original(**named)
 
 
 def install(edit: Edit) -> None:
     edit.need(proxy_tensor, "get_proxy_slot")
     edit.register(EXPORTED, _keep)
-    edit.register(TRACED, _prune)
+    edit.wrap(_trace, "_produce_aten_artifact", _produce)

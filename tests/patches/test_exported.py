@@ -54,6 +54,23 @@ def test_a_contiguous_that_nothing_needs_leaves_no_node():
     assert code() == stock
 
 
+class Remembers(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("last", torch.zeros(3, 5))
+
+    def forward(self, x):
+        self.last = (x * 2).contiguous()
+        return (x + 1).contiguous()
+
+
+def test_the_result_may_be_assigned_to_a_buffer_or_returned():
+    module = torch.export.export(Remembers(), (rand("cpu", 3, 5),)).module()
+    x = rand("cpu", 5, 3).t()
+    torch.testing.assert_close(module(x), (x + 1).contiguous(), check_stride=True)
+    torch.testing.assert_close(module.last, x * 2)
+
+
 OVER_THE_ROWS = {
     "logsumexp": lambda y: y.logsumexp(0),
     "over_all": lambda y: y.logsumexp((0, 1)),
