@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
-_FIRST_LAYOUTS = 4  # calls' time, in which a sweep gets through its first layouts
+_FIRST_LAYOUTS = 8  # calls' time, in which a sweep makes its first layouts and confirms a fault
 
 
 class Allowance:

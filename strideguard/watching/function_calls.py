@@ -31,7 +31,7 @@ from .session import SESSIONS, Session
 
 _FIRST = 2  # distinct calls that are checked even if only their sizes are new
 _IDLE = 20  # calls in a row without a launch, after which a function's are no longer copied
-_WITH_BACKWARD = 3  # times as long as a forward
+_WITH_BACKWARD = 2  # times as long as a forward
 _KEY = "strideguard"
 _idle: weakref.WeakKeyDictionary[Session, collections.Counter[Any]] = weakref.WeakKeyDictionary()
 

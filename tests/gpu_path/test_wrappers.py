@@ -189,7 +189,7 @@ def test_later_sweeps_take_no_longer_than_the_suite(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(allowance, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
     given = allowance.Allowance()
-    assert given.seconds_for({"a"}, call=15, budget=20) == 60
+    assert given.seconds_for({"a"}, call=7.5, budget=20) == 60
     given.tried.add("a")
     with given.spending():
         now[0] += 60
