@@ -127,16 +127,20 @@ class Trials:
             self._sample = baseline
         return baseline
 
-    def _must_update(self, name: str) -> bool:
-        """Whether the op is to write to the argument, so that its elements may not overlap."""
-        if name not in self.plan.names or self.plan.may_spare(name):
+    def _must_update(self, step: Step, baseline: Baseline | None = None) -> bool:
+        """Whether the op is to write to an argument whose elements the step would make overlap.
+
+        The sample may not show it, if it holds the new values already.
+        """
+        name = step.argument
+        if step.layout not in REPEATING or name not in self.plan.names or self.plan.may_spare(name):
             return False
-        return self._baseline(self.plan.steps[0], []).want.wrote_to(name)
+        return (baseline or self._baseline(self.plan.steps[0], [])).want.wrote_to(name)
 
     def _result(self, step: Step) -> Result:
         notes: list[Note] = []
         baseline = None
-        if step.layout in REPEATING and self._must_update(step.argument):
+        if self._must_update(step):
             return Result(checked=False)
         try:
             baseline = self._baseline(step, notes)
@@ -145,6 +149,8 @@ class Trials:
                 error
             ):  # or else it may take only that layout
                 return self._raised(step, error, dense=True)
+        if baseline and self._must_update(step, baseline):
+            return Result(checked=False)
         runner = OpCall(self.plan, step, self.plan.arguments(step), self._with_backward)
         if step.argument == GRADIENT and baseline:
             seeds = baseline.want.seeds or ()

@@ -49,6 +49,8 @@ def _benchmarker(run: Callable[[], object], quantiles: Any = None, **_: Any) -> 
 _DRIVER = types.SimpleNamespace(
     get_current_target=lambda: TARGET,
     get_benchmarker=lambda: _benchmarker,
+    get_empty_cache_for_benchmark=lambda: None,
+    clear_cache=lambda cache: None,
     get_current_device=lambda: 0,
     set_current_device=lambda device: None,
     get_current_stream=lambda device=None: 0,

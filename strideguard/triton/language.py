@@ -94,6 +94,7 @@ def _changes() -> _Changes:
         **{(tl.tensor, name): _method(function) for name, function in methods.items()},
         # Some versions call int() on an array of one element, which NumPy refuses.
         (tl.tensor, "__index__"): lambda self: int(self.handle.data.item()),
+        (tl.dtype, "value"): property(lambda self: self),  # compiled, it would be in a constexpr
         (builder, "binary_op"): _binary,
         (tl, "range"): loop,
         (tl.core, "range"): loop,

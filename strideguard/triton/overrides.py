@@ -46,11 +46,12 @@ def _as_tensors(schema: Any, args: tuple[Any, ...]) -> Iterator[Any]:
 
 def _beside_atens(name: str, override: Function, takes_keys: bool) -> Function:
     """Returns a kernel for the CPU that leaves the host's tensors, and our own ops, to ATen's."""
-    atens = torch.library.get_kernel(name, "CPU")
+    has_one = torch._C._dispatch_has_computed_kernel_for_dispatch_key(name, "CPU")
+    atens = torch.library.get_kernel(name, "CPU") if has_one else None
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         given = _is_for_the_program() and tensors((args, kwargs))
-        if not given or all(map(is_hosts, given)):
+        if atens and (not given or all(map(is_hosts, given))):
             return atens.call_boxed(keys, *_as_tensors(atens.op_handle.schema(), args), **kwargs)
         return override(keys, *args, **kwargs) if takes_keys else override(*args, **kwargs)
 

@@ -137,3 +137,14 @@ def above_or_nan(x, out):
 def converted(x, out, number):
     at = tl.arange(0, 256)
     tl.store(out + at, tl.load(x + at).to(out.dtype.element_ty))
+
+
+@triton.jit
+def _one_if_float(dtype: tl.constexpr):
+    return 1.0 if dtype.value.is_floating() else 0.0
+
+
+@triton.jit
+def by_its_type(x, out, number):
+    at = tl.arange(0, 16)
+    tl.store(out + at, tl.load(x + at) + _one_if_float(x.dtype.element_ty))

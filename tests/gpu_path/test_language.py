@@ -44,6 +44,7 @@ IDIOMS = {
     "added_up": (BF16, BF16, lambda x: torch.cat([x[::2] + x[1::2], x.new_zeros(8)])),
     "scaled": (BF16, F32, lambda x: x.float() * 1.001 + 1.001),
     "counted": (F32, F32, lambda x: x + 2),
+    "by_its_type": (F32, F32, lambda x: x + 1),
     "of_libdevice": (F32, F32, lambda x: x.tanh() + (x * x + 1).rsqrt() + x.exp() + 3),
     "in_words": (F32, F32, _in_words),
 }

@@ -92,7 +92,7 @@ def test_the_sound_library_is_tried_and_passes(tmp_path):
 
 def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
     source = """
-        import ctypes, subprocess, torch
+        import ctypes, subprocess, torch, triton.testing
         from library import negate_kernel
         def test_found():
             nvml, count = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.c_uint()
@@ -100,6 +100,7 @@ def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
             query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
             assert (count.value, subprocess.check_output(query)) == (1, b"8.0\\n")
             assert torch.version.cuda
+            assert triton.testing.do_bench(list, warmup=0, rep=0) >= 0
         def test_a_seed_and_an_offset():
             generator = torch.cuda.default_generators[0]
             def take():
@@ -115,6 +116,8 @@ def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
             x, host = torch.ones(2, device="cuda"), torch.ones(2)
             with torch.library._scoped_library("aten", "IMPL") as library:
                 library.impl("mul.Tensor", lambda a, b: torch.full_like(a, 7), "CUDA")
+                library.impl("_fused_dropout", lambda a, *_: (a, a), "CUDA")  # none for a CPU
+                assert torch._fused_dropout(x, 0.5)[0].tolist() == [1, 1]
                 assert ((x * 2).tolist(), (host * 2.5).tolist()) == ([7, 7], [2.5, 2.5])
             assert (x * 2).tolist() == [2, 2]
         def test_a_kept_kernel_is_launched_again():
@@ -255,3 +258,19 @@ def test_the_kernels_of_a_backward_count_as_tried(tmp_path):
     """
     done, found = run(tmp_path, source)
     assert found["checked"]["tried"] == ["backward_kernel", "negate_kernel"], done.stdout
+
+
+def test_an_update_that_changes_nothing_in_the_suites_call_is_no_false_alarm():
+    def put(out, values):
+        out[1:] = values
+        return out
+
+    def by_strides(out, values):
+        flat = out.as_strided((1 + 3 * out.stride(0) + 7 * out.stride(1),), (1,))
+        rows, columns = torch.arange(1, 4)[:, None], torch.arange(8)
+        flat[rows * out.stride(0) + columns * out.stride(1)] = values
+        return out
+
+    values, wrapper = torch.randn(3, 8), Wrapper(by_strides, by_strides)
+    call = wrapper.named((put(torch.randn(4, 8), values), values), {})
+    assert strideguard.check_op(wrapper, *call, layouts=["broadcast", "expanded"], isolate=False).ok
