@@ -20,7 +20,7 @@ from .compile_time import compile_ratios
 from .models import workloads
 from .timing import STOCK, Build, build, build_of, parser_of, ratios, table
 
-COMPILE_LIMIT, RUN_LIMIT, MASKED_LIMIT = 1.05, 1.02, 1.10
+COMPILE_LIMIT, RUN_LIMIT, MASKED_LIMIT = 1.05, 1.01, 1.10
 
 
 def _counts(built: Build) -> tuple[int, int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import math
 import weakref
 from collections.abc import Collection, Hashable, Iterator
 
@@ -117,6 +118,8 @@ def sweep(
     layouts = session.options.layouts
     if layouts == "all" and isinstance(op, Wrapper):
         layouts = BY_ORDINARINESS
+    # An interpreted kernel does not hang while it is within its time.
+    beyond = max(seconds - session.options.budget, 0) if seconds < math.inf else 0
     with budget.of(seconds or session.options.budget), session.allowance.spending():
         found = check_op(
             op,
@@ -125,7 +128,7 @@ def sweep(
             layouts=layouts,
             interpret=session.interpret,
             isolate=True,
-            timeout=session.options.timeout,
+            timeout=session.options.timeout + beyond,
             contiguous=[name for name in arguments if session.known.spares(report.subject, name)],
         )
     vars(report).update(vars(found))
