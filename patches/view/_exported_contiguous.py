@@ -59,7 +59,7 @@ def _passes_layout_on(op: Any) -> bool:
 def _is_updated_or_returned(node: Node) -> bool:
     return any(
         user.op == "output"
-        or (has(user.target, Trait.WRITES) and alias in tree_leaves((user.args[0], user.kwargs)))
+        or (has(user.target, Trait.WRITES) and alias in tree_leaves((user.args[:1], user.kwargs)))
         for alias, user in NOW.readers(node)
     )
 
