@@ -58,12 +58,8 @@ def _as_the_package(program: Any, examples: list[Any]) -> tuple[GraphModule, boo
     inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
     copies: dict[Node, Any] = {n: value for n, value in inputs if not isinstance(value, Tensor)}
     graph.output(tuple(tree_leaves(graph.graph_copy(module.graph, copies))))
-    for view, reshape in _RESHAPES.items():
-        for node in graph.find_nodes(op="call_function", target=view):
-            with graph.inserting_after(node):
-                node.replace_all_uses_with(graph.call_function(reshape, node.args, node.kwargs))
-            node.next.meta = node.meta
-            graph.erase_node(node)
+    for node in graph.nodes:
+        node.target = _RESHAPES.get(node.target, node.target)
     nodes = graph.find_nodes(op="get_attr")
     state = {node.target: attrgetter(node.target)(module) for node in nodes}
     weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}

@@ -15,6 +15,7 @@ import triton.language as tl
 from triton.runtime.interpreter import TensorHandle, interpreter_semantic
 
 from ..base.edit import Function
+from .memory import width_of
 
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply}
 _COMPARISONS = {"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal}
@@ -47,7 +48,7 @@ def _formula(function: Function, left: Any, right: Any) -> Function | None:
     """Returns what computes the values, where NumPy promotes as Triton does."""
     types = [each.dtype.name if type(each) is tl.tensor else type(each) for each in (left, right)]
     if function is np.add and type(left) is tl.tensor and left.dtype.is_ptr():
-        width = np.uint64(max(1, left.handle.get_element_ty().primitive_bitwidth // 8))
+        width = np.uint64(width_of(left.handle))
         is_offset = types[1] in _INTEGERS
         return (lambda a, b: a + np.asarray(b).astype(np.uint64) * width) if is_offset else None
     if function in _LOGIC.values():

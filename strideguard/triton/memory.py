@@ -80,7 +80,7 @@ def extent_of(pointers: Any) -> Extent | None:
     return getattr(pointers.dtype.scalar, _TAG, None)
 
 
-def _width(pointers: Any) -> int:
+def width_of(pointers: Any) -> int:
     return max(1, pointers.get_element_ty().primitive_bitwidth // 8)
 
 
@@ -103,7 +103,7 @@ class Guard:
             self.launch.first_access[own.name] = lines.here()
         if own.first <= addresses.min() and addresses.max() < own.solid:
             own.note(verb, addresses)
-            self.is_plain &= _width(pointers) == own.itemsize
+            self.is_plain &= width_of(pointers) == own.itemsize
             return mask
         self.is_plain = False
         # Another argument can be reached by its distance from this one.

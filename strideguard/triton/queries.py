@@ -58,18 +58,16 @@ def _kernel(op: OpOverload) -> Function:
 
 
 def install(stack: ExitStack) -> None:
-    libraries: dict[str, torch.library.Library] = {}
-
     def look_up(original: Function, self: Any, op_name: str, /) -> Any:
         packet = original(self, op_name)
         if is_custom_namespace(self.name) and hasattr(packet, "overloads"):
             for op in filter(_is_a_query, (getattr(packet, each) for each in packet.overloads())):
                 if not op.has_kernel_for_dispatch_key(torch.DispatchKey.BackendSelect):
-                    library = libraries[str(op)] = torch.library.Library(self.name, "IMPL")
+                    library = torch.library.Library(self.name, "IMPL")
+                    stack.callback(library._destroy)
                     library.impl(op, _kernel(op), "BackendSelect", with_keyset=True)
         return packet
 
     edit = Edit()
     edit.wrap(torch._ops._OpNamespace, "__getattr__", look_up)
-    stack.callback(lambda: [library._destroy() for library in libraries.values()])
     stack.enter_context(edit)
