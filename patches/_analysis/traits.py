@@ -21,6 +21,7 @@ class Trait(enum.Flag):
     READS_NO_ELEMENTS = enum.auto()
     IGNORES_LAYOUT = enum.auto()  # its result is the same, and lies alike, for any strides
     KEEPS_LAYOUT = enum.auto()  # its result is a new value of its first argument
+    COPIES_STORAGE = enum.auto()  # its result has all that lies around its first argument, too
     VIEW = enum.auto()
     MAY_OVERLAP = enum.auto()  # a view that can show an element twice, with no stride of 0
     MAYBE_VIEW = enum.auto()  # a view or a copy, by the strides of its argument
@@ -36,7 +37,7 @@ _TABLE = {
     "as_strided": Trait.ADDRESSES_STORAGE | Trait.MAY_OVERLAP,
     "as_strided_": Trait.ADDRESSES_STORAGE,
     "as_strided_copy": Trait.ADDRESSES_STORAGE,
-    "as_strided_scatter": Trait.ADDRESSES_STORAGE | Trait.KEEPS_LAYOUT,
+    "as_strided_scatter": Trait.ADDRESSES_STORAGE | Trait.KEEPS_LAYOUT | Trait.COPIES_STORAGE,
     "resize": Trait.ADDRESSES_STORAGE,
     "resize_": Trait.ADDRESSES_STORAGE,
     "resize_as": Trait.ADDRESSES_STORAGE,
@@ -62,9 +63,9 @@ _TABLE = {
     "reshape": Trait.MAYBE_VIEW,
     "reshape_as": Trait.MAYBE_VIEW,
     "copy": Trait.KEEPS_LAYOUT,
-    "diagonal_scatter": Trait.KEEPS_LAYOUT,
-    "select_scatter": Trait.KEEPS_LAYOUT,
-    "slice_scatter": Trait.KEEPS_LAYOUT,
+    "diagonal_scatter": Trait.KEEPS_LAYOUT | Trait.COPIES_STORAGE,
+    "select_scatter": Trait.KEEPS_LAYOUT | Trait.COPIES_STORAGE,
+    "slice_scatter": Trait.KEEPS_LAYOUT | Trait.COPIES_STORAGE,
     "_local_scalar_dense": Trait.IGNORES_LAYOUT,
     "addmm": Trait.IGNORES_LAYOUT,
     "baddbmm": Trait.IGNORES_LAYOUT,

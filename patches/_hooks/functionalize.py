@@ -30,6 +30,7 @@ class Call:
     kwargs: Mapping[str, Any]
     updated: list[FunctionalTensor]
     old_values: list[torch.Tensor] = field(default_factory=list)  # theirs, for AFTER rules
+    result: Any = None  # for AFTER rules
     around: list[AbstractContextManager[Any]] = field(default_factory=list)  # torch runs in these
 
 
@@ -72,6 +73,7 @@ def _dispatch(
         result = original(self, func, types, args, kwargs)
     if result is not NotImplemented:
         track_views(func, args, call.kwargs, result)
+        call.result = result
         for _, after in AFTER:
             after(call)
     return result

@@ -54,7 +54,7 @@ def write_early(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
     """Of these copies, each of its second argument, those that are now made into the input."""
     done = []
     for node, write in [(node, last_write(node)) for node in nodes]:
-        if write is None or not _is_free(node, write):
+        if write is None or write._erased or not _is_free(node, write):
             continue
         node.target, node.args = aten.copy_.default, (write.args[0], node.args[1])
         node.kwargs = {}
@@ -63,6 +63,14 @@ def write_early(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
             write.replace_all_uses_with(node)
             graph.erase_node(write)
     return done
+
+
+def _keeps_surroundings(node: Node) -> bool:
+    """Whether it is a marked copy, with no write of the program's between it and its input."""
+    if node.target is not aten.as_strided_scatter.default:
+        return copies.is_marked(node)
+    old = argument(node, 0)
+    return copies.is_marked(node) and (old.op == "placeholder" or _keeps_surroundings(old))
 
 
 def _inference_graph(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +82,7 @@ def _inference_graph(original: Function, *args: Any, **kwargs: Any) -> Any:
         copies.thread.in_inference = before
     if not record.thread.in_inductor:
         gm = result[0]
-        kept = (n for n in gm.graph.nodes if copies.is_marked(n))
+        kept = filter(_keeps_surroundings, gm.graph.nodes)
         if in_place := write_early(gm.graph, kept):
             gm.recompile()
         copies.close(gm, in_place)

@@ -17,7 +17,7 @@ from .._analysis import traced
 from .._analysis.stride_uses import argument
 from .._analysis.traced import EAGER
 from .._hooks.noops import KEEP
-from ._windows import READ, windows_on
+from ._windows import COPY, READ, SCATTER, needs_own_storage, windows_on
 
 
 def _is_functionalized(op: Any) -> bool:
@@ -54,8 +54,22 @@ def _as_scatters(original: Function, graph: Graph, node: Node) -> Any:
     return original(graph, node)
 
 
+def _without_whole_copies(original: Function, graph: Graph) -> Any:
+    """Only the scatters that this pass takes up can be made in place afterwards."""
+    scatters = graph.find_nodes(op="call_function", target=SCATTER)
+    hidden = list(filter(needs_own_storage, scatters))
+    for node in hidden:
+        node.target = COPY
+    try:
+        return original(graph)
+    finally:
+        for node in hidden:
+            node.target = SCATTER
+
+
 def restrain_passes(edit: Edit) -> None:
     edit.register(KEEP, _has_its_own_offset)
+    edit.wrap(reinplace, "canonicalize_view_scatter_ops", _without_whole_copies)
     edit.wrap(reinplace, "scatter_always_uses_mutation", _by_mutating_a_clone)
     edit.wrap(reinplace, "_decompose_scatter_functional", _as_scatters)
     # Its copy of the direct input would hide the base, whose pin does the same job.

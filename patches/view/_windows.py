@@ -81,3 +81,14 @@ def sees_around(base: Node) -> bool:
             if is_returned or sees_around(window):
                 return True
     return False
+
+
+def needs_own_storage(scatter: Node) -> bool:
+    """Whether, made in place in a slice, it would change or be shown the memory around that."""
+    base, part = argument(scatter, 0), argument(scatter, 1)
+    if not is_slice(whole := seen_by(scatter, base)):
+        return False
+    is_update = any(u.target is aten.copy_.default and u.args[0] is base for u in scatter.users)
+    if _stays_in(scatter, whole):
+        return sees_around(scatter) and not is_update
+    return not (is_update and has(part.target, Trait.KEEPS_LAYOUT))  # or alias.outer_write had it

@@ -17,6 +17,8 @@ from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ...base import record
 from ...base.edit import Edit, Function
@@ -41,13 +43,21 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
             keep_in_place(graph, base, window)
 
 
+def _is_an_empty_input(base: Node) -> bool:
+    """A generated kernel would be handed a null pointer for it, whatever its storage holds."""
+    return base.op == "placeholder" and statically_known_true(base.meta["val"].numel() == 0)
+
+
 def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any) -> Any:
     node = V.graph.current_node
     base = EAGER.base(node.args[0]) if is_window(node) else None
+    extra = {} if storage_offset is None else {"storage_offset": storage_offset}
     if kwargs or base is None or held(base) is None:
-        extra = {} if storage_offset is None else {"storage_offset": storage_offset}
         return original(*args, **extra, **kwargs)
     x, (size, stride, *rest) = args[0], args[2 if node.target is SCATTER else 1 :]
+    if node.target is not SCATTER and base is node.args[0] and _is_an_empty_input(base):
+        record.note("view.as_strided", node, "reads the memory of an empty input", True)
+        return lowering.fallback_handler(COPY, add_to_fallback_set=False)(*args, **extra)
     whole, part = seen_by(node, base), seen_by(node, node.args[0])
     offset = rest[0] if rest else storage_offset
     offset = expr(part.storage_offset() if offset is None else offset)

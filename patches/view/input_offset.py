@@ -19,6 +19,7 @@ from ...base.edit import Edit
 from ...base.layouts import is_strided, may_overlap
 from ...base.operators import is_custom
 from .._analysis.names import is_in_place
+from .._analysis.traits import Trait, named_has
 from .._hooks.dynamo import (
     CAPTURED,
     Captured,
@@ -84,10 +85,20 @@ def _handed_to_ops(graph: Captured) -> dict[int | None, Node]:
     return found
 
 
+def _counted_in(graph: Captured, windows: list[tuple[str, Node]]) -> dict[int | None, Node]:
+    """The storages from whose start a window counts, and those that they are copies of."""
+    found = {_storage(node): node for name, node in windows if _counts_from_storage(name, node)}
+    for name, node in reversed(graph.calls) if found else ():
+        for result in values_of(node) if named_has(name, Trait.COPIES_STORAGE) else ():
+            if window := found.get(result.untyped_storage()._cdata):
+                found[_storage(node)] = window
+    return found
+
+
 def _guard(graph: Captured) -> None:
     """Other backends hand the op the input itself, unless AOTAutograd has used its offset."""
     calls = _windows(graph.calls)
-    counted = {_storage(node): node for name, node in calls if _counts_from_storage(name, node)}
+    counted = _counted_in(graph, calls)
     recut = {_storage(node): node for name, node in calls if _may_be_cut_again(name, node)}
     handed = _handed_to_ops(graph)
     for arg in graph.inputs if calls or handed else ():

@@ -4,7 +4,7 @@ import pytest
 
 from strideguard.patches._infra.demo import rand
 from strideguard.tensors.derived import derive
-from tests.support import same
+from tests.support import as_eager, same
 
 
 def read_after_an_update(x):
@@ -36,3 +36,47 @@ def write_through_unfold(x):
 )
 def test_a_window_sees_the_memory_that_it_does_in_eager(fn, layout, device):
     same(fn, *[(derive(rand(device, n, 6, 2), layout),) for n in (4, 5)])
+
+
+SCATTERS = {
+    "diagonal": lambda x: x.diagonal_scatter(x.diagonal().flip(-1)),
+    "select": lambda x: x.select_scatter(x[1] * 2, 0, 0),
+    "slice of a view": lambda x: x[1:].slice_scatter(x[1:, 2:] * 2, 1, 0, 2),
+    "as_strided": lambda x: x.as_strided_scatter(x[:2, :2] * 2, (2, 2), (5, 1)),
+    "two": lambda x: SCATTERS["select"](SCATTERS["as_strided"](x)),
+}
+UPDATES = {
+    "none": lambda x: x,
+    "all": lambda x: x.mul_(2),
+    "column": lambda x: x[:, 0].add_(3),
+    "gaps": lambda x: x.as_strided((2, 2), (5, 1)).add_(7),
+}
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize(
+    ("before", "scatter", "after"),
+    [
+        ("none", "slice of a view", "none"),
+        ("all", "slice of a view", "none"),
+        ("column", "diagonal", "none"),
+        ("none", "select", "gaps"),
+        ("none", "as_strided", "all"),
+        ("all", "two", "column"),
+    ],
+)
+def test_a_scatter_copies_the_memory_around_its_input(before, scatter, after, backend, device):
+    def fn(x):
+        UPDATES[before](x)
+        y = SCATTERS[scatter](x)
+        UPDATES[after](x)
+        return y.as_strided((3, 3), (5, 1), 12) + 1
+
+    calls = [(rand(device, 80).as_strided((4, 4), (7, 1), at),) for at in (7, 14, 0)]
+    as_eager(fn, *calls, backend=backend)
+
+
+def test_a_window_reads_the_storage_of_an_empty_input(device):
+    calls = [(rand(device, 40)[at:at],) for at in (16, 3)]
+    as_eager(lambda x: x.as_strided((2, 2), (3, 1)) * 2, *calls)
+    as_eager(lambda x: x.as_strided((2, 2), (3, 1), 5) * 2, *calls)
