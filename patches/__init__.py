@@ -50,6 +50,7 @@ SUPPORT = {
     "conv._pooled_size": Patch(TORCH, fixed_in=(2, 13)),
     "view._difference_loops": Patch(fixed_in=(2, 13)),
     "view._exported_contiguous": Patch("torch.export._trace"),
+    "view._exported_windows": Patch("torch.export._trace"),
     "view._layout_breaks": Patch(DYNAMO),
     "view._scan_gradients": Patch(TORCH, fixed_in=(2, 13)),
     "_restride.removal": Patch(requires=("_analysis.traced",)),
@@ -97,7 +98,7 @@ PATCHES = {
     "view.diagonal": Patch(),
     "view.indices": Patch(fixed_in=(2, 15)),
     "view.negated": Patch(),
-    "view.exported_inputs": Patch(requires=("view._exported_contiguous",)),
+    "view.exported_inputs": Patch(requires=("view._exported_contiguous", "view._exported_windows")),
     "view.differences": Patch(
         DYNAMO, ("aten.inplace", "view._difference_loops"), broken_from=(2, 13)
     ),
@@ -135,6 +136,7 @@ PATCHES = {
     "alias.inputs": Patch(DYNAMO, ("view.input_offset", "alias._merging", *_PARTS)),
     "alias.outer_write": Patch(DYNAMO, ("view.input_offset", "aten.surroundings", *_PARTS)),
     "alias.returned_views": Patch("torch._functorch._aot_autograd.graph_compile"),
+    "alias.pieces": Patch(DYNAMO),
     "alias.broadcast": Patch(TORCH, ("aten.inplace",)),
     "alias.repeated": Patch(fixed_in=(2, 14)),
     "alias.set_data": Patch(requires=("alias.old_values",), fixed_in=(2, 14)),

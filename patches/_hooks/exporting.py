@@ -1,12 +1,16 @@
-"""Lets rules see each call of a program as `torch.export` traces it, in control flow too."""
+"""Lets rules see each call of a program as `torch.export` traces it, in control flow too, and
+then the whole graph.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import PreDispatchTorchFunctionMode
 
 from ...base.edit import Edit, Function, Rules
@@ -36,5 +40,17 @@ def _hook(edit: Edit) -> None:
     edit.wrap(PreDispatchTorchFunctionMode, "__torch_function__", _torch_function)
 
 
+def _produce(original: Function, /, **named: Any) -> Any:
+    """Until here, export finds nodes by their names, such as what is assigned to a buffer."""
+    for _, rule in FINISHED:
+        rule(named["gm"])
+    return original(**named)
+
+
+def _hook_the_end(edit: Edit) -> None:
+    edit.wrap(import_module("torch.export._trace"), "_produce_aten_artifact", _produce)
+
+
 # A rule gets the tracer, the function, what calls that, and the arguments, and returns the result.
 EXPORTED = Rules[Callable[[Any, Any, Call, Arguments], Any]](_hook)
+FINISHED = Rules[Callable[[GraphModule], None]](_hook_the_end)

@@ -136,9 +136,27 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [each for each in tree_leaves(tree) if isinstance(each, Tensor)]
 
 
+def _is_refused_if_empty(size: Any, arguments: Any, call: Function) -> bool:
+    """For an op that is also told the size, as `reshape(n, -1)` is."""
+
+    def is_size(value: Any) -> bool:
+        return isinstance(value, torch.SymInt) and statically_known_true(value == size)
+
+    if not any(map(is_size, tree_leaves(arguments))):
+        return False
+    emptied = tree_map_only(Tensor, partial(_emptied, size), arguments)
+    try:
+        call(tree_map(lambda value: 0 if is_size(value) else value, emptied))
+    except RuntimeError:
+        return True
+    return False
+
+
 def _on_a_row(name: str, sizes: list[Any], arguments: Any, call: Function) -> Any:
     """NotImplemented if the row would show by an update, or if eager refuses an empty input."""
     size, *others = sizes
+    if _is_refused_if_empty(size, arguments, call):
+        return NotImplemented
     padded = tree_map_only(Tensor, partial(_with_a_row, size), arguments)
     result = _on_a_row(name, others, padded, call) if others else call(padded)
     results = _tensors(result)

@@ -13,17 +13,16 @@ from torch import Tensor
 from torch._library.utils import is_builtin
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.export import _trace
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import proxy_tensor
 from torch.utils._pytree import tree_leaves
 
 from ...base import record
-from ...base.edit import Edit, Function
+from ...base.edit import Edit
 from ...base.layouts import is_strided
 from .._analysis.aliases import NOW
 from .._analysis.traits import OBSERVES_STRIDES, Trait, has
-from .._hooks.exporting import EXPORTED, Arguments, Call
+from .._hooks.exporting import EXPORTED, FINISHED, Arguments, Call
 
 aten = torch.ops.aten
 _KEPT = "strideguard_kept"
@@ -84,15 +83,13 @@ def _prune(gm: GraphModule) -> None:
         gm.recompile()
 
 
-def _produce(original: Function, /, **named: Any) -> Any:
-    """Until here, export finds nodes by their names, such as what is assigned to a buffer."""
-    for module in named["gm"].modules():
+def _prune_all(gm: GraphModule) -> None:
+    for module in gm.modules():
         if isinstance(module, GraphModule):
             _prune(module)
-    return original(**named)
 
 
 def install(edit: Edit) -> None:
     edit.need(proxy_tensor, "get_proxy_slot")
     edit.register(EXPORTED, _keep)
-    edit.wrap(_trace, "_produce_aten_artifact", _produce)
+    edit.register(FINISHED, _prune_all)

@@ -1,25 +1,31 @@
 """An AOTInductor package returns wrong numbers for an input that lies otherwise than its example.
 
 The code is generated for the example's strides, and does not look at those that it is given. Here
-it does, and works on a copy with the example's strides if they differ.
+it does, and works on a copy with the example's strides if they differ. No copy serves an
+`as_strided` view with literal strides, which reads the caller's memory or else refuses.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._inductor import config, ir
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.graph import GraphLowering
 from torch._inductor.virtualized import V
+from torch.fx import Node
 
 from ...base import record
 from ...base.edit import Edit, Function
-from ...base.layouts import overlaps
+from ...base.layouts import is_dense, overlaps
+from .._analysis.literal_windows import inputs_under, is_literal
+from .._analysis.traits import Trait, has
 from .._infra.demo import Demo, rand
 from .._lowering.conform import CPP
 from .._lowering.order import guess
+from ._windows import COPY, READ
 
 _INPUT = """
 #ifndef STRIDEGUARD_INPUT
@@ -30,16 +36,19 @@ struct StrideguardInput {
     AtenTensorHandle given = nullptr, copy = nullptr;
     template <typename Handle>
     StrideguardInput(Handle& tensor, std::initializer_list<int64_t> size,
-                     std::initializer_list<int64_t> stride, bool written, const char* refusal) {
-        int64_t dim, *strides;
+                     std::initializer_list<int64_t> stride, bool written, bool takes_dense,
+                     const char* refusal) {
+        int64_t dim, *strides, count = 1, span = 1;
         AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_dim(tensor, &dim));
         AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_get_strides(tensor, &strides));
         bool differ = false;
         for (int64_t d = 0; d < dim && dim == int64_t(size.size()); ++d) {
             if (size.begin()[d] == 0) return;
             differ |= size.begin()[d] > 1 && strides[d] != stride.begin()[d];
+            count *= size.begin()[d];
+            span += (size.begin()[d] - 1) * strides[d];
         }
-        if (!differ) return;
+        if (!differ || (takes_dense && span == count)) return;
         if (*refusal) throw std::runtime_error(refusal);
         if (written) AOTI_TORCH_ERROR_CODE_CHECK(aoti_torch_new_tensor_handle(tensor, &given));
         strideguard_conform(tensor, size, stride, "");
@@ -54,20 +63,44 @@ struct StrideguardInput {
 };
 #endif
 """
-_REFUSAL = (
-    "strideguard: input {} has other strides than its example, whose elements overlap and so "
-    "cannot hold a copy. Export with a contiguous example."
+_OVERLAPS = "whose elements overlap and so cannot hold a copy. Export with a contiguous example."
+_COUNTED = (
+    "and the program's as_strided counts in the caller's memory. Call .contiguous() before it, or "
+    "take its strides from .stride()."
 )
 
 
-def _check(wrapper: Any, number: int, name: str, value: ir.TensorBox) -> None:
-    sizes, strides = value.get_size(), value.get_stride()
-    refusal = _REFUSAL.format(number) * overlaps([*map(guess, sizes)], [*map(guess, strides)])
-    written = str(name in V.graph.mutated_inputs).lower()
-    layout = ", ".join(map(wrapper.codegen_shape_tuple, (sizes, strides)))
-    wrapper.prefix.writeline(
-        f'StrideguardInput {name}_layout({name}, {layout}, {written}, "{refusal}");'
+def _is_only_memory(node: Node, through_maps: bool) -> bool:
+    """Whether only as_strided views read it, so that the code is right without knowing its strides.
+
+    An elementwise op between them leaves each value in its place, if the tensor is dense.
+    """
+
+    def is_map(user: Node) -> bool:
+        is_unary = user.all_input_nodes == [node]
+        return is_unary and torch.Tag.pointwise in getattr(user.target, "tags", ())
+
+    return all(
+        user.target in (READ, COPY)
+        or has(user.target, Trait.READS_NO_ELEMENTS)
+        or (through_maps and is_map(user) and _is_only_memory(user, through_maps))
+        for user in node.users
     )
+
+
+def _check(wrapper: Any, number: int, name: str, value: ir.TensorBox, counted: Node | None) -> None:
+    """`counted` is the input's node, if a view with literal strides counts in its memory."""
+    if counted and _is_only_memory(counted, through_maps=False):
+        return
+    sizes, strides = value.get_size(), value.get_stride()
+    why = (
+        _COUNTED if counted else _OVERLAPS * overlaps([*map(guess, sizes)], [*map(guess, strides)])
+    )
+    refusal = why and f"strideguard: input {number} has other strides than its example, {why}"
+    takes_dense = counted and is_dense(counted.meta["val"]) and _is_only_memory(counted, True)
+    flags = (str(bool(each)).lower() for each in (name in V.graph.mutated_inputs, takes_dense))
+    arguments = ", ".join([*map(wrapper.codegen_shape_tuple, (sizes, strides)), *flags])
+    wrapper.prefix.writeline(f'StrideguardInput {name}_layout({name}, {arguments}, "{refusal}");')
     what = f"input {number} lies otherwise than its example; {record.cost(True)}"
     record.add_check(record.action("view.exported_inputs", "the package", what))
 
@@ -77,9 +110,11 @@ def _codegen_inputs(original: Function, self: Any, *args: Any, **kwargs: Any) ->
     takes_tensors = not config.aot_inductor.use_minimal_arrayref_interface
     if V.graph.aot_mode and takes_tensors and not V.graph.is_const_graph:
         self.header.splice(CPP + _INPUT)
+        windows = filter(is_literal, V.graph.module.graph.nodes)
+        counted = {node.target: node for window in windows for node in inputs_under(window)}
         for number, (name, value) in enumerate(V.graph.graph_inputs.items()):
             if isinstance(value, ir.TensorBox) and any(n != 1 for n in value.get_size()):
-                _check(self, number, name, value)
+                _check(self, number, name, value, counted.get(name))
     return result
 
 

@@ -11,7 +11,7 @@ from torch._inductor.utils import fresh_cache
 import strideguard
 from strideguard.base.overlap import Window, lies_within, meet
 from strideguard.patches._infra.demo import ops, rand
-from tests.support import code_of, same
+from tests.support import as_eager, code_of, same
 
 
 def rows(x):
@@ -355,3 +355,18 @@ def test_in_inference_mode_only_a_function_that_writes_is_guarded():
         assert counter.frame_count == 1
         writes(torch.ones(6), torch.ones(6))
         assert writes(pool[:6], pool[3:]).tolist() == [40, 54, 70, 48, 63, 80]
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("cut", [torch.unbind, lambda x: x.split(2, 1), lambda x: x.chunk(3)[1:]])
+def test_pieces_of_an_updated_input_follow_its_later_updates(cut, backend, device):
+    def fn(x):
+        x.data.mul_(2)
+        return cut(x)
+
+    compiled, x = torch.compile(fn, backend=backend, fullgraph=True), rand(device, 3, 4, grad=True)
+    pieces = compiled(x)
+    x.data.add_(1)
+    torch.testing.assert_close(list(pieces), list(cut(x)))
+    as_eager(fn, (x,), backend=backend)
+    as_eager(lambda x: cut(x.mul_(2)), (x * 2,), backend=backend)

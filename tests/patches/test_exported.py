@@ -97,3 +97,44 @@ def test_a_reduction_takes_no_rows(name, device):
 def test_a_reduction_over_no_rows_has_eagers_gradient(device):
     calls = [(rand(device, 5, 4, grad=True), keep) for keep in masks(device, 5, 3, 0)]
     as_eager(lambda x, keep: x[keep].logsumexp(0).exp(), *calls)
+
+
+def packaged(fn, x, strict):
+    program = exported(fn, x, strict=strict)
+    return torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
+
+
+WINDOWS = {
+    "in the caller's memory": lambda x: x.as_strided((2, 2), (3, 1)) * 2,
+    "after an elementwise op": lambda x: x.sin().as_strided((2, 2), (3, 1)) * 2,
+    "written through": lambda x: x.as_strided((2, 2), (3, 1)).mul_(2) + 1,
+    "by its strides": lambda x: x.as_strided((3,), (sum(x.stride()),)) * 2,
+    "after contiguous": lambda x: x.contiguous().as_strided((2, 2), (3, 1)) * 2,
+}
+
+
+@pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_packages_window_is_eagers_on_another_layout(name, strict, device):
+    package, x = packaged(WINDOWS[name], rand(device, 3, 4), strict), rand(device, 4, 3).t()
+    ours, eagers = x.clone(), x.clone()
+    torch.testing.assert_close((package(ours), ours), (WINDOWS[name](eagers), eagers))
+
+
+def test_a_package_refuses_a_layout_for_which_its_window_would_be_wrong(device, capfd):
+    def fn(x):
+        return x.sin().as_strided((2, 2), (3, 1)) * 2
+
+    package = packaged(fn, x := rand(device, 3, 4), strict=False)
+    torch.testing.assert_close(package(x), fn(x))
+    with pytest.raises(RuntimeError) as error:
+        package(rand(device, 3, 8)[:, ::2])
+    assert "Call .contiguous() before it" in str(error.value) + capfd.readouterr().err
+
+
+def test_a_reshape_that_infers_a_size_beside_a_data_dependent_one(device):
+    def fn(x, keep):
+        rows = x[keep].transpose(2, 3)
+        return rows.reshape(rows.size(0), 3, -1, 1)[:, :, 1:]
+
+    as_eager(fn, *[(rand(device, 8, 3, 4, 4), keep) for keep in masks(device, 8, 4, 1)])

@@ -7,7 +7,7 @@ from torch import nn
 
 import strideguard
 from strideguard.patches._infra.demo import masks, ops, rand
-from tests.support import allocations, assert_expected_inline, code_of, define, same
+from tests.support import allocations, as_eager, assert_expected_inline, code_of, define, same
 
 
 def contiguous(x, *args, **kwargs):
@@ -177,3 +177,14 @@ def test_a_wrong_fake_is_repaired_in_a_package(device, capfd):
     assert (
         capfd.readouterr().err.count("returned strides (6, 1), but its fake promised (1, 10)") == 1
     )
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_op_mutates_a_slice_of_a_data_dependent_length(dim, device):
+    sense_ = ops().sense_
+
+    def fn(x, keep):
+        sense_(x.narrow(dim, 1, 7 - keep.sum().item()), False)
+        return x + 1
+
+    as_eager(fn, *[(rand(device, 9, 8)[1:], keep) for keep in masks(device, 7, 4, 0, 7)])
