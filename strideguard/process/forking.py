@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import gc
 import os
 import sys
 import warnings
+from collections.abc import Callable
 
 import torch
 
@@ -32,6 +34,25 @@ def fork() -> int:
             gc.enable()
 
 
+class Ending(enum.Enum):
+    """Of a call in a fork, as exit statuses that a library does not choose."""
+
+    RETURNS = 113
+    RAISES = 114
+
+
+def ending_of(call: Callable[[], object]) -> Ending | None:
+    """Makes the call in a fork. Returns None if it ends the process."""
+    if pid := fork():
+        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        return next((each for each in Ending if each.value == status), None)
+    try:
+        call()
+        os._exit(Ending.RETURNS.value)
+    finally:
+        os._exit(Ending.RAISES.value)
+
+
 def _a_backward() -> None:
     with torch.inference_mode(False), torch.enable_grad():
         torch.ones((), requires_grad=True, device="cpu").neg().backward()
@@ -55,10 +76,4 @@ def can_fork() -> bool:
     if sys.platform != "linux" or torch.accelerator.is_available():
         return False
     _a_backward()
-    if pid := fork():
-        return os.waitpid(pid, 0)[1] == 0
-    try:
-        _a_backward()
-        os._exit(0)
-    finally:
-        os._exit(1)
+    return ending_of(_a_backward) is Ending.RETURNS

@@ -236,7 +236,7 @@ def _worked_on(
             if isinstance(result, _Stage):
                 worker.enter(_Stage(result.name, result.seconds or seconds))
                 continue
-            task = worker.task
+            task, following = worker.task, _NONE
             if isinstance(result, _Raised):
                 if not worker.started:
                     raise CannotIsolate(f"a new interpreter met {result.splitlines()[-1]}")
@@ -255,9 +255,10 @@ def _worked_on(
                 if worker.done == tasks_each or (following := next(queue, _NONE)) is _NONE:
                     pool.remove(worker)
                     _dismiss(worker, keep)
-                else:
-                    worker.give(following, seconds)
             yield task, result
+            # Not before: a worker that is ended in a task may hold a lock that processes share.
+            if following is not _NONE:
+                worker.give(following, seconds)
     finally:
         for worker in pool:
             worker.end()

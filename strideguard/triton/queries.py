@@ -6,7 +6,6 @@ Some end the process if there is none. So each is first tried in a fork, unless 
 from __future__ import annotations
 
 import functools
-import os
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,28 +15,18 @@ from torch._ops import OpOverload
 from ..base.edit import Edit, Function
 from ..base.operators import is_custom_namespace
 from ..process.errors import Unchecked
-from ..process.forking import can_fork, fork
+from ..process.forking import can_fork, ending_of
 from .device import PROPERTIES
 
 _ANSWERS = {  # vLLM's
     "get_max_shared_memory_per_block_device_attribute": PROPERTIES.shared_memory_per_block_optin,
 }
-_RETURNED = 113  # an exit status that a library does not choose
 
 
 def _is_a_query(op: OpOverload) -> bool:
     schema = op._schema
     types = {str(each.type) for each in (*schema.arguments, *schema.returns)}
     return bool(schema.returns) and types <= {"int", "bool"}
-
-
-def _survives(call: Function) -> bool:
-    if pid := fork():
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == _RETURNED
-    try:
-        call()
-    finally:
-        os._exit(_RETURNED)
 
 
 def _kernel(op: OpOverload) -> Function:
@@ -50,7 +39,7 @@ def _kernel(op: OpOverload) -> Function:
             return _ANSWERS[name]
         below = keys.remove(torch.DispatchKey.BackendSelect)
         call = functools.partial(op.redispatch, below, *args, **kwargs)
-        if not (is_safe := is_safe or not can_fork() or _survives(call)):
+        if not (is_safe := is_safe or not can_fork() or bool(ending_of(call))):
             raise Unchecked(f"{op} ends the process without a real GPU")
         return call()
 

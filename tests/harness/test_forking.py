@@ -1,7 +1,10 @@
 """A fork leaves alone what belongs to its parent."""
 
+import contextlib
 import gc
+import multiprocessing
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -24,3 +27,16 @@ def test_a_fork_does_not_finalize_its_parents_garbage(tmp_path):
     finally:
         gc.enable()
     assert list(isolated(lambda _: gc.isenabled(), [0], 60)) == [(0, True)] and gc.isenabled()
+
+
+def test_a_worker_is_not_ended_while_it_holds_a_lock():
+    lock = multiprocessing.Lock()
+
+    def work(seconds):
+        with lock:
+            time.sleep(seconds)
+
+    with contextlib.closing(isolated(work, [0, 60], 120)) as results:
+        next(results)
+        time.sleep(0.5)  # in which it would have begun the second task
+    assert lock.acquire(block=False)
