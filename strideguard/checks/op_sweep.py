@@ -5,10 +5,8 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from typing import NamedTuple
 
 import torch
 
@@ -20,11 +18,11 @@ from ..process.payload import CannotIsolate
 from ..process.torch_errors import brief
 from ..replay.op_plan import EVERY, GRADIENT, Step
 from ..replay.wrapper import Wrapper
-from ..report import repro
 from ..report.reasons import Note, Reason
 from ..report.report import YOUR_KERNEL, Fault, Report, add, note
-from ..tensors.derived import BY_ORDINARINESS, GIVEN
+from ..tensors.derived import GIVEN
 from .op_baseline import WIDER
+from .op_groups import Groups, Made
 from .op_trials import SAMPLE, Result, Trials, kernel_fault
 
 
@@ -32,15 +30,6 @@ from .op_trials import SAMPLE, Result, Trials, kernel_fault
 def _warm_up() -> None:
     """Import in this process what each forked one would otherwise import again."""
     fakes.fake_call(torch.add, (torch.ones(1), 1), {})
-
-
-class _Made(NamedTuple):
-    step: Step
-    result: Result
-
-
-def _rarity(step: Step) -> int:
-    return BY_ORDINARINESS.index(step.layout)
 
 
 class Sweep:
@@ -100,57 +89,22 @@ class Sweep:
             return Result(notes=[gap], checked=False)
         fault = kernel_fault(self.plan, step, death.kind, f"the op {what}: {death.how}")
         if step.argument != GRADIENT:
-            fault.repro = repro.of_call(self.plan.op, *self.plan.arguments(step), fault)
+            fault.repro = self.trials.repro_of(fault, self.plan.arguments(step))
         return Result([fault])
 
-    def _made(self, steps: Sequence[Step]) -> Generator[_Made, None, None]:
+    def _made(self, steps: Sequence[Step]) -> Generator[Made, None, None]:
         """Yields each step with its result, up to one that is the last."""
         with closing(self._results(list(steps))) as results:
             for step, result in zip(steps, results, strict=False):
-                yield _Made(step, result)
+                yield Made(step, result)
                 if result.is_last:
                     return
-
-    def _each_result(self) -> Iterator[_Made]:
-        """Steps that have passed together have each passed. Otherwise each is made on its own.
-
-        That is done at once after a fault, and the guilty arguments take no part in later calls,
-        which they would spoil. If no time is left to find them, the fault stands for every one.
-        """
-        waiting, apart = deque(self.plan.steps), [*self.plan.last_steps]
-        alone: list[_Made] = []
-        while waiting and not (alone and alone[-1].result.is_last):
-            for step, result in self._made([*waiting]):
-                waiting.popleft()
-                if result.is_last:
-                    alone.append(_Made(step, result))
-                elif not step.together:
-                    yield _Made(step, result)
-                elif result.faults:
-                    break
-                elif result.checked:
-                    yield from (_Made(each, result) for each in step.together)
-                else:
-                    apart += step.together
-            else:
-                continue
-            alone += (found := list(self._made(step.together)))
-            guilty = {made.step.argument for made in found if made.result.faults}
-            if found[-1].result.is_last and not guilty:
-                yield _Made(step, result)
-            parts = [each.together or (each,) for each in waiting]
-            apart += [each for row in parts for each in row if each.argument in guilty]
-            rows = ([each for each in row if each.argument not in guilty] for row in parts)
-            waiting = deque(map(Step.joined, filter(None, rows)))
-        if not (alone and alone[-1].result.is_last):
-            alone += self._made(sorted(apart, key=_rarity))
-        yield from sorted(alone, key=lambda made: (made.result.is_last, _rarity(made.step)))
 
     def run(self) -> None:
         report, plan, here = self.report, self.plan, lines.here()
         entries: dict[bool, str] = {}
         firsts: dict[Step, list[Fault]] = {}
-        for step, result in self._each_result():
+        for step, result in Groups(plan, self._made):
             entries = {**result.entries, **entries}
             if result.checked:
                 report.checked.append(str(step))

@@ -15,14 +15,17 @@ from ..base.edit import Edit
 from ..compare import fakes
 from ..process import budget, isolate, source, torch_errors
 from ..process.dynamo_state import really_eager
-from ..process.errors import Unchecked
+from ..process.errors import Unchecked, discarding_errors
 from ..process.torch_errors import brief, is_out_of_memory
 from ..replay.op import BackwardFailed, OpCall, OpRun
 from ..replay.op_modes import Shielded
 from ..replay.op_plan import GRADIENT, Plan, Step
+from ..replay.wrapper import Wrapper
 from ..report import repro
+from ..report.function_repro import of_function
 from ..report.reasons import Note, Reason, why
 from ..report.report import YOUR_KERNEL, Fault
+from ..tensors.calls import Call
 from ..tensors.derived import GIVEN, REPEATING, layout_for
 from ..tensors.layout import Layout
 from ..triton import launches
@@ -209,8 +212,20 @@ class Trials:
             fault.source = suspect.line
         if seeds and fault.argument == GRADIENT:
             fault.eager = Layout.of(seeds[0])
-        fault.repro = repro.of_call(self.plan.op, *runner.call, fault, seeds)
+        fault.repro = self.repro_of(fault, runner.call, seeds)
         return fault
+
+    def repro_of(self, fault: Fault, call: Call, seeds: list[Tensor] | None = None) -> str | None:
+        op = self.plan.op
+        if self.plan.has_schema:
+            return repro.of_call(op, *call, fault, seeds, self.interpret)
+        with discarding_errors("writing a repro"):  # which must not cost the finding
+            inputs = self.plan.inputs(call).items()
+            in_sample = {id(tensor): self.plan.in_sample(name, tensor) for name, tensor in inputs}
+            if isinstance(op, Wrapper):
+                op, call = op.__wrapped__, op.unnamed(call[1])
+            return of_function(op, call, in_sample, fault, seeds, self.interpret)
+        return None
 
     def _raised(self, step: Step, error: BaseException, dense: bool) -> Result:
         plan = self.plan

@@ -48,9 +48,15 @@ class Wrapper:
         for name, owner in self._owners.items():
             self._owners[name] = copy.deepcopy(owner, {id(t): t for t in _held_by(owner).values()})
 
-    def __call__(self, /, **named: Any) -> Any:
+    def unnamed(self, named: dict[str, Any]) -> Call:
+        """Returns the call that the function takes, for one of this."""
+        named = dict(named)
         for name, owner in self._owners.items():
             pairs = zip(_held_by(owner).values(), tensors(named[name]), strict=True)
             named[name] = copy.deepcopy(owner, {id(old): new for old, new in pairs})
         bound = inspect.BoundArguments(self._signature, named)
-        return self.function(*bound.args, **bound.kwargs)
+        return bound.args, bound.kwargs
+
+    def __call__(self, /, **named: Any) -> Any:
+        args, kwargs = self.unnamed(named)
+        return self.function(*args, **kwargs)

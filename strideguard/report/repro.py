@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import ast
+import functools
 import inspect
 import math
 import re
+import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +21,44 @@ from ..process import source
 from ..process.modules import load
 from ..tensors import storage
 from ..tensors.calls import Call
+from ..tensors.copies import is_hosts
 from ..tensors.derived import places_of
 from . import standalone
 from .report import Fault
 
 _ANNOTATION = re.compile(r"(:| ->) Any\b")  # without them, a script imports nothing but torch
-_MOST_VALUES = 4096  # a larger tensor is filled at random, except a graph's indices
+MOST_VALUES = 4096  # a larger tensor is filled at random, except a graph's indices
+# For kernels that were interpreted. It stands before the import of any.
+DEVICE = """
+import os
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+os.environ["TRITON_INTERPRET"] = str(int(DEVICE == "cpu"))
+"""
+_PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.layout, torch.memory_format)
 
 
-def literal(value: Any) -> str:
-    """Returns source code for an argument."""
+def _any_source(value: Any, interpreted: bool = False) -> str:
     if isinstance(value, Tensor):
-        return _tensor(value, any_integers=True)
-    if isinstance(value, (list, tuple)):
-        items = "".join(f"{literal(item)}, " for item in value)
+        return tensor_source(value, any_integers=True, interpreted=interpreted)
+    if isinstance(value, (list, tuple, dict)):  # of a subclass
+        kind: Any = next(each for each in (list, tuple, dict) if isinstance(value, each))
+        return literal(kind(value), functools.partial(_any_source, interpreted=interpreted))
+    return repr(value)
+
+
+def literal(value: Any, other: Callable[[Any], str] = _any_source) -> str:
+    """Returns source code for an argument. `other` gives that of tensors and of other objects."""
+    if type(value) in (list, tuple, torch.Size):
+        items = "".join(f"{literal(item, other)}, " for item in value)
         return f"[{items.rstrip(', ')}]" if isinstance(value, list) else f"({items.rstrip()})"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key!r}: {literal(item)}" for key, item in value.items()) + "}"
+    if type(value) is dict:
+        pairs = (f"{literal(key, other)}: {literal(item, other)}" for key, item in value.items())
+        return "{" + ", ".join(pairs) + "}"
     if isinstance(value, float) and not math.isfinite(value):
         return f"float('{value}')"
-    return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)
+    if isinstance(value, torch.device):
+        return f"torch.{value!r}"
+    return repr(value) if type(value) in _PLAIN else other(value)
 
 
 def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int, any_integers: bool) -> str:
@@ -48,7 +68,7 @@ def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int, any_integers
     """
     whole = storage.whole(tensor)
     count, at = sum(each.numel() for each in used), ""
-    is_part = len(whole) > max(_MOST_VALUES, 2 * count)
+    is_part = len(whole) > max(MOST_VALUES, 2 * count)
     is_long = (count if is_part else len(whole)) > most_values
     if tensor.is_complex() or (tensor.is_floating_point() and is_long):
         return f"data={len(whole)}"
@@ -65,11 +85,12 @@ def _data(tensor: Tensor, used: Sequence[Tensor], most_values: int, any_integers
     return f"data={literal(values)}{at}"
 
 
-def _tensor(
+def tensor_source(
     tensor: Tensor,
-    most_values: int = _MOST_VALUES,
+    most_values: int = MOST_VALUES,
     used: Sequence[Tensor] = (),
     any_integers: bool = False,
+    interpreted: bool = False,
 ) -> str:
     data = _data(tensor, used or [tensor], most_values, any_integers)
     parts = [tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype]
@@ -84,24 +105,29 @@ def _tensor(
         "unbacked": sorted(getattr(tensor, "_dynamo_unbacked_indices", ())),
     }
     given = "".join(f", {key}={value}" for key, value in options.items() if value)
-    return f"tensor({', '.join(map(str, parts))}, '{tensor.device}'{given}, {data})"
+    device = "DEVICE" if interpreted and not is_hosts(tensor) else f"'{tensor.device}'"
+    return f"tensor({', '.join(map(str, parts))}, {device}{given}, {data})"
 
 
 def _definitions_in_main(module: Any) -> str:
     return "\n\n".join(map(ast.unparse, source.definitions_in(inspect.getsource(module))))
 
 
-def definitions(ops: Iterable[Any]) -> str:
-    """Returns code that defines the custom ops again, by importing the modules that did."""
-    custom = [op for op in ops if is_custom(op)]
+def imports(modules: Iterable[Any]) -> str:
+    """Returns code that imports these from their files, but for Python's and torch's own."""
     lines = []
-    for module in dict.fromkeys(m for op in custom for m in source.modules_of(op)):
+    for module in dict.fromkeys(modules):
         file = getattr(module, "__file__", None)
         if module.__name__ == "__main__":
             lines.append(_definitions_in_main(module) if file else "")
-        elif file:
+        elif file and module.__name__.partition(".")[0] not in {"torch", *sys.stdlib_module_names}:
             lines.append(f"load({module.__name__!r}, {str(Path(file).resolve())!r})")
     return "\n".join(lines)
+
+
+def definitions(ops: Iterable[Any]) -> str:
+    """Returns code that defines the custom ops again, by importing the modules that did."""
+    return imports(module for op in ops if is_custom(op) for module in source.modules_of(op))
 
 
 def _helpers_of(code: str) -> list[str]:
@@ -139,17 +165,18 @@ def script(message: str, *parts: str) -> str:
     return "\n\n\n".join([head, *(helper.strip() for helper in helpers), body]) + "\n"
 
 
-def of_call(op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None) -> str | None:
+def of_call(
+    op: Any, args: Any, kwargs: Any, fault: Fault, gradients: Any = None, interpreted: bool = False
+) -> str:
     """Returns one call of an op, against its fake or against the same call on contiguous copies."""
-    if not isinstance(op, torch._ops.OpOverload):
-        return None
+    text = functools.partial(_any_source, interpreted=interpreted)
     check = "against_fake" if fault.kind == "fake" else "against_contiguous"
-    extra = "" if gradients is None else f", {literal(gradients)}"
+    extra = "" if gradients is None else f", {literal(gradients, text)}"
     if verdict := verdict_of(fault):
         extra += f", verdict={verdict}"
-    call = f"args = {literal(tuple(args))}\nkwargs = {literal(kwargs)}\n"
+    call = f"args = {literal(tuple(args), text)}\nkwargs = {literal(kwargs, text)}\n"
     call += f"{check}(torch.ops.{op}, args, kwargs{extra})"
-    return script(f"{op}: {fault.message}", definitions([op]), call)
+    return script(f"{op}: {fault.message}", DEVICE if interpreted else "", definitions([op]), call)
 
 
 def calls_function(calls: list[Call], values: bool = True) -> str:
@@ -166,9 +193,11 @@ def calls_function(calls: list[Call], values: bool = True) -> str:
         base = arg._base
         views = [t for t in args if isinstance(t, Tensor) and t._base is base]
         if base is None or len(views) < 2 or arg.requires_grad or base.dtype != arg.dtype:
-            return _tensor(arg, _MOST_VALUES * values)
+            return tensor_source(arg, MOST_VALUES * values)
         name = f"base{len(bases)}"
-        data = bases.get(id(base)) or f"({name} := {_tensor(base, _MOST_VALUES * values, views)})"
+        data = (
+            bases.get(id(base)) or f"({name} := {tensor_source(base, MOST_VALUES * values, views)})"
+        )
         bases.setdefault(id(base), name)
         place = f"{tuple(arg.shape)}, {arg.stride()}, {arg.storage_offset()}"
         return f"{data}.as_strided({place})"

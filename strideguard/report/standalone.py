@@ -151,3 +151,49 @@ def against_contiguous(
 
     want = observe(*tree_map_only(torch.Tensor, dense, (args, kwargs, gradients)))
     assert_alike(observe(args, kwargs, gradients), want, verdict)
+
+
+def unpickled(data: bytes, tensors: Any) -> Any:
+    """Builds an argument that is an object, around some of the tensors."""
+    import io
+    import pickle
+
+    reader = type("Reader", (pickle.Unpickler,), {"persistent_load": lambda _, n: tensors[n]})
+    return reader(io.BytesIO(data)).load()
+
+
+def laid(t: Any, stride: Any, offset: int) -> Any:
+    """Copies a tensor into a layout, with NaN around it. A stride of 0 repeats the first entry."""
+    span = 1 + sum((size - 1) * step for size, step in zip(t.shape, stride, strict=True))
+    memory = t.new_full([offset + max(span, t.numel())], torch.nan if t.is_floating_point() else 0)
+    first = tuple(slice(None) if step else slice(1) for step in stride)
+    result = memory.as_strided(t.shape, stride, offset)
+    result[first] = t.detach()[first]
+    return result.detach().requires_grad_(t.requires_grad)
+
+
+def against_layouts(
+    call: Any, tensors: Any, layouts: Any, gradients: Any = None, verdict: Any = None
+) -> None:
+    """Compares two calls on the same values. `layouts` has the second's strides and offsets."""
+    from torch.utils._pytree import tree_leaves
+
+    def observe(inputs: Any, gradients: Any) -> Any:
+        torch.manual_seed(0)
+        parts = [
+            x if torch.is_tensor(x) else getattr(x, "__dict__", 0)
+            for x in tree_leaves(call(inputs))
+        ]
+        results = list(filter(torch.is_tensor, tree_leaves(parts)))
+        ends, leaves = ([t for t in ts if t.requires_grad] for ts in (results, inputs))
+        results = [t.detach().clone() for t in results]  # backward may use their memory
+        grads = gradients and torch.autograd.grad(ends, leaves, gradients, materialize_grads=True)
+        return results, inputs, grads or ()
+
+    usual, other = tensors(), tensors()
+    for n, layout in layouts.items():
+        other[n] = laid(other[n], *layout)
+        usual[n] = laid(other[n], usual[n].stride(), usual[n].storage_offset())
+    dense = [t.clone(memory_format=torch.contiguous_format) for t in gradients or ()]
+    want = observe(usual, dense)
+    assert_alike(observe(other, gradients), want, verdict)

@@ -61,7 +61,7 @@ class Input:
             shape, generator=torch.Generator().manual_seed(sum(map(ord, self.name)))
         )
         values = values if dtype.is_floating_point else values * 8
-        relaid = case.backend == "export" and call > 0 and self.layout == "contiguous"
+        relaid = case.may_relay and call > 0 and self.layout == "contiguous"
         tensor = derive(values.to(device, dtype), "permuted" if relaid else self.layout)
         if not tensor.is_contiguous():  # as_strided may read the gaps
             storage.whole(tensor).nan_to_num_(0.5)
@@ -102,11 +102,14 @@ class Case:
         return _SLICES if self.sliced else len(_BATCHES[self.sizes]) + self._relays
 
     @property
+    def may_relay(self) -> bool:
+        """Whether later calls hand a package other layouts. Its ops see the first."""
+        return self.backend == "export" and {"sense", "sense_"}.isdisjoint(self.operations())
+
+    @property
     def _relays(self) -> bool:
-        """Whether a second call hands a package other layouts. It has no choice of strides."""
-        return self.backend == "export" and not {"sense", "sense_", "as_strided", "view"} & {
-            *self.operations()
-        }
+        """Whether a call is added for that, which a package could not refuse."""
+        return self.may_relay and {"as_strided", "view"}.isdisjoint(self.operations())
 
     def source(self) -> str:
         head = f"def fn({', '.join(each.name for each in self.inputs)}):"

@@ -14,22 +14,34 @@ from .subclasses import is_wrapper, map_parts
 from .trees import map_tensors
 from .variation import PLAIN, Variation
 
+HOST = "_strideguard_is_on_the_host"
+
+
+def is_hosts(tensor: Tensor) -> bool:
+    """Whether it is one of the tensors that do not pass for a GPU's under emulated CUDA."""
+    return not torch.compiler.is_compiling() and HOST in vars(tensor)
+
 
 def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
     """Carry over what `mark_dynamic` and its kin have written on a tensor."""
     marks = {
         k: v
         for k, v in vars(tensor).items()
-        if k.startswith(("_dynamo", "_has_dynamo", "_specialize"))
+        if k.startswith(("_dynamo", "_has_dynamo", "_specialize", HOST))
     }
     vars(copy).update({k: v.copy() if hasattr(v, "copy") else v for k, v in marks.items()})
     return copy
 
 
+def with_bits(copy: Tensor, like: Tensor) -> Tensor:
+    """Returns it as a lazily conjugated or negated view, if `like` is one."""
+    return copy.conj() if like.is_conj() else copy._neg_view() if like.is_neg() else copy
+
+
 def _over(storage: Any, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     empty = torch.empty(0, dtype=dtype or like.dtype, device=like.device)
     copy = empty.set_(storage, like.storage_offset(), like.shape, like.stride())
-    return copy.conj() if like.is_conj() else copy._neg_view() if like.is_neg() else copy
+    return with_bits(copy, like)
 
 
 def _is_plain_view(tensor: Tensor) -> bool:

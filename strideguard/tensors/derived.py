@@ -12,7 +12,7 @@ from torch import Tensor
 from ..base.formats import channels_last_order
 from ..base.layouts import dense
 from ..process.memory import need_room
-from .copies import with_marks
+from .copies import with_bits, with_marks
 from .layout import Layout
 from .subclasses import is_wrapper
 
@@ -143,6 +143,7 @@ def lay(tensor: Tensor, layout: Layout) -> Tensor:
         (length,), math.nan if inexact else 0, dtype=tensor.dtype, device=tensor.device
     )
     result = memory.new_empty(0).set_(memory.untyped_storage(), layout.offset, size, stride)
+    result = with_bits(result, tensor)
     first = tuple(slice(None) if s else slice(0, 1) for s in stride)
     result[first] = tensor.detach()[first]
     return result.requires_grad_(tensor.requires_grad)

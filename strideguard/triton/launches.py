@@ -88,6 +88,11 @@ class Launch:
             fix = "cast the index with .to(tl.int64) before it is multiplied"
             yield Fault("values", message, self.name, argument, line, owner=YOUR_KERNEL, fix=fix)
 
+    def may_gather_from(self, argument: str) -> bool:
+        """Whether it is told of a stride of 0. A gather adds an index times the real one itself."""
+        strides = self.layouts[argument].stride if argument in self.layouts else ()
+        return 0 in strides and self.numbers.issuperset(strides)
+
     def lacks_strides_of(self, argument: str) -> bool:
         """Whether the kernel was not told how the tensor lies."""
         layout = self.layouts[argument]

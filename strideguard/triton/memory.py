@@ -110,6 +110,8 @@ class Guard:
         if any(each.holds(addresses).all() for each in (own, *self.extents)):
             return mask
         inside = own.stores(addresses)
+        if inside.all() and self.launch and self.launch.may_gather_from(own.name):
+            return mask
         self._missed(verb, own, addresses, inside)
         kept = live.copy()
         kept[live] = inside

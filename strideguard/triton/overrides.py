@@ -11,8 +11,8 @@ import torch
 
 from ..base.edit import Edit, Function
 from ..base.operators import is_custom_namespace
+from ..tensors.copies import is_hosts
 from ..tensors.trees import tensors
-from .placement import is_hosts
 
 _OF_NUMBERS = {bool: torch.bool, int: torch.long, float: torch.double, complex: torch.cdouble}
 _has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key

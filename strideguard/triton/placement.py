@@ -6,7 +6,9 @@ as the host's only if the user's code has just made it there, or has moved it th
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import gc
 from contextlib import ExitStack
 from typing import Any
 
@@ -18,9 +20,9 @@ from torch.jit import _builtins
 from torch.utils import _device
 
 from ..process import budget
+from ..tensors.copies import HOST, is_hosts
 from .callers import is_users, put
 
-_HOST = "_strideguard_is_on_the_host"
 _LIKE = ["empty", "full", "ones", "rand", "randint", "randn", "zeros"]
 _MORE = ["normal", "from_file", *(f"{name}_like" for name in _LIKE)]
 _METHODS = ["new_empty", "new_empty_strided", "new_full", "new_ones", "new_tensor", "new_zeros"]
@@ -36,10 +38,6 @@ def on_cpu(device: Any) -> Any:
     return "cpu" if is_cuda(device) else device
 
 
-def is_hosts(tensor: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and _HOST in vars(tensor)
-
-
 def _placed(tensor: Any, device: Any) -> Any:
     """Resolves a device argument.
 
@@ -47,7 +45,7 @@ def _placed(tensor: Any, device: Any) -> Any:
     """
     if isinstance(tensor, Tensor) and not torch.compiler.is_compiling():
         if isinstance(device, str) and device == "cpu":
-            vars(tensor)[_HOST] = True
+            vars(tensor)[HOST] = True
         elif not tensor.is_meta:
             budget.need_elements(tensor.numel())
     return tensor
@@ -122,6 +120,26 @@ def _is_on_the_gpu(tensor: Tensor) -> bool:
     return is_users() and not tensor.is_meta and not is_hosts(tensor)
 
 
+def _get_device(tensor: Tensor) -> int:
+    return 0 if is_users() and not (tensor.is_meta or is_hosts(tensor)) else -1
+
+
+def _device_index(stack: ExitStack) -> None:
+    """Libraries look a GPU up by `x.device.index`. Python lets nobody assign to this class."""
+    attributes = gc.get_referents(vars(torch.device))[0]
+    original = attributes["index"]
+
+    def index(device: torch.device) -> int | None:
+        return 0 if is_users() and device == torch.device("cpu") else original.__get__(device)
+
+    def assign(value: Any) -> None:
+        attributes["index"] = value
+        ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+
+    assign(property(index))
+    stack.callback(assign, original)
+
+
 class _AnyGenerator(type(torch.Generator)):  # type: ignore[misc]
     def __call__(cls, device: Any = "cpu") -> Any:
         return torch._C.Generator(on_cpu(device))
@@ -159,6 +177,7 @@ def install(stack: ExitStack) -> None:
         "to": _to,
         "cuda": _cuda,
         "cpu": _cpu,
+        "get_device": _get_device,
         "is_cuda": property(_is_on_the_gpu),
     }
     methods |= {"pin_memory": lambda t, *_: t, "record_stream": lambda *_: None}
@@ -167,3 +186,4 @@ def install(stack: ExitStack) -> None:
     put(stack, TensorVariable, "method_attr_is_cuda", lambda *_: ConstantVariable.create(True))
     put(stack, torch, "Generator", _AnyGenerator("Generator", (), {"__module__": "torch"}))
     _default_device(stack)
+    _device_index(stack)

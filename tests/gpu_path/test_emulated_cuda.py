@@ -36,6 +36,7 @@ def test_placement():
     with torch.device("cuda"):
         made += [torch.ones(2), torch.nn.Linear(2, 2).weight]
     assert all(t.is_cuda for t in made) and not host.is_cuda and not made[0].cpu().is_cuda
+    assert made[0].device.index == made[0].get_device() == 0 and host.get_device() == -1
     made[0].add_(1)
     assert host.eq(1).all() and made[0].cuda() is made[0]
     with torch.device("meta"):
@@ -135,4 +136,4 @@ def test_all_is_undone():
         assert torch.ones(1, device="cuda").is_cuda
     for owner, old in zip(owners, before, strict=True):
         assert [name for name, value in old.items() if vars(owner)[name] is not value] == []
-    assert not torch.ones(1).is_cuda
+    assert not torch.ones(1).is_cuda and torch.ones(1).device.index is None

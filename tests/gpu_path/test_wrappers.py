@@ -5,6 +5,7 @@ import math
 import shutil
 import subprocess
 import textwrap
+import time
 import types
 from pathlib import Path
 
@@ -14,7 +15,10 @@ import torch
 import strideguard
 from strideguard.process.budget import OverBudget
 from strideguard.replay.wrapper import Wrapper
-from strideguard.watching import allowance
+from strideguard.report.findings import Options
+from strideguard.report.report import Report
+from strideguard.watching import allowance, sweeps
+from strideguard.watching.session import Session
 from tests.support import line_of, python
 
 pytestmark = pytest.mark.triton
@@ -82,6 +86,51 @@ def test_each_fault_is_found_in_the_outermost_function_and_one_line_declares_it(
     done, found = run(tmp_path, SUITE, "--strideguard-known=known.json", "--strideguard-int32")
     assert [fault["op"] for fault in found["faults"]] == ["negate_kernel"], done.stdout
     assert not found["stale"]
+
+
+RUNS_REPROS = """
+import json, os, sys, torch
+os.environ["TRITON_INTERPRET"] = "1"
+import library
+def passes(script, sound):
+    if pid := os.fork():  # a faulty kernel may write anywhere
+        return os.waitpid(pid, 0)[1] == 0
+    library.SOUND = sound
+    exec(script, {})
+    os._exit("strideguard" in sys.modules)
+for fault in json.load(open("found.json"))["faults"]:
+    if passes(fault["repro"], sound=True) and not passes(fault["repro"], sound=False):
+        print(fault["op"], fault["argument"], flush=True)
+"""
+
+
+def test_each_fault_has_a_script_that_fails_until_it_is_repaired(tmp_path):
+    source = (
+        SUITE
+        + """
+    def test_mock():
+        class Mock:
+            def __init__(self):
+                self.rows, self.order = [randn()], torch.tensor([1, 0], device="cuda")
+        library.gathers(Mock())
+    def test_gradient():
+        library.Negate.apply(randn().requires_grad_()).sum().backward()
+    """
+    )
+    _, found = run(tmp_path, source, "-k", "not dataclass")
+    shown = python(RUNS_REPROS, cwd=tmp_path, CUDA_VISIBLE_DEVICES="").stdout.splitlines()
+    assert shown == [f"{fault['op']} {fault['argument']}" for fault in found["faults"]]
+    assert {"Negate the incoming gradient", "Cache.forward self.keys"} < set(shown)
+
+
+def test_a_function_that_no_script_could_import_has_none():
+    def local(x):
+        return x.as_strided((4, 8), (8, 1)) + 1
+
+    wrapper = Wrapper(local, local)
+    options = {"layouts": ["half"], "isolate": False, "raise_exception": False}
+    (fault,) = strideguard.check_op(wrapper, (), {"x": torch.randn(4, 8)}, **options).faults
+    assert fault.repro is None
 
 
 def test_the_sound_library_is_tried_and_passes(tmp_path):
@@ -274,3 +323,41 @@ def test_an_update_that_changes_nothing_in_the_suites_call_is_no_false_alarm():
     values, wrapper = torch.randn(3, 8), Wrapper(by_strides, by_strides)
     call = wrapper.named((put(torch.randn(4, 8), values), values), {})
     assert strideguard.check_op(wrapper, *call, layouts=["broadcast", "expanded"], isolate=False).ok
+
+
+def test_another_layout_is_as_lazily_conjugated_as_the_suites():
+    def stored(x):
+        return x.conj() + 0 if x.is_conj() else x + 0
+
+    wrapper, x = Wrapper(stored, stored), torch.randn(4, 8, dtype=torch.cfloat).conj()
+    report = strideguard.check_op(wrapper, (), {"x": x}, layouts=["half"], isolate=False)
+    assert "x half" in report.checked
+
+
+def test_a_first_sweep_that_is_within_its_time_is_no_hang():
+    def slow(x):
+        time.sleep(0 if x.is_contiguous() else 1.5)
+        return -x
+
+    session = Session(Options(layouts=("half",), timeout=0.5, budget=1), sweeps=True)
+    report = Report("slow")
+    sweeps.sweep(session, Wrapper(slow, slow), ((), {"x": torch.randn(4, 8)}), report, seconds=60)
+    assert "x half" in report.checked and not report.faults
+
+
+def test_a_gather_may_leave_a_view_by_the_stride_that_it_is_told(tmp_path):
+    source = """
+        import torch, triton, triton.language as tl
+        @triton.jit
+        def told(x, y, row, column, step):
+            tl.store(y + tl.arange(0, 8), tl.load(x + row + 2 * step + tl.arange(0, 8) * column))
+        @triton.jit
+        def blind(x, y):
+            tl.store(y + tl.arange(0, 8), tl.load(x + 16 + tl.arange(0, 8)))
+        def test_both():
+            x, y = torch.randn(4, 8, device="cuda"), torch.empty(8, device="cuda")
+            told[(1,)](x.as_strided((4, 8), (0, 1)), y, 0, 1, 8)
+            blind[(1,)](x.as_strided((4, 8), (0, 1)), y)
+    """
+    done, found = run(tmp_path, source)
+    assert [fault["op"] for fault in found["faults"]] == ["blind"], done.stdout

@@ -79,3 +79,13 @@ def in_place_through_out(x, out):
 
 def narrow(x):
     return _negate(x, x.new_empty(x.shape), wide=SOUND)
+
+
+class Negate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return takes_rows_for_dense(x.contiguous())
+
+    @staticmethod
+    def backward(ctx, grad):
+        return takes_rows_for_dense(grad)
