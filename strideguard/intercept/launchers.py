@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ..base import lines
 from ..base.edit import hide_from_dynamo
-from ..triton.launches import JIT, Launch
+from ..triton.launches import Launch, is_kernel
 
 _TEST_MODULE = re.compile(r"(^|\.)(test_\w*|\w*_test|tests?|testing|conftest)(\.|$)")
 _TEST_FOLDER = re.compile(r"[\\/]tests?[\\/][^\\/]*$")
@@ -42,8 +42,7 @@ OnCall = Callable[[Callable[[], Entered]], After | None]
 
 
 def _has_kernels(scope: dict[str, Any]) -> bool:
-    kind = getattr(sys.modules.get(JIT), "KernelInterface", ())
-    return any(issubclass(type(value), kind) for value in list(scope.values()))
+    return any(map(is_kernel, list(scope.values())))
 
 
 def _is_called_by_another(code: CodeType, scope: dict[str, Any]) -> bool:

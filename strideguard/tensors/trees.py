@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,10 +13,12 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+_CLOSED = (enum.Enum, logging.Logger)  # one logger leads to all others
+
 
 def _attributes(tree: Any) -> dict[str, Any] | None:
     """Returns the fields of a dataclass, or of a plain object such as a key-value cache."""
-    if isinstance(tree, (type, enum.Enum, torch.nn.Module)) or callable(tree):
+    if isinstance(tree, _CLOSED) or callable(tree):
         return None
     if dataclasses.is_dataclass(tree):
         return {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}

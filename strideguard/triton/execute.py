@@ -157,7 +157,13 @@ def _first_config(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return self.fn.run(*args, **{**chosen.all_kwargs(), **kwargs})
 
 
+def _untimed(self: Any, /, *_: Any, **__: Any) -> list[float]:
+    """Finds all configs equally fast, for a library's own tuner, which then takes its first."""
+    return [1.0, 1.0, 1.0]  # the median and two quantiles
+
+
 def install(edit: Edit) -> None:
     edit.replace(JITFunction, "__call__", lambda self, /, *a, **k: as_python(self.fn)(*a, **k))
     edit.replace(JITFunction, "run", _launch)
     edit.replace(Autotuner, "run", _first_config)
+    edit.replace(Autotuner, "_bench", _untimed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -17,6 +18,11 @@ from ..tensors.derived import contiguous
 from ..tensors.layout import Layout
 
 JIT = "triton.runtime.jit"
+
+
+def is_kernel(value: Any) -> bool:
+    """Whether it is a `triton.jit` function, or a tuner around one."""
+    return issubclass(type(value), getattr(sys.modules.get(JIT), "KernelInterface", ()))
 
 
 def _has_dot(function: Any) -> bool:

@@ -180,6 +180,62 @@ def test_a_gpu_is_found_and_a_run_without_layouts_is_no_pass(tmp_path):
     assert "fails this run: kernels were launched, but no layout was tried" in done.stdout
 
 
+def test_an_argument_may_be_or_hold_what_cannot_be_copied(tmp_path):
+    (tmp_path / "holders.py").write_text(
+        textwrap.dedent("""
+        import functools, logging, threading, torch, triton, triton.language as tl
+        TABLE = torch.arange(4)
+        @triton.jit
+        def kernel(x, y):
+            tl.store(y + tl.arange(0, 32), -tl.load(x + tl.arange(0, 32)))
+        def launch(kernel, x):
+            kernel[(1,)](x, y := x.new_empty(x.shape))
+            return y
+        class Holder(torch.nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.launch, self.library = functools.partial(launch, kernel), torch
+                self.lock, self.log = threading.Lock(), logging.getLogger("holders")
+                self.run, self.weight = self.negated, torch.randn(4, 8, device="cuda")
+            def negated(self):
+                with self.lock:
+                    return self.launch(self.weight)
+            def forward(self):
+                return self.run()
+        """)
+    )
+    source = """
+        import torch, holders
+        def test_both():
+            holders.launch(holders.kernel, torch.randn(4, 8, device="cuda"))
+            holders.Holder()()
+    """
+    done, found = run(tmp_path, source)
+    named = {(fault["op"], fault["argument"]) for fault in found["faults"]}
+    assert named == {("launch", "x"), ("Holder.forward", "self.weight")}, done.stdout
+
+
+def test_a_librarys_own_tuner_times_nothing(tmp_path):
+    source = """
+        import torch, triton, triton.language as tl
+        @triton.jit
+        def count(x, STEP: tl.constexpr):
+            tl.store(x, tl.load(x) + STEP)
+        class Tuner(triton.runtime.Autotuner):
+            def run(self, *args, **kwargs):
+                self.nargs = dict(zip(self.arg_names, args))
+                best = min(self.configs, key=lambda c: self._bench(*args, config=c, **kwargs))
+                return self.fn.run(*args, **kwargs, **best.all_kwargs())
+        def test_once():
+            configs = [triton.Config({"STEP": step}) for step in (1, 100)]
+            tuned = Tuner(count, count.arg_names, configs, [], None, None, warmup=1, rep=1)
+            tuned[(1,)](x := torch.zeros(1, device="cuda"))
+            assert x.item() == 1
+    """
+    done, _ = run(tmp_path, source)
+    assert done.returncode == 0 and "1 passed" in done.stdout, done.stdout
+
+
 def test_helpers_that_get_contiguous_tensors_from_a_function_are_not_tried(tmp_path):
     source = """
         import torch, library, triton, triton.language as tl
