@@ -9,6 +9,7 @@ from contextlib import nullcontext
 import torch
 
 from ..compare.compare import compare
+from ..compare.distance import Gap
 from ..compare.runner import Facts
 from ..compare.runs import Run
 from ..process import gpu, isolate
@@ -77,6 +78,12 @@ class Baseline:
             isolate.stage(RERUN)
             self._runs[vary] = self._run(vary)
         return self._runs[vary]
+
+    @functools.cached_property
+    def shows_uninitialized(self) -> bool:
+        """Whether a value holds memory that the op has taken with `empty`, and not written."""
+        one, other = (self.eager(Variation(fill=way)).values for way in range(2))
+        return not all(Gap(one[key], other[key]).is_near(0) for key in one.keys() & other.keys())
 
     def tested(self, vary: Variation) -> Run:
         raise NotImplementedError("an op's facts allow no retry")

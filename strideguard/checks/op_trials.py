@@ -34,6 +34,7 @@ from .op_baseline import RERUN, Baseline
 
 _FIX = "read it by its strides, or call .contiguous() on it first, or raise an error for it"
 SAMPLE = "the contiguous run"
+_FILL = 1  # not with zeros, which would hide a lost write of a 0
 _SLOWEST = 10  # times the contiguous run, which a layout may take even beyond the timeout
 
 
@@ -96,6 +97,7 @@ class Trials:
         self.may_widen = True
         self._with_backward = not plan.has_schema or schema.has_backward(plan.op)
         self._sample: Baseline | None = None
+        self._fill: int | None = None
 
     def __call__(self, step: Step) -> Result:
         try:
@@ -110,12 +112,15 @@ class Trials:
                 raise
             return Result(notes=[Note(Reason.of(error), step, why(error))], checked=False)
 
+    def _runner(self, step: Step) -> OpCall:
+        return OpCall(self.plan, step, self.plan.arguments(step), self._with_backward, self._fill)
+
     def _baseline(self, step: Step, notes: list[Note]) -> Baseline:
         is_sample = step.layout not in REPEATING
         if is_sample and self._sample:
             return self._sample
         isolate.stage(SAMPLE if step == self.plan.steps[0] else RERUN)
-        runner = OpCall(self.plan, step, self.plan.arguments(step), self._with_backward)
+        runner = self._runner(step)
         try:
             baseline = Baseline(runner, self.may_widen)
         except BackwardFailed as failure:
@@ -140,6 +145,12 @@ class Trials:
             return False
         return (baseline or self._baseline(self.plan.steps[0], [])).want.wrote_to(name)
 
+    def _needs_filling(self, baseline: Baseline, found: list[Fault], notes: list[Note]) -> bool:
+        """Whether values differ, and it may be only where the op leaves them unwritten."""
+        differ = any(fault.kind != "fake" for fault in found)
+        differ |= any(gap.reason == Reason.INCONCLUSIVE for gap in notes)
+        return differ and self._fill is None and baseline.shows_uninitialized
+
     def _result(self, step: Step) -> Result:
         notes: list[Note] = []
         baseline = None
@@ -154,7 +165,7 @@ class Trials:
                 return self._raised(step, error, dense=True)
         if baseline and self._must_update(step, baseline):
             return Result(checked=False)
-        runner = OpCall(self.plan, step, self.plan.arguments(step), self._with_backward)
+        runner = self._runner(step)
         if step.argument == GRADIENT and baseline:
             seeds = baseline.want.seeds or ()
             if not any(layout_for(seed, step.layout) for seed in seeds):
@@ -167,10 +178,11 @@ class Trials:
         except Exception as error:
             return self._raised(step, error, dense=False)
         isolate.stage(RERUN)
-        found = [
-            self._complete(fault, runner, got)
-            for fault in self._faults(runner, baseline, got, notes)
-        ]
+        found = list(self._faults(runner, baseline, got, notes))
+        if baseline and self._needs_filling(baseline, found, notes):
+            self._fill, self._sample = _FILL, None
+            return self._result(step)
+        found = [self._complete(fault, runner, got) for fault in found]
         beyond = got.launches.beyond()
         if step != self.plan.steps[0]:  # the sample's own are told at its step
             usual = {fault.source for fault in baseline.want.launches.beyond()} if baseline else ()

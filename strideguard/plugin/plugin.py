@@ -134,7 +134,8 @@ class Plugin:
                 message = f"bad strideguard marker: {error}. Its options are {valid}"
                 yield
                 pytest.fail(message, pytrace=False)
-        return (yield)
+        with wrapper_calls.watched(self.session):  # a fixture may call the library too
+            return (yield)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self) -> Generator[None, None, None]:

@@ -25,6 +25,7 @@ from .eager_errors import failing_in_eager
 from .first_run import FirstRun
 from .function import seeds_for
 from .observer import Observer
+from .op_modes import Filled
 from .op_plan import GRADIENT, Plan, Step
 
 
@@ -57,6 +58,7 @@ class OpCall:
     step: Step
     call: Call
     with_backward: bool
+    fill: int | None = None  # as of a `Variation`, for every run
 
     def run(self, dense: bool, vary: Variation = PLAIN) -> OpRun:
         """Calls the op in the step's layout or, if `dense`, with the same values contiguous."""
@@ -77,7 +79,13 @@ class OpCall:
         run = OpRun(inputs, {name: storage.memory_of(t).clone() for name, t in inputs.items()})
         own = [arg for arg in (*call[0], *call[1].values()) if isinstance(arg, torch.Generator)]
         start = time.monotonic()
-        with state.generators_kept(own), state.seeded(vary.reseed), recorded() as run.launches:
+        fill = self.fill if vary.fill is None else vary.fill
+        with (
+            state.generators_kept(own),
+            state.seeded(vary.reseed),
+            recorded() as run.launches,
+            nullcontext() if fill is None else Filled(fill),
+        ):
             with failing_in_eager() if vary != PLAIN else nullcontext(), source.entered() as entry:
                 run.results = plan.op(*call[0], **call[1])
             gpu.synchronise()

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from ..base.operators import is_custom, named_arguments, written_arguments
 from ..tensors.derived import derive
 from ..tensors.trees import tensors
+from ..tensors.uninitialized import Uninitialized
 
 
 class _Inside(TorchDispatchMode):
@@ -36,6 +37,18 @@ class OtherNumbers(_Inside):
         if not is_custom(op):
             args, kwargs = tree_map_only(torch.Generator, lambda _: None, (args, kwargs))
         return super().call(op, args, kwargs)
+
+
+class Filled(_Inside):
+    """What it takes with `empty` holds known values, in one of `Uninitialized`'s two ways."""
+
+    def __init__(self, way: int) -> None:
+        super().__init__()
+        self._memory = Uninitialized(way)
+
+    def call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        call = super().call if is_custom(op) else self._memory.call
+        return call(op, args, kwargs)
 
 
 class Listed(_Inside):

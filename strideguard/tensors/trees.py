@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import copyreg
 import dataclasses
 import enum
 import logging
@@ -16,14 +17,24 @@ from torch.utils import _pytree
 _CLOSED = (enum.Enum, logging.Logger)  # one logger leads to all others
 
 
+def _slots(tree: Any) -> dict[str, Any]:
+    """Returns them if they hold a tensor. Those of a path or a fraction are its own business."""
+    if not hasattr(type(tree), "__slots__"):
+        return {}
+    names = copyreg._slotnames(type(tree))  # type: ignore[attr-defined]
+    slots = {name: getattr(tree, name) for name in names if hasattr(tree, name)}
+    return slots if _pytree.tree_any_only(Tensor, lambda _: True, slots) else {}
+
+
 def _attributes(tree: Any) -> dict[str, Any] | None:
     """Returns the fields of a dataclass, or of a plain object such as a key-value cache."""
     if isinstance(tree, _CLOSED) or callable(tree):
         return None
     if dataclasses.is_dataclass(tree):
         return {f.name: getattr(tree, f.name, None) for f in dataclasses.fields(tree)}
-    plain = hasattr(tree, "__dict__") and type(tree).__module__ != "builtins"
-    return dict(vars(tree)) if plain else None
+    if type(tree).__module__ == "builtins":
+        return None
+    return {**getattr(tree, "__dict__", {}), **_slots(tree)}
 
 
 def _children(tree: Any) -> tuple[list[tuple[str, Any]], Callable[[list[Any]], Any]]:

@@ -19,7 +19,7 @@ from strideguard.report.findings import Options
 from strideguard.report.report import Report
 from strideguard.watching import allowance, sweeps
 from strideguard.watching.session import Session
-from tests.support import line_of, python
+from tests.support import define, line_of, python
 
 pytestmark = pytest.mark.triton
 SUITE = """
@@ -213,6 +213,41 @@ def test_an_argument_may_be_or_hold_what_cannot_be_copied(tmp_path):
     done, found = run(tmp_path, source)
     named = {(fault["op"], fault["argument"]) for fault in found["faults"]}
     assert named == {("launch", "x"), ("Holder.forward", "self.weight")}, done.stdout
+
+
+def test_a_fixtures_call_is_tried_and_slots_count(tmp_path):
+    source = """
+        import pytest, torch, library
+        class Batch:
+            __slots__ = ("rows", "order", "unset")
+        @pytest.fixture
+        def gathered():
+            batch = Batch()
+            batch.rows = [torch.randn(4, 8, device="cuda")]
+            batch.order = torch.tensor([1, 0], device="cuda")
+            return library.gathers(batch)
+        def test_nothing_more(gathered):
+            assert len(gathered) == 2
+    """
+    done, found = run(tmp_path, source)
+    named = [(fault["op"], fault["argument"]) for fault in found["faults"]]
+    assert named == [("gathers", "batch.rows[0]")], done.stdout
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+@pytest.mark.parametrize("as_op", [True, False])
+def test_rows_that_are_left_unwritten_are_no_fault_and_hide_none(is_sound, as_op):
+    def padded(x):
+        stale = torch.full((64, 8), float(x.storage_offset() + x.stride(0)))
+        del stale  # whose memory the allocator tends to hand out next
+        y = x.new_empty(64, 8)
+        y[:4] = x if is_sound else x.as_strided((4, 8), (8, 1))
+        return y
+
+    op = define("(Tensor x) -> Tensor", padded, lambda x: x.new_empty(64, 8)) if as_op else padded
+    options = {"layouts": ["half", "padded"], "raise_exception": False}
+    report = strideguard.check_op(op, (torch.randn(4, 8),), **options)
+    assert len(report.faults) == (not is_sound) and not report.not_checked, report
 
 
 def test_a_librarys_own_tuner_times_nothing(tmp_path):
