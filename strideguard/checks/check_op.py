@@ -69,6 +69,9 @@ def check_op(
         note(report, Note(Reason.UNSUPPORTED, f"anything, because {problem}"))
         return conclude(report, raise_exception)
     plan = (WrapperPlan if isinstance(op, Wrapper) else Plan)(op, call, names, contiguous)
+    for name in plan.described if isinstance(plan, WrapperPlan) else ():
+        why = f"other strides of {name}, because the caller passes them as numbers"
+        note(report, Note(Reason.UNSUPPORTED, why))
     with checking():
         apart = plan.is_on_gpu or can_fork() if isolate is None else isolate
         Sweep(report, Trials(plan, interpret, timeout), apart).run()

@@ -6,7 +6,9 @@ with that, and each must update the arguments that it updates.
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -16,8 +18,10 @@ from ..tensors.calls import Call
 from ..tensors.derived import GIVEN, REPEATING, derive, lay, layout_for
 from ..tensors.layout import Layout
 from ..tensors.storage import storage_id
-from ..tensors.trees import map_tensors
+from ..tensors.trees import map_tensors, named_leaves
 from .op_plan import CONTIGUOUS, Plan, Step
+
+_A_STRIDE = re.compile(r"stride|pitch|\bld[a-z]\b", re.IGNORECASE)  # by an argument's name
 
 
 def _lies_within(inner: Tensor, outer: Tensor) -> bool:
@@ -29,6 +33,13 @@ def _lies_within(inner: Tensor, outer: Tensor) -> bool:
 class WrapperPlan(Plan):
     sample = "the suite's own call"
 
+    @functools.cached_property
+    def described(self) -> list[str]:
+        """The tensors whose strides the caller may be passing beside them, as numbers."""
+        leaves = named_leaves(self.call[1])
+        told = {n for name, n in leaves if type(n) is int and n > 1 and _A_STRIDE.search(name)}
+        return [name for name, t in self.inputs(self.call).items() if told & {*t.stride()}]
+
     def _layouts_of(self, name: str, layouts: list[str]) -> Iterator[str]:
         """Integers keep their values. Arguments that overlap stay where they are."""
         inputs = self.inputs(self.call)
@@ -39,7 +50,10 @@ class WrapperPlan(Plan):
         for layout in layouts:
             is_free = name not in self.contiguous or layout in CONTIGUOUS
             keeps_values = layout not in REPEATING or tensor.is_floating_point()
-            if is_free and keeps_values and (laid := layout_for(tensor, layout)) not in seen:
+            laid = layout_for(tensor, layout)
+            if laid and name in self.described and laid.stride != tensor.stride():
+                continue
+            if is_free and keeps_values and laid not in seen:
                 seen.append(laid)
                 yield layout
 

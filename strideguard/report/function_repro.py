@@ -10,12 +10,14 @@ import io
 import pickle
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 
 from ..tensors.calls import Call
+from ..tensors.copies import attributes_of
 from ..tensors.layout import Layout
 from . import repro
 from .report import Fault
@@ -58,6 +60,14 @@ class _Arguments(pickle.Pickler):
             raise pickle.PicklingError("too long for a script")
         return f"unpickled({self._bytes.getvalue()[start:]!r}, t)"
 
+    def attributes(self) -> Iterator[str]:
+        """Yields statements that attach those of the tensors so far, as far as they pickle."""
+        for n, tensor in enumerate([*self.tensors.values()]):
+            for name, value in attributes_of(tensor).items():
+                with suppress(Exception):
+                    repro.literal(value, _Arguments().source)  # a failure leaves imports behind
+                    yield f"setattr(t[{n}], {name!r}, {repro.literal(value, self.source)})"
+
 
 def _name_of(function: Any) -> tuple[Any, str] | None:
     """Returns the module in which a script finds it, and under what name."""
@@ -95,6 +105,8 @@ def of_function(
     except Exception:  # an object's own way to be pickled may raise anything
         return None
 
+    setup = "".join(f"    {line}\n" for line in arguments.attributes())
+
     def text(tensor: Tensor) -> str:
         most = repro.MOST_VALUES if tensor.is_floating_point() else _MOST_INTEGERS
         return repro.tensor_source(tensor, most, any_integers=True, interpreted=interpreted)
@@ -115,6 +127,7 @@ def of_function(
         repro.DEVICE if interpreted else "",
         f"import sys\n{repro.imports([module, *others])}",
         f"def tensors():\n    return [\n{rows}    ]",
-        f"def call(t):\n    return sys.modules[{module.__name__!r}].{name}({', '.join(given)})",
+        f"def call(t):\n{setup}"
+        f"    return sys.modules[{module.__name__!r}].{name}({', '.join(given)})",
         f"against_layouts(call, tensors, {layouts}{extra})",
     )

@@ -33,6 +33,12 @@ def with_marks(copy: Tensor, tensor: Tensor) -> Tensor:
     return copy
 
 
+def attributes_of(tensor: Tensor) -> dict[str, Any]:
+    """Returns what a program has attached to it, which copies lack: a `scale`, or its `grad`."""
+    public = {name: value for name, value in vars(tensor).items() if not name.startswith("_")}
+    return public | ({"grad": tensor.grad} if tensor.is_leaf and tensor.grad is not None else {})
+
+
 def with_bits(copy: Tensor, like: Tensor) -> Tensor:
     """Returns it as a lazily conjugated or negated view, if `like` is one."""
     return copy.conj() if like.is_conj() else copy._neg_view() if like.is_neg() else copy

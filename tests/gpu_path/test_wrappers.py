@@ -113,6 +113,10 @@ def test_each_fault_has_a_script_that_fails_until_it_is_repaired(tmp_path):
             def __init__(self):
                 self.rows, self.order = [randn()], torch.tensor([1, 0], device="cuda")
         library.gathers(Mock())
+    def test_attributes():
+        weight = torch.nn.Parameter(randn())
+        weight.grad, weight.rate, weight.loader = randn(), 0.5, lambda: None
+        library.steps([weight])
     def test_gradient():
         library.Negate.apply(randn().requires_grad_()).sum().backward()
     """
@@ -120,7 +124,8 @@ def test_each_fault_has_a_script_that_fails_until_it_is_repaired(tmp_path):
     _, found = run(tmp_path, source, "-k", "not dataclass")
     shown = python(RUNS_REPROS, cwd=tmp_path, CUDA_VISIBLE_DEVICES="").stdout.splitlines()
     assert shown == [f"{fault['op']} {fault['argument']}" for fault in found["faults"]]
-    assert {"Negate the incoming gradient", "Cache.forward self.keys"} < set(shown)
+    some = {"Negate the incoming gradient", "Cache.forward self.keys", "steps weights[0].grad"}
+    assert some < set(shown)
 
 
 def test_a_function_that_no_script_could_import_has_none():
@@ -248,6 +253,17 @@ def test_rows_that_are_left_unwritten_are_no_fault_and_hide_none(is_sound, as_op
     options = {"layouts": ["half", "padded"], "raise_exception": False}
     report = strideguard.check_op(op, (torch.randn(4, 8),), **options)
     assert len(report.faults) == (not is_sound) and not report.not_checked, report
+
+
+def test_a_tensor_keeps_the_strides_that_the_caller_passes_beside_it():
+    def told(x, y, row_stride, columns):
+        return x.as_strided((4, 8), (row_stride, 1)) + y.as_strided((4, 1), (columns, 1))
+
+    wrapper = Wrapper(told, told)
+    call = wrapper.named((torch.randn(4, 8), torch.randn(4, 2), 8, 2), {})
+    report = strideguard.check_op(wrapper, *call, isolate=False, raise_exception=False)
+    assert [fault.argument for fault in report.faults] == ["y"] and "x offset" in report.checked
+    assert "other strides of x" in str(report)
 
 
 def test_a_librarys_own_tuner_times_nothing(tmp_path):

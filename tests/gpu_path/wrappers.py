@@ -81,6 +81,12 @@ def narrow(x):
     return _negate(x, x.new_empty(x.shape), wide=SOUND)
 
 
+@torch.no_grad()
+def steps(weights):
+    for weight in weights:
+        weight.add_(takes_rows_for_dense(weight.grad), alpha=weight.rate)
+
+
 class Negate(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
