@@ -6,6 +6,7 @@ while a kernel is interpreted, which is nearly all of the Python that such a tes
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import re
@@ -37,7 +38,7 @@ class Entered(NamedTuple):
 
 
 After = Callable[[set[str]], None]  # it is given the names of the kernels
-# It can ask for the call. What it returns is called afterwards, if a kernel has been launched.
+# It can ask for the call. What it returns is called if that launches a kernel and returns.
 OnCall = Callable[[Callable[[], Entered]], After | None]
 
 
@@ -115,6 +116,11 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def _has_returned(frame: FrameType) -> bool:
+    """The event is the same for an exception."""
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
 def _on_event(on_call: OnCall, frame: FrameType, event: str, result: Any) -> None:
     if event == "call":
         if (code := frame.f_code) not in _packages:
@@ -125,7 +131,7 @@ def _on_event(on_call: OnCall, frame: FrameType, event: str, result: Any) -> Non
         call = _thread.open.get(package)
         if call and call.frame is frame:
             del _thread.open[package]
-            if call.after and call.kernels:
+            if call.after and call.kernels and _has_returned(frame):
                 call.after(call.kernels)
 
 

@@ -266,6 +266,25 @@ def test_a_tensor_keeps_the_strides_that_the_caller_passes_beside_it():
     assert "other strides of x" in str(report)
 
 
+def test_a_call_that_raises_is_not_made_again(tmp_path):
+    source = """
+        import pytest, torch, triton, triton.language as tl
+        @triton.jit
+        def kernel(x):
+            tl.store(x, 0.0)
+        def fails(x):
+            with open("calls", "a") as calls:
+                calls.write("x")
+            kernel[(1,)](x)
+            raise ValueError
+        def test_it():
+            with pytest.raises(ValueError):
+                fails(torch.randn(4, 8, device="cuda"))
+    """
+    done, _ = run(tmp_path, source)
+    assert (tmp_path / "calls").read_text() == "x" and "1 passed" in done.stdout, done.stdout
+
+
 def test_a_librarys_own_tuner_times_nothing(tmp_path):
     source = """
         import torch, triton, triton.language as tl
