@@ -38,6 +38,14 @@ def root(node: Node) -> Node:
     return node
 
 
+def passes_layout_on(node: Node) -> bool:
+    """Whether its result may lie otherwise if its arguments do. `to` may return its argument."""
+    names_a_format = node.kwargs.get("memory_format") not in (None, torch.preserve_format)
+    is_fixed = names_a_format and getattr(node.target, "overloadpacket", None) is not aten.to
+    is_fixed |= node.target is aten.contiguous.default
+    return not (is_fixed or has(node.target, Trait.IGNORES_LAYOUT))
+
+
 def _stays_inside(window: Node, before: torch.Tensor, after: torch.Tensor) -> bool:
     """Whether an as_strided view counts from the tensor's start, and reads only its elements."""
     given = map_arg((window.args, window.kwargs), lambda each: each.meta.get("val"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -22,6 +22,7 @@ from ...base import record
 from ...base.edit import Edit, Function, Rules
 from ...base.layouts import is_strided
 from ...base.operators import named_arguments, written_arguments
+from .._analysis.traits import Trait, named_has
 from .fakes import FAKE
 
 _WRITTEN = "strideguard_written"
@@ -66,6 +67,21 @@ def values_of(node: Node) -> list[torch.Tensor]:
     """The fakes of its results, as far as they have a storage."""
     values = filter(is_strided, tree_leaves(node.meta.get("example_value")))
     return [value for value in values if torch._C._has_storage(value)]
+
+
+def scatters_under(calls: list[tuple[str, Node]], windows: Iterable[Node]) -> dict[Node, Node]:
+    """The ops that copy a whole storage which one of these as_strided views sees, each with it."""
+
+    def storages(node: Node) -> list[int]:
+        return [value.untyped_storage()._cdata for value in values_of(node)]
+
+    seen = {each: window for window in windows for each in storages(window.all_input_nodes[0])}
+    found: dict[Node, Node] = {}
+    for name, node in reversed(calls) if seen else ():
+        for each in seen.keys() & storages(node) if named_has(name, Trait.COPIES_STORAGE) else ():
+            found[node] = seen[each]
+            seen |= dict.fromkeys(storages(node.all_input_nodes[0]), seen[each])
+    return found
 
 
 def _mark_writes(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:

@@ -29,8 +29,7 @@ from torch.utils._pytree import tree_map_only
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_slice
-from .._analysis.traits import Trait, named_has
-from .._hooks.dynamo import calls_in, values_of, written_by
+from .._hooks.dynamo import calls_in, scatters_under, values_of, written_by
 from ._sharing import storage_of
 
 _ROLE, _SHARED, _WHY = "strideguard_role", "strideguard_in_shared_memory", "strideguard_why"
@@ -82,14 +81,8 @@ def _take_views_early(gm: GraphModule) -> None:
 def _scatters_with_windows(gm: GraphModule) -> list[Node]:
     """A part would hand on their elements, without the memory that eager copies around those."""
     calls = [(name, node) for name, node in calls_in(gm) if node.graph is gm.graph]
-    cuts = (node.all_input_nodes[0] for name, node in calls if name.startswith("as_strided"))
-    seen = {storage for node in cuts for storage in _storages(values_of(node))}
-    found = []
-    for name, node in reversed(calls):
-        if named_has(name, Trait.COPIES_STORAGE) and seen & _storages(values_of(node)):
-            seen |= _storages(values_of(node.all_input_nodes[0]))
-            found += [node] if any(map(is_slice, values_of(node))) else []
-    return found
+    windows = (node for name, node in calls if name.startswith("as_strided"))
+    return [node for node in scatters_under(calls, windows) if any(map(is_slice, values_of(node)))]
 
 
 def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: str) -> None:

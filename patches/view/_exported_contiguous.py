@@ -21,6 +21,7 @@ from ...base import record
 from ...base.edit import Edit
 from ...base.layouts import is_strided
 from .._analysis.aliases import NOW
+from .._analysis.stride_uses import passes_layout_on
 from .._analysis.traits import OBSERVES_STRIDES, Trait, has
 from .._hooks.exporting import EXPORTED, FINISHED, Arguments, Call
 
@@ -51,10 +52,6 @@ def _can_tell(op: Any) -> bool:
     return isinstance(op, torch._ops.OperatorBase)
 
 
-def _passes_layout_on(op: Any) -> bool:
-    return op is not aten.contiguous.default and not has(op, Trait.IGNORES_LAYOUT)
-
-
 def _is_updated_or_returned(node: Node) -> bool:
     return any(
         user.op == "output"
@@ -68,7 +65,7 @@ def _prune(gm: GraphModule) -> None:
     kept = [node for node in calls if node.meta.pop(_KEPT, False)]
     observed: set[Node] = set()
     for node in reversed(gm.graph.nodes) if kept else ():
-        if _can_tell(node.target) or (node in observed and _passes_layout_on(node.target)):
+        if _can_tell(node.target) or (node in observed and passes_layout_on(node)):
             observed.update(node.all_input_nodes)
     for node in reversed(kept):
         dropped = node.all_input_nodes  # the alias

@@ -19,13 +19,13 @@ from ...base.edit import Edit
 from ...base.layouts import is_strided, may_overlap
 from ...base.operators import is_custom
 from .._analysis.names import is_in_place
-from .._analysis.traits import Trait, named_has
 from .._hooks.dynamo import (
     CAPTURED,
     Captured,
     calls_in,
     depend_on_offset,
     is_written,
+    scatters_under,
     values_of,
     written_by,
 )
@@ -87,12 +87,9 @@ def _handed_to_ops(graph: Captured) -> dict[int | None, Node]:
 
 def _counted_in(graph: Captured, windows: list[tuple[str, Node]]) -> dict[int | None, Node]:
     """The storages from whose start a window counts, and those that they are copies of."""
-    found = {_storage(node): node for name, node in windows if _counts_from_storage(name, node)}
-    for name, node in reversed(graph.calls) if found else ():
-        for result in values_of(node) if named_has(name, Trait.COPIES_STORAGE) else ():
-            if window := found.get(result.untyped_storage()._cdata):
-                found[_storage(node)] = window
-    return found
+    counting = {node: node for name, node in windows if _counts_from_storage(name, node)}
+    users = counting | scatters_under(graph.calls, counting)
+    return {_storage(user): window for user, window in users.items()}
 
 
 def _guard(graph: Captured) -> None:

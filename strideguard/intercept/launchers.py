@@ -150,6 +150,10 @@ def note_launch(launch: Launch, others: tuple[CodeType, ...]) -> None:
         _thread.open[package].kernels.add(launch.name)
 
 
+def are_seen() -> bool:
+    return getattr(sys.getprofile(), "func", None) is _on_event
+
+
 @contextmanager
 def seen_by(on_call: OnCall) -> Iterator[bool]:
     """Yields whether calls on this thread can be seen, which another profiler prevents."""

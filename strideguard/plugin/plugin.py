@@ -134,7 +134,11 @@ class Plugin:
                 message = f"bad strideguard marker: {error}. Its options are {valid}"
                 yield
                 pytest.fail(message, pytrace=False)
-        with wrapper_calls.watched(self.session):  # a fixture may call the library too
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_fixture_setup(self) -> Generator[None, Any, Any]:
+        with wrapper_calls.watched(self.session):
             return (yield)
 
     @pytest.hookimpl(wrapper=True)

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..tensors.trees import named_tensors, tensors
+from ..tensors.trees import named_tensors, need_to_be_small, tensors
 from ..triton.launches import is_kernel
 
 _STATELESS = (type, FunctionType, ModuleType, logging.Logger)
@@ -24,6 +24,7 @@ def held_by(owner: Any) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for prefix, each in modules:
         own = {**vars(each), **getattr(each, "_parameters", {}), **getattr(each, "_buffers", {})}
+        need_to_be_small(own)
         for name, value in own.items():
             if name not in ("_parameters", "_buffers"):
                 found.update(named_tensors(value, f"{prefix}.{name}".lstrip(".")))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ..tensors.calls import Call
 from ..tensors.copies import attributes_of
-from ..tensors.trees import named_tensors, tensors
+from ..tensors.trees import named_tensors, need_to_be_small, tensors
 from .owners import copy_of, held_by, may_be_an_owner
 
 
@@ -33,6 +33,7 @@ class Wrapper:
     def named(self, args: Any, kwargs: Any) -> Call:
         """Returns the call that this takes, for one of the function."""
         named = dict(self._signature.bind(*args, **kwargs).arguments)
+        need_to_be_small(named)
         for name, value in named.items():
             if may_be_an_owner(value) and (held := held_by(value)):
                 self._owners[name], named[name] = value, types.SimpleNamespace(**held)

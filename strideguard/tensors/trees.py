@@ -6,6 +6,7 @@ import copy
 import copyreg
 import dataclasses
 import enum
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,9 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree
 
+from ..process.errors import Unchecked
+
+_MOST_LEAVES = 10_000
 _CLOSED = (enum.Enum, logging.Logger)  # one logger leads to all others
 
 
@@ -72,6 +76,12 @@ def named_leaves(
             yield name, tree
         for key, child in children:
             yield from named_leaves(child, name + key, (*above, id(tree)))
+
+
+def need_to_be_small(tree: Any) -> None:
+    """Refuses an object that leads to half the program, as pytest's `request` does."""
+    if any(itertools.islice(named_leaves(tree), _MOST_LEAVES, None)):
+        raise Unchecked(f"its arguments lead to over {_MOST_LEAVES:,} values")
 
 
 def named_tensors(tree: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:

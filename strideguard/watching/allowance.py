@@ -7,10 +7,11 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 _FIRST_LAYOUTS = 8  # calls' time, in which a sweep makes its first layouts and confirms a fault
+_SHARE = 0.5  # of the suite's own time, which leaves room for first sweeps within twice that time
 
 
 class Allowance:
-    """A kernel's first sweep is always made. Later ones may take as long as the suite itself."""
+    """A kernel's first sweep is always made. Later ones may take a share of the suite's time."""
 
     def __init__(self) -> None:
         self._began, self._spent = time.monotonic(), 0.0
@@ -21,7 +22,7 @@ class Allowance:
         if not self.tried.issuperset(kernels):
             return max(budget, _FIRST_LAYOUTS * call)
         suites = time.monotonic() - self._began - self._spent
-        seconds = min(budget, max(suites, budget) - self._spent)
+        seconds = min(budget, max(_SHARE * suites, budget) - self._spent)
         return seconds if seconds > _FIRST_LAYOUTS * call else 0
 
     @contextmanager

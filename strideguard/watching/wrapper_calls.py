@@ -110,7 +110,7 @@ def on_launch(launch: Launch) -> None:
 @contextmanager
 def watched(session: Session) -> Iterator[None]:
     """Sees the calls that this thread makes in the block."""
-    if JIT not in sys.modules and not find_spec("triton"):
+    if launchers.are_seen() or (JIT not in sys.modules and not find_spec("triton")):
         yield
         return
     with launchers.seen_by(_on_call) as is_seen:

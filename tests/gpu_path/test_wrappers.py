@@ -231,10 +231,16 @@ def test_a_fixtures_call_is_tried_and_slots_count(tmp_path):
             batch.rows = [torch.randn(4, 8, device="cuda")]
             batch.order = torch.tensor([1, 0], device="cuda")
             return library.gathers(batch)
-        def test_nothing_more(gathered):
-            assert len(gathered) == 2
+        def test_nothing_more(request):
+            assert len(request.getfixturevalue("gathered")) == 2
+        def test_a_web_of_objects_is_given_up():
+            web = [library.Batch([torch.ones(4, 8, device="cuda")], [0]) for _ in range(12)]
+            for each in web:
+                each.rows += web
+            library.gathers(web[0])
     """
     done, found = run(tmp_path, source)
+    assert "lead to over 10,000 values" in done.stdout and "profiler" not in done.stdout
     named = [(fault["op"], fault["argument"]) for fault in found["faults"]]
     assert named == [("gathers", "batch.rows[0]")], done.stdout
 
@@ -363,7 +369,7 @@ def test_a_guilty_argument_does_not_spoil_the_calls_for_the_others():
     assert len(report.checked) == 1 + 12 * len(layouts) > len(calls)
 
 
-def test_later_sweeps_take_no_longer_than_the_suite(monkeypatch):
+def test_later_sweeps_take_half_as_long_as_the_suite(monkeypatch):
     now = [0.0]
     monkeypatch.setattr(allowance, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
     given = allowance.Allowance()
@@ -373,7 +379,7 @@ def test_later_sweeps_take_no_longer_than_the_suite(monkeypatch):
         now[0] += 60
     assert given.seconds_for({"a"}, call=1, budget=20) == 0
     assert given.seconds_for({"a", "b"}, call=1, budget=20) == 20
-    now[0] += 70
+    now[0] += 140
     assert given.seconds_for({"a"}, call=1, budget=20) == 10
     assert given.seconds_for({"a"}, call=1e6, budget=math.inf) == math.inf
 

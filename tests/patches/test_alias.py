@@ -370,3 +370,12 @@ def test_pieces_of_an_updated_input_follow_its_later_updates(cut, backend, devic
     torch.testing.assert_close(list(pieces), list(cut(x)))
     as_eager(fn, (x,), backend=backend)
     as_eager(lambda x: cut(x.mul_(2)), (x * 2,), backend=backend)
+
+
+def test_pieces_of_an_input_that_is_not_updated_keep_their_code(device):
+    def fn(x, steps):
+        steps.add_(1)
+        return x.unbind(1)
+
+    args = rand(device, 3, 4, grad=True), rand(device, 2)
+    assert not strideguard.explain(fn, args).actions
