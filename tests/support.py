@@ -66,6 +66,14 @@ def code_of(fn, *calls, patches=DEFAULT, sizes="auto", **config):
     return sources
 
 
+def keeps_its_code(patch, fn, *calls, **options):
+    def code(patches):
+        sources = code_of(fn, *calls, patches=patches, **options)
+        return [re.sub(r"#.*", "", source) for source in sources]
+
+    return code(DEFAULT) == code(DEFAULT - {patch})
+
+
 def allocations(source):
     """A line for each buffer that the code allocates, with its symbols named alike."""
     found = re.findall(r"= empty_strided_\w+\((.*), torch\.\w+\)", source)

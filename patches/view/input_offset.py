@@ -13,9 +13,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from ...base.edit import Edit
+from ...base import record
+from ...base.edit import Edit, Function
 from ...base.layouts import is_strided, may_overlap
 from ...base.operators import is_custom
 from .._analysis.names import is_in_place
@@ -30,6 +33,7 @@ from .._hooks.dynamo import (
     written_by,
 )
 from .._infra.cache import KEYS
+from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, rand
 
 
@@ -97,8 +101,10 @@ def _guard(graph: Captured) -> None:
     calls = _windows(graph.calls)
     counted = _counted_in(graph, calls)
     recut = {_storage(node): node for name, node in calls if _may_be_cut_again(name, node)}
+    if not graph.by_inductor:  # it is a write through `as_strided`, at the offset that was traced
+        recut |= {_storage(node): node for name, node in graph.calls if name == "fill_diagonal_"}
     handed = _handed_to_ops(graph)
-    for arg in graph.inputs if calls or handed else ():
+    for arg in graph.inputs if calls or recut or handed else ():
         fake = arg.fake_tensor
         storage = fake.untyped_storage()._cdata
         node = counted.get(storage) if graph.by_inductor or fake.requires_grad else None
@@ -118,7 +124,24 @@ def _offsets(gm: GraphModule, inputs: Sequence[Any]) -> list[str]:
     return []
 
 
+def _fill_diagonal(original: Function, x: Tensor, value: Any, wrap: bool = False) -> Tensor:
+    """With `wrap`, torch's kernel cannot take a tensor whose offset has become a symbol."""
+    if not (wrap and x.dim() == 2 and x._has_symbolic_sizes_strides):
+        return original(x, value, wrap)
+    record.note_traced("view.input_offset", "fill_diagonal_", "wraps at any size and offset")
+    rows, columns = x.shape
+    if rows > columns + 1:
+        below = x[columns + 1 :]
+        x.as_strided(
+            ((below.numel() + columns) // (columns + 1),),
+            (sum(x.stride()),),
+            below.storage_offset(),
+        ).fill_(value)
+    return original(x, value, False)
+
+
 def install(edit: Edit) -> None:
+    wrap_composite(edit, torch.ops.aten.fill_diagonal_.default, _fill_diagonal)
     edit.register(CAPTURED, lambda graph: _guard)
     edit.register(KEYS, _offsets)
 

@@ -1,0 +1,114 @@
+"""Gradients that pass through an update of an input, or of a base with a storage offset."""
+
+import pytest
+import torch
+
+from strideguard.patches import PATCHES, torch_version
+from strideguard.patches._infra.demo import rand
+from tests.support import as_eager, keeps_its_code
+
+BACKENDS = pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+
+
+def at_an_offset(base, x):
+    base.as_strided((3,), (5,), 17).copy_(x)
+
+
+def twice(base, x):
+    at_an_offset(base, x)
+    base[1:].as_strided((3,), (1,), 20).mul_(x)
+
+
+def on_the_diagonal(base, x):
+    base[:3, :3].add_(x)
+    base.fill_diagonal_(2.0)
+
+
+def on_a_wrapped_diagonal(base, x):
+    base[:3, :3].add_(x)
+    base[:, :2].fill_diagonal_(2.0, wrap=True)
+
+
+@BACKENDS
+@pytest.mark.parametrize("stride", [(4, 1), (1, 4), (5, 1)])
+@pytest.mark.parametrize("write", [at_an_offset, twice, on_the_diagonal, on_a_wrapped_diagonal])
+def test_a_write_at_an_offset_finds_its_gradient(write, stride, backend, device):
+    def fn(base, x):
+        write(base, x)
+        return base.cumsum(1).square()
+
+    bases = [rand(device, 60).as_strided((4, 4), stride, at) for at in (12, 16, 13)]
+    as_eager(fn, *[(base, rand(device, 3, grad=True)) for base in bases], backend=backend)
+
+
+@BACKENDS
+def test_a_diagonal_is_filled_in_every_slice(backend, device):
+    calls = [(rand(device, 60).as_strided((4, 4), (1, 5), at),) for at in (7, 14, 0)]
+    as_eager(lambda x: x.fill_diagonal_(3.0) + 1, *calls, backend=backend)
+
+
+def test_a_wrapped_diagonal_takes_any_size_and_offset(device):
+    calls = [
+        (rand(device, 200).as_strided((n, m), (m, 1), n),)
+        for n, m in [(7, 2), (8, 3), (9, 3), (13, 4), (4, 3), (3, 5)]
+    ]
+    as_eager(lambda x: x.fill_diagonal_(3.0, wrap=True) + 1, *calls, dynamic=True)
+
+
+def test_a_write_into_a_base_without_an_offset_keeps_its_code(device):
+    def fn(x):
+        return x.sin().fill_diagonal_(0).square()
+
+    assert keeps_its_code("view.offset_gradient", fn, (rand(device, 4, 4, grad=True),))
+
+
+class Triples(torch.autograd.Function):
+    """Its backward is not the derivative, so that a gradient by any other way shows."""
+
+    @staticmethod
+    def forward(ctx, x, y):
+        ctx.mark_dirty(x)
+        x.mul_(2).add_(y)
+        return x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 3, grad * 5
+
+
+def dirty_input(x, y):
+    return Triples.apply(x, y).sin()
+
+
+def dirty_twice(x, y):
+    Triples.apply(Triples.apply(x, y), y)
+    return x.sin()
+
+
+def dirty_view(x, y):
+    Triples.apply(x[1], y)
+    return x.sin()
+
+
+def dirty_after_an_update(x, y):
+    return Triples.apply(x.add_(y), y) * 2
+
+
+traces_dirty = pytest.mark.skipif(
+    not PATCHES["alias.dirty"].needed_on(torch_version()), reason="mark_dirty breaks the graph"
+)
+
+
+@traces_dirty
+@BACKENDS
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("fn", [dirty_input, dirty_twice, dirty_view, dirty_after_an_update])
+def test_an_input_that_is_marked_dirty_has_the_gradient_of_its_function(fn, grad, backend, device):
+    x, y = rand(device, 3, 4, grad=grad) + 1, rand(device, 3, 4, grad=True)
+    as_eager(fn, (x, y[1] if fn is dirty_view else y), backend=backend)
+
+
+@traces_dirty
+def test_a_dirty_intermediate_keeps_its_code(device):
+    fn, call = lambda x: dirty_input(x.cos(), x), (rand(device, 4, grad=True),)
+    assert keeps_its_code("alias.dirty", fn, call)

@@ -1,0 +1,123 @@
+"""Ops that return their input, or are given one tensor twice."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
+
+from strideguard.patches import torch_version
+from strideguard.patches._infra.demo import rand
+from tests.support import as_eager, keeps_its_code, same
+
+BACKENDS = pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+IDLE = {
+    "evaluation": lambda x: F.dropout(x, 0.5, training=False),
+    "p=0": lambda x: F.dropout(x, 0.0),
+    "module": torch.nn.Dropout().eval(),
+    "alpha": lambda x: F.alpha_dropout(x, 0.5),
+    "channels": lambda x: F.dropout1d(x, 0.5, training=False),
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("name", IDLE)
+def test_a_write_to_an_idle_dropout_reaches_its_input(name, grad, backend, device):
+    def fn(x):
+        y = x + 1
+        IDLE[name](y).mul_(3)
+        return y * 2
+
+    as_eager(fn, (rand(device, 3, 4, grad=grad),), backend=backend)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_idle_dropout_of_an_input_is_that_input(mode, device):
+    with mode():
+        x = rand(device, 4, 6)[:, ::2]
+        got = torch.compile(lambda x: F.dropout(x, 0.5, training=False), fullgraph=True)(x)
+    assert (got.data_ptr(), got.stride()) == (x.data_ptr(), x.stride())
+
+
+def test_an_exported_idle_dropout_passes_a_write_on(device):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = x + 1
+            F.dropout(y, 0.5, training=False).mul_(3)
+            return y
+
+    x = rand(device, 3, 4)
+    program = torch.export.export(Model(), (x,)).run_decompositions()
+    torch.testing.assert_close(program.module()(x), Model()(x))
+
+
+def test_a_write_to_the_input_reaches_an_idle_dropout_in_a_checkpoint(device):
+    def block(x):
+        y = x + 1
+        z = IDLE["p=0"](IDLE["p=0"](y)[1:])
+        y *= 3
+        return z.sin()
+
+    call = (rand(device, 3, 4, grad=True),)
+    as_eager(lambda x: checkpoint(block, x, use_reentrant=False), call)
+
+
+@pytest.mark.skipif(torch_version() >= (2, 14), reason="stock torch refuses these")
+def test_control_flow_still_takes_an_idle_dropout(device):
+    def fn(x):
+        idle = IDLE["evaluation"]
+        return torch.cond(x.sum() > 0, lambda a, b: idle(a), torch.add, (x, idle(x))) + 1
+
+    as_eager(fn, (rand(device, 3, 4),))
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_dropout_between_layers_keeps_its_code(train, device):
+    def fn(x, w):
+        y = F.dropout(x @ w, 0.1, train)
+        y += x
+        return F.dropout(y.relu(), 0.1, train) @ w
+
+    call = (rand(device, 8, 8), rand(device, 8, 8, grad=train))
+    assert keeps_its_code("alias.dropout", fn, call)
+
+
+FOREACH = {
+    "tied": lambda a, b: torch._foreach_add_([a, b, a], [b, b, b]),
+    "one scalar": lambda a, b: torch._foreach_mul_([a, a], 3),
+    "a scalar each": lambda a, b: torch._foreach_mul_([a, a], [2, 3]),
+    "one tensor": lambda a, b: torch._foreach_mul_([a, a], b[0, 0].clone()),
+    "overlapping rows": lambda a, b: torch._foreach_add_([a[:2], a[1:]], [b[:2], b[1:]], alpha=2),
+    "read later": lambda a, b: torch._foreach_add_([a, b], [b, a]),
+    "copied round": lambda a, b: torch._foreach_copy_([a[0], a[1]], [a[2], a[0]]),
+    "unary": lambda a, b: torch._foreach_sin_([a, b, a.t()]),
+    "addcmul": lambda a, b: torch._foreach_addcmul_([a, a], [b, b], [b, b], [2, 3]),
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", FOREACH)
+def test_a_foreach_op_takes_its_tensors_in_turn(name, backend, device):
+    def fn(a, b):
+        FOREACH[name](a, b)
+        return a + b
+
+    calls = [(rand(device, 3, n), rand(device, 3, n) + 1) for n in (4, 5)]
+    as_eager(fn, *calls, backend=backend)
+
+
+def test_a_foreach_op_on_a_parameter_given_twice(device):
+    def step(weights, steps):
+        torch._foreach_sub_(weights, steps)
+
+    weight = rand(device, 4)
+    same(step, ([weight, rand(device, 4), weight], list(rand(device, 3, 4))))
+
+
+@pytest.mark.parametrize("sizes", ["static", "dynamic"])
+def test_a_foreach_op_on_the_pieces_of_a_bucket_keeps_its_code(sizes, device):
+    def fn(bucket, steps):
+        torch._foreach_add_(list(bucket.unbind()), list(steps.unbind()))
+
+    call = (rand(device, 3, 8), rand(device, 3, 8))
+    assert keeps_its_code("alias.foreach", fn, call, sizes=sizes)
