@@ -5,7 +5,7 @@ import torch
 
 from strideguard.patches import PATCHES, torch_version
 from strideguard.patches._infra.demo import rand
-from tests.support import as_eager, keeps_its_code
+from tests.support import as_eager, define, keeps_its_code
 
 BACKENDS = pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 
@@ -112,3 +112,52 @@ def test_an_input_that_is_marked_dirty_has_the_gradient_of_its_function(fn, grad
 def test_a_dirty_intermediate_keeps_its_code(device):
     fn, call = lambda x: dirty_input(x.cos(), x), (rand(device, 4, grad=True),)
     assert keeps_its_code("alias.dirty", fn, call)
+
+
+def _double(x):
+    x.mul_(2)
+
+
+def by_a_clone(x):
+    new = x.clone()
+    new[1:] = new[1:].cumsum(1)
+    x.copy_(new.clone())
+
+
+DOUBLE = define("(Tensor(a!) x) -> ()", _double, lambda x: None)
+UPDATES = {
+    "rows": lambda x: x[1:].renorm_(2, 0, 0.5),
+    "index": lambda x: x.index_put_((x[0].argmax()[None],), x[1] * 2),
+    "two indices": lambda x: (UPDATES["index"](x), x.sum(), UPDATES["index"](x)),
+    "a view of it": lambda x: UPDATES["index"](x.view(2, 8).view(4, 4).t()),
+    "custom op": DOUBLE,
+    "foreach": lambda x: torch._foreach_add_([x], 1.0),
+    "a clone": by_a_clone,
+}
+
+
+@pytest.mark.parametrize("name", UPDATES)
+def test_backward_does_not_overwrite_an_input_that_forward_has_updated(name, device):
+    def fn(cache, weight):
+        UPDATES[name](cache)
+        return cache * weight
+
+    as_eager(fn, (rand(device, 4, 4), rand(device, 4, 4, grad=True)))
+
+
+def test_backward_does_not_overwrite_an_input_with_an_earlier_value(device):
+    def fn(cache, weight):
+        UPDATES["index"](cache)
+        y = cache.clone() * weight
+        UPDATES["rows"](cache)
+        return y
+
+    as_eager(fn, (rand(device, 4, 4), rand(device, 4, 4, grad=True)))
+
+
+def test_backward_still_reuses_a_new_value_that_has_memory_of_its_own(device):
+    def fn(state, weight):
+        return state.copy_(state @ state) * weight
+
+    call = rand(device, 4, 4), rand(device, 4, 4, grad=True)
+    assert keeps_its_code("alias.donation", fn, call)
