@@ -193,6 +193,11 @@ class Reference:
         pairs = zip(self._info.names, inputs, strict=True)
         return {name: value for name, value in pairs if isinstance(value, Tensor)}
 
+    def not_borrowed(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
+        """Returns, by name, the plain tensors among them or in them that each run has a copy of."""
+        given = (part for name, t in self.named(inputs).items() for part in named_parts(t, name))
+        return {name: part for name, part in given if storage_id(part) not in self._lent}
+
     def shown_by(self, inputs: Sequence[Any], result: Any) -> Run:
         """Returns the run that a call has made, but for the inputs that both sides share."""
         named = self.named(inputs)
@@ -294,8 +299,9 @@ class Reference:
             return False
         return True
 
-    def gradients(self, seeds: Seeds, wanted: Collection[str], live: bool) -> Gradients:
-        """Returns eager's gradients, for the program. If `live`, backward makes its collectives."""
+    @contextmanager
+    def _after_forward(self, live: bool) -> Iterator[tuple[list[Any], Copier, Run]]:
+        """Runs eager's forward, for a backward in the block. If `live`, that has collectives."""
         inputs, copier = self._fresh_inputs()
         player = effects.Player(self.tape, PLAIN, Uninitialized()) if self.tape else None
         with self.rewound(), effects.switched(player), _observed(player, self.rng, None, False):
@@ -303,9 +309,27 @@ class Reference:
                 run = self.shown_by(inputs, self._info.in_eager(*inputs))
             if player:
                 player.is_live = live
+            yield inputs, copier, run
+
+    def gradients(self, seeds: Seeds, wanted: Collection[str], live: bool) -> Gradients:
+        """Returns eager's gradients, for the program. If `live`, backward makes its collectives."""
+        with self._after_forward(live) as (inputs, copier, run):
             found = self._gradients(inputs, copier, run, seeds, wanted)
             parts(found)  # which waits for their collectives
         return found
+
+    def updated_in_backward(self, seeds: Seeds, wanted: Collection[str]) -> set[str]:
+        """Returns the inputs that eager's backward writes to, though it may change no value."""
+        with self._after_forward(live=False) as (inputs, copier, run):
+            own = self.not_borrowed(inputs)
+            before = {name: (t._version, memory_of(t).clone()) for name, t in own.items()}
+            self._gradients(inputs, copier, run, seeds, wanted)
+            updated = {
+                storage_id(own[name])
+                for name, (version, old) in before.items()
+                if own[name]._version != version or not same_bytes(memory_of(own[name]), old)
+            }
+        return {name for name, t in own.items() if storage_id(t) in updated}
 
     def rehearse(
         self, seeds: Seeds | None = None, wanted: Collection[str] = (), in_eager: bool = False

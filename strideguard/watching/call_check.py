@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -174,7 +174,10 @@ class CallCheck:
         ends = {**got.ends, **reference.named(inputs)}
         judgement = self._judge(got, GraphRunner(reference))
         self.session.count(compiled_calls=int(judgement.counts))
-        if tap and judgement.is_whole and not judgement.faults and tap.attach(ends, self):
+        # A region's recompute updates its inputs once more, in the midst of backward.
+        guarded = {} if self._is_in_a_region else reference.not_borrowed(inputs)
+        is_right = judgement.is_whole and not judgement.faults
+        if tap and is_right and tap.attach(ends, guarded, self):
             self.awaits_backward = True
             self.session.count(awaiting_backward=1)
         return judgement.faults
@@ -213,6 +216,9 @@ class CallCheck:
         except Exception as error:
             policy.give_up(report, error)
         return effects.Tape(dry=True)
+
+    def updated_in_backward(self, seeds: Seeds, wanted: Collection[str]) -> set[str]:
+        return self.reference.updated_in_backward(seeds, wanted)
 
     def after_backward(self, backward: Backward) -> Gradients | None:
         """Returns the gradients that the program is to get in place of compiled code's."""

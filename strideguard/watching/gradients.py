@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -42,7 +42,7 @@ class Backward(NamedTuple):
 
     seeds: Seeds
     found: Gradients
-    spoilt: list[str]  # the results that it has overwritten
+    spoilt: list[str]  # the results and inputs that it has overwritten
     leaving: set[str]  # the inputs whose gradients can still be replaced
     gone: set[str]  # those for which some have left already
 
@@ -61,6 +61,8 @@ class Listener(Protocol):
     def expect_no_backward(self) -> None: ...
 
     def before_backward(self, seeds: Seeds) -> effects.Tape | None: ...
+
+    def updated_in_backward(self, seeds: Seeds, wanted: Collection[str]) -> set[str]: ...
 
     def after_backward(self, backward: Backward) -> Gradients | None: ...
 
@@ -123,8 +125,13 @@ class Tap:
         self._ends: dict[Slot, str] = {}
         self._wave = _Wave()
 
-    def attach(self, results: dict[str, Tensor], listener: Listener) -> bool:
-        """Returns whether any gradient can come. `results` include the inputs, as they are now."""
+    def attach(
+        self, results: dict[str, Tensor], guarded: dict[str, Tensor], listener: Listener
+    ) -> bool:
+        """Returns whether any gradient can come. `results` include the inputs, as they are now.
+
+        Backward may overwrite no result, and of the `guarded` inputs only those that eager's does.
+        """
         if torch._dynamo.compiled_autograd.compiled_autograd_enabled:
             return False
         entries, self._entries = self._entries, {}
@@ -150,6 +157,8 @@ class Tap:
             for name, part in named_parts(tensor, whole)
             if storage_id(part) not in self._given
         }
+        self._results |= {name: weak_memory_of(part) for name, part in guarded.items()}
+        self._guarded = set(guarded)
         self._listener: Listener | None = listener
         self._has_corrected = False
         self._hooks = []
@@ -274,6 +283,9 @@ class Tap:
             return None
         living = self._living().items()
         spoilt = [n for n, now in living if n in results and not same_bytes(now, results[n])]
+        if self._guarded.intersection(spoilt):
+            meant = listener.updated_in_backward(wave.seeds, list(found))
+            spoilt = [name for name in spoilt if name not in meant]
         if not spoilt:
             results.clear()
         right = listener.after_backward(Backward(wave.seeds, found, spoilt, leaving, wave.gone))

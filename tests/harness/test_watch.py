@@ -415,3 +415,39 @@ def test_a_limit_of_ours_inside_compiled_code_is_no_fault():
     with strideguard.watch() as watch, pytest.raises(OverBudget):
         torch.compile(lambda x: x + 1, backend=lambda *_: over_budget)(torch.ones(2))
     assert not watch.faults
+
+
+def test_an_input_that_backward_overwrites_is_restored(device, no_blame):
+    def step(cache, weight):
+        cache[1:] = cache[1:].cumsum(1)
+        return cache * weight
+
+    strideguard.deactivate()
+    compiled, weight = torch.compile(step), rand(device, 4, 4, grad=True)
+    with strideguard.watch() as seen:
+        for _ in range(2):
+            ours = rand(device, 4, 4)
+            theirs = ours.clone()
+            got = torch.autograd.grad(compiled(ours, weight).square().sum(), weight)
+            want = torch.autograd.grad(step(theirs, weight).square().sum(), weight)
+            torch.testing.assert_close((got, ours), (want, theirs))
+    assert ["backward has overwritten cache" in str(fault) for fault in seen.faults] == [True]
+
+
+class Counts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, count):
+        ctx.count = count
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, grad):
+        ctx.count.add_(1)
+        return grad * 2, None
+
+
+def test_backward_may_update_what_eagers_does(device):
+    x, count = rand(device, 4, grad=True), torch.zeros(2, device=device)
+    with strideguard.watch("raise") as seen:
+        torch.compile(Counts.apply, fullgraph=True)(x, count).sum().backward()
+    assert count.tolist() == [1, 1] and not seen.faults
