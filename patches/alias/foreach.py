@@ -7,19 +7,24 @@ made a tensor at a time.
 from __future__ import annotations
 
 import collections
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.functional_tensor import FunctionalTensor
+from torch._dynamo.variables import ListVariable, TorchInGraphFunctionVariable
+from torch._dynamo.variables.lists import BaseListVariable
 
 from ...base import record
-from ...base.edit import Edit
+from ...base.edit import Edit, Function
 from ...base.layouts import is_strided, window_of
 from ...base.overlap import meeting
 from .._analysis.updates import base_of
 from .._hooks.functionalize import REDISPATCH, Call
 from .._infra.demo import Demo, rand
+from ._sharing import storage_of
+
+_WHAT = "takes its overlapping tensors in turn"
 
 
 def _depend(users: list[tuple[int, Tensor]], written: set[int]) -> bool:
@@ -32,18 +37,22 @@ def _depend(users: list[tuple[int, Tensor]], written: set[int]) -> bool:
     return any(a != b and written & {id(x), id(y)} for (a, x), (b, y) in pairs)
 
 
+def _are_tied(lists: list[Any], written: Sequence[Any], base: Callable[[Any], int]) -> bool:
+    by_base = collections.defaultdict(list)
+    for turn, x in (pair for each in lists for pair in enumerate(each)):
+        if is_strided(x) and torch._C._has_storage(x):
+            by_base[base(x)].append((turn, x))
+    ids = set(map(id, written))
+    return any(_depend(users, ids) for users in by_base.values())
+
+
 def _redispatch(call: Call) -> Any:
     if len(call.updated) < 2 or not call.op._opname.startswith("_foreach_"):
         return NotImplemented
     lists = [each for each in call.args if isinstance(each, (list, tuple))]
-    by_base = collections.defaultdict(list)
-    for turn, x in (pair for each in lists for pair in enumerate(each)):
-        if isinstance(x, FunctionalTensor) and is_strided(x):
-            by_base[id(base_of(x))].append((turn, x))
-    written = set(map(id, call.updated))
-    if not any(_depend(users, written) for users in by_base.values()):
+    if not _are_tied(lists, call.updated, lambda x: id(base_of(x))):
         return NotImplemented
-    record.note_traced("alias.foreach", call.op, "takes its overlapping tensors in turn")
+    record.note_traced("alias.foreach", call.op, _WHAT)
     with call.mode:
         for n in range(len(call.updated)):
             args = (x[n : n + 1] if isinstance(x, (list, tuple)) else x for x in call.args)
@@ -51,7 +60,27 @@ def _redispatch(call: Call) -> Any:
     return None
 
 
+def _lerp(original: Function, handled: Any, tx: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo may make two foreach ops of it, of which the first reads all the old values."""
+    if len(args) != 3 or kwargs or not all(isinstance(x, BaseListVariable) for x in args[:2]):
+        return original(handled, tx, *args, **kwargs)
+    starts, ends = ([_fake_of(x) for x in each.items] for each in args[:2])
+    if isinstance(args[2], BaseListVariable) or not _are_tied([starts, ends], starts, storage_of):
+        return original(handled, tx, *args, **kwargs)
+    record.note("alias.foreach", torch._foreach_lerp_, _WHAT)
+    for pair in zip(args[0].items, args[1].items, strict=True):
+        result = handled.call_function(tx, [*(ListVariable([x]) for x in pair), args[2]], {})
+    return args[0] if isinstance(result, BaseListVariable) else result
+
+
+def _fake_of(variable: Any) -> Any:
+    return variable.as_proxy().node.meta.get("example_value")
+
+
 def install(edit: Edit) -> None:
+    handlers = TorchInGraphFunctionVariable._get_handlers()
+    if torch._foreach_lerp_ in handlers:
+        edit.wrap(handlers, torch._foreach_lerp_, _lerp)
     edit.register(REDISPATCH, _redispatch)
 
 

@@ -16,6 +16,7 @@ from torch.fx import Node
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_strided
+from .._analysis.aliases import NOW
 from .._hooks.noops import KEEP
 from .._infra.demo import Demo
 
@@ -24,7 +25,9 @@ _SOURCE = {aten.clone.default: 0, aten.copy.default: 1, aten.copy_.default: 1}
 
 
 def _is_negated(node: Any) -> bool:
-    value = node.meta.get("val") if isinstance(node, Node) else None
+    """Whether its memory has the other sign. A view that the graph itself negates is computed."""
+    base = NOW.base(node) if isinstance(node, Node) else None
+    value = base.meta.get("val") if base and base.op != "call_function" else None
     return is_strided(value) and value.is_neg()
 
 

@@ -16,9 +16,10 @@ from strideguard.compare import fakes
 from strideguard.patches._infra.demo import ops, rand
 from strideguard.patches.aten import _iterator as iterator
 from strideguard.patches.aten import _layouts as layouts
+from strideguard.patches.aten import tiled_add
 from strideguard.patches.aten._table import ANY_DEVICE
 from strideguard.tensors.derived import derive
-from tests.support import allocations, code_of, same
+from tests.support import allocations, code_of, keeps_its_code, same
 
 ADD = torch.ops.aten.add.Tensor
 
@@ -360,3 +361,9 @@ def test_a_write_through_a_window_on_what_autograd_takes_for_a_base(name, infere
     x = rand(device, 2, 4, 6)
     with torch.inference_mode(inference):
         torch.testing.assert_close(torch.compile(fn, fullgraph=True)(x), fn(x))
+
+
+def test_an_accumulating_scatter_of_contiguous_values_keeps_its_code():
+    demo = tiled_add.demo("cpu")
+    call = [x.contiguous() for x in demo.calls[0]]
+    assert keeps_its_code("aten.tiled_add", demo.fn, call, **demo.config)

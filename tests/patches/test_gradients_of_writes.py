@@ -161,3 +161,27 @@ def test_backward_still_reuses_a_new_value_that_has_memory_of_its_own(device):
 
     call = rand(device, 4, 4), rand(device, 4, 4, grad=True)
     assert keeps_its_code("alias.donation", fn, call)
+
+
+TURNS = {
+    "t_": lambda view: view.t_(),
+    "squeeze_": lambda view: view[None].squeeze_(0),
+    "twice": lambda view: view.unsqueeze_(0).transpose_(1, 2)[0],
+    "under its old name": lambda view: (view.contiguous().t_(), view)[1],
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", TURNS)
+def test_a_write_through_a_view_that_was_turned_in_place(name, backend, device):
+    def fn(x, y):
+        view = TURNS[name](x[:])
+        view[0].add_(y)
+        return view, x.cumsum(0)
+
+    as_eager(fn, (rand(device, 3, 3), rand(device, 3, grad=True)), backend=backend)
+
+
+def test_a_turned_view_that_is_only_read_keeps_its_code(device):
+    call = (rand(device, 3, 4, grad=True),)
+    assert keeps_its_code("view.turned", lambda x: x.sin()[1:].unsqueeze_(0).cos(), call)

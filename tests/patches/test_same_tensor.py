@@ -91,6 +91,8 @@ FOREACH = {
     "read later": lambda a, b: torch._foreach_add_([a, b], [b, a]),
     "copied round": lambda a, b: torch._foreach_copy_([a[0], a[1]], [a[2], a[0]]),
     "unary": lambda a, b: torch._foreach_sin_([a, b, a.t()]),
+    "average": lambda a, b: torch._foreach_lerp_([a, a], [b, b], 0.3),
+    "fast average": lambda a, b: torch._foreach_lerp_([a[0], a[1]], [a[1], a[0]], 0.8),
     "addcmul": lambda a, b: torch._foreach_addcmul_([a, a], [b, b], [b, b], [2, 3]),
 }
 
@@ -121,3 +123,24 @@ def test_a_foreach_op_on_the_pieces_of_a_bucket_keeps_its_code(sizes, device):
 
     call = (rand(device, 3, 8), rand(device, 3, 8))
     assert keeps_its_code("alias.foreach", fn, call, sizes=sizes)
+
+
+NUMPY = {
+    "flatten": lambda a: a.flatten(),
+    "astype": lambda a: a.astype("float32"),
+    "ravel": lambda a: a.ravel(),
+}
+
+
+@pytest.mark.parametrize("name", NUMPY)
+def test_an_array_is_copied_where_numpy_copies_it(name):
+    def fn(x):
+        NUMPY[name](x.numpy())[1] = 5
+        return x * 2
+
+    as_eager(fn, (rand("cpu", 3, 4),))
+
+
+def test_a_flattened_array_that_is_only_read_keeps_its_code():
+    fn = lambda x: torch.from_numpy(x.numpy().flatten().astype("float32") * 2)  # noqa: E731
+    assert keeps_its_code("alias.numpy_copies", fn, (rand("cpu", 3, 4),))

@@ -216,3 +216,27 @@ def test_an_incoming_gradient_keeps_its_strides_when_an_added_zero_is_dropped(de
         return y
 
     same(fn, (rand(device, 4, 3).t().requires_grad_(),))
+
+
+def negated_here(z):
+    y = z * 2
+    y.conj().imag.add_(1)
+    return y, z.conj().imag * 3
+
+
+@pytest.mark.parametrize(
+    ("fn", "view"),
+    [
+        (negated_here, lambda z: z),
+        (lambda z: z.imag + 1, torch.conj),
+        (lambda x: x[1:].clone(), lambda z: z.conj().imag),
+        (lambda x: x.add_(1) * 2, lambda z: z.conj().imag),
+        (lambda x: (x[1:].add_(1), x * 2)[1], lambda z: z.conj().imag),
+    ],
+)
+def test_a_negated_view_has_its_sign_once(fn, view, device):
+    ours = torch.randn(5, dtype=torch.complex64, device=device)
+    theirs = ours.clone()
+    torch._dynamo.reset()
+    got, want = torch.compile(fn, fullgraph=True)(view(ours)), fn(view(theirs))
+    torch.testing.assert_close((got, ours), (want, theirs))
