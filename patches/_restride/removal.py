@@ -16,13 +16,15 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 from ...base.edit import Edit, Function
-from .._analysis.stride_uses import argument
+from .._analysis.stride_uses import argument, root
 from .._analysis.traced import EAGER
 from .._analysis.traits import OBSERVES_STRIDES, has
 from .._hooks.noops import KEEP
+from .._hooks.passes import JOINT
 from . import copies, early_write
 
 aten = torch.ops.aten
+_NOT_TO_AN_INPUT = "strideguard_not_to_an_input"
 
 
 def reads_strides(node: Node) -> bool:
@@ -40,8 +42,14 @@ def is_seen(node: Node) -> bool:
     )
 
 
+def _mark_other_copies(graph: Graph) -> None:
+    """Once a clone of an input has been dropped, an update of it would pass for the input's."""
+    for node in graph.find_nodes(op="call_function", target=aten.copy.default):
+        node.meta[_NOT_TO_AN_INPUT] = root(node).op != "placeholder"
+
+
 def _is_seen_update(node: Node, source: Node | None = None) -> bool:
-    is_copy = node.target is aten.copy.default
+    is_copy = node.target is aten.copy.default and not node.meta.get(_NOT_TO_AN_INPUT)
     return is_copy and early_write.last_write(node) is not None and is_seen(node)
 
 
@@ -93,5 +101,6 @@ def _post_grad(original: Function, gm: GraphModule, *args: Any, **kwargs: Any) -
 
 
 def install(edit: Edit) -> None:
+    edit.register(JOINT, _mark_other_copies)
     edit.register(KEEP, _is_seen_update)
     edit.wrap(compile_fx, "_recursive_post_grad_passes", _post_grad)

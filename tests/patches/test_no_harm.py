@@ -370,3 +370,13 @@ def test_a_custom_op_that_mutates_may_return_data_dependent_sizes(name, device):
     torch._dynamo.reset()
     got = torch.compile(fn, fullgraph=True)(rand(device, 3))
     torch.testing.assert_close(got, fn(rand(device, 3)), check_stride=True)
+
+
+def test_an_updated_clone_of_a_slice_is_not_returned_as_that_slice(device):
+    def fn(x):
+        y = x.clone()
+        y.copy_(y @ y)
+        x.copy_(y)
+        return y
+
+    same(fn, (rand(device, 5, 4)[1:].t(),))
