@@ -57,7 +57,7 @@ def write_early(graph: Graph, nodes: Iterable[Node]) -> list[Node]:
         if write is None or write._erased or not _is_free(node, write):
             continue
         node.target, node.args = aten.copy_.default, (write.args[0], node.args[1])
-        node.kwargs = {}
+        node.kwargs, node.meta["val"] = {}, argument(write, 0).meta["val"]
         done.append(node)
         if write.args[1] is node:
             write.replace_all_uses_with(node)

@@ -11,20 +11,23 @@ from typing import Any
 
 import torch
 from torch._inductor import compile_fx
+from torch._inductor.fx_passes import reinplace
 from torch._library.utils import is_builtin
 from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 from ...base.edit import Edit, Function
+from .._analysis.aliases import NOW
 from .._analysis.stride_uses import argument, root
 from .._analysis.traced import EAGER
-from .._analysis.traits import OBSERVES_STRIDES, has
+from .._analysis.traits import OBSERVES_STRIDES, Trait, has
 from .._hooks.noops import KEEP
 from .._hooks.passes import JOINT
 from . import copies, early_write
 
 aten = torch.ops.aten
 _NOT_TO_AN_INPUT = "strideguard_not_to_an_input"
+_OF_A_DROPPED_COPY = "strideguard_of_a_dropped_copy"
 
 
 def reads_strides(node: Node) -> bool:
@@ -32,14 +35,23 @@ def reads_strides(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) or has(node.target, OBSERVES_STRIDES)
 
 
+def _has_its_layout_read(node: Node) -> bool:
+    """Or a later value of the same tensor has, which takes its layout from this one."""
+    values = [node]
+    for value in values:
+        for _, user in EAGER.readers(value):
+            is_custom = isinstance(user.target, OpOverload) and not is_builtin(user.target)
+            if is_custom or reads_strides(user):
+                return True
+        values += [
+            u for u in value.users if has(u.target, Trait.KEEPS_LAYOUT) and u.args[0] is value
+        ]
+    return False
+
+
 def is_seen(node: Node) -> bool:
     """Whether Inductor will have to put it in memory with eager's strides and offset."""
-    return any(
-        user.op == "output"
-        or reads_strides(user)
-        or (isinstance(user.target, OpOverload) and not is_builtin(user.target))
-        for _, user in EAGER.readers(node)
-    )
+    return any(user.op == "output" for _, user in EAGER.readers(node)) or _has_its_layout_read(node)
 
 
 def _mark_other_copies(graph: Graph) -> None:
@@ -66,8 +78,17 @@ def _drop_copies(graph: Graph) -> None:
                 copies.tell(node, copies=not _is_computed(EAGER.base(source)))
         else:
             copies.tell(node, copies=False)
+            for view in NOW.of(node)[1:]:
+                view.meta[_OF_A_DROPPED_COPY] = True
             node.replace_all_uses_with(source)
             graph.erase_node(node)
+
+
+def _storage(original: Function, node: Node) -> Any:
+    """The reinplace pass tells aliases by their fakes, and these views' are still the copy's."""
+    while node.meta.get(_OF_A_DROPPED_COPY) and (source := NOW.source(node)):
+        node = source
+    return original(node)
 
 
 def _is_computed(node: Node) -> bool:
@@ -103,4 +124,5 @@ def _post_grad(original: Function, gm: GraphModule, *args: Any, **kwargs: Any) -
 def install(edit: Edit) -> None:
     edit.register(JOINT, _mark_other_copies)
     edit.register(KEEP, _is_seen_update)
+    edit.wrap(reinplace, "get_node_storage", _storage)
     edit.wrap(compile_fx, "_recursive_post_grad_passes", _post_grad)

@@ -16,7 +16,7 @@ import strideguard
 from strideguard.base import edit
 from strideguard.checks.demos import symptom
 from strideguard.patches._infra.demo import ops, rand
-from tests.support import define, same
+from tests.support import as_eager, define, same
 
 
 def written_window(x):
@@ -380,3 +380,51 @@ def test_an_updated_clone_of_a_slice_is_not_returned_as_that_slice(device):
         return y
 
     same(fn, (rand(device, 5, 4)[1:].t(),))
+
+
+def _double(x):
+    x.mul_(2)
+
+
+DOUBLE = define("(Tensor(a!) x) -> ()", _double, lambda x: None)
+
+
+def scatter_into_a_clone(x, weight):
+    x.copy_(x.sin()).cumsum_(0)
+    y = x.t().clone()
+    y.index_put_((weight[0].argmax()[None],), y[1] * 2)
+    return x * weight, y
+
+
+def op_after_two_updates(x, weight):
+    old = x.fill_(2).copy_(x) * 1
+    DOUBLE(x[1:])
+    return old * weight, x.t()
+
+
+def op_after_a_whole_and_a_part(x, weight):
+    x.fill_(2)[0].zero_()
+    old = x * 1
+    DOUBLE(x[1:])
+    return old * weight, x.t()
+
+
+def op_before_it_is_saved(x, weight):
+    x[0].zero_()
+    DOUBLE(x.copy_(x)[1:])
+    return x * weight
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        scatter_into_a_clone,
+        op_after_two_updates,
+        op_after_a_whole_and_a_part,
+        op_before_it_is_saved,
+    ],
+)
+def test_a_slice_may_be_updated_several_times(fn, grad, device):
+    slices = [rand(device, 60).as_strided((4, 4), *at) for at in [((1, 4), 8), ((7, 1), 14)]]
+    as_eager(fn, *[(x, rand(device, 4, 4, grad=grad)) for x in slices])
