@@ -20,7 +20,7 @@ from ...base.edit import Edit
 from ...base.examples import example
 from ...base.formats import passes_on_channels_last
 from ...base.layouts import is_strided, same_layout
-from .._analysis.updates import set_value, steps_to, value_of
+from .._analysis.updates import base_of, set_value, steps_to, value_of
 from .._hooks.fakes import need_correcting
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._infra.demo import Demo, ops, rand
@@ -28,6 +28,7 @@ from .._restride.copies import Why, relaid, reordered
 
 aten = torch.ops.aten
 _NAME = "aten.inplace"
+_FIRST = "_strideguard_first_value"
 _RESHAPES = (aten.view.default, aten._reshape_alias.default, aten._unsafe_view.default)
 
 
@@ -54,6 +55,25 @@ def _has_offset(x: Any) -> bool:
     return is_strided(x) and example([x.storage_offset()]) != [0]
 
 
+def _bases(call: Call) -> list[FunctionalTensor]:
+    return [base_of(tensor) for tensor in call.updated if steps_to(tensor)]
+
+
+def _remember_offsets(call: Call) -> None:
+    for base in _bases(call):
+        if _has_offset(base) and not hasattr(base, _FIRST) and _has_offset(value := value_of(base)):
+            setattr(base, _FIRST, value)
+
+
+def _keep_the_bases_offset(call: Call) -> None:
+    """The way back from a view loses it, unless that is by a scatter."""
+    for base in (base for base in _bases(call) if hasattr(base, _FIRST)):
+        first, now = getattr(base, _FIRST), value_of(base)
+        if not _has_offset(now) and example(first.shape) == example(now.shape):
+            why = Why(_NAME, call.op, "leaves the tensor its offset")
+            set_value(base, relaid(now, first, why, True))
+
+
 def _keep_strides(call: Call) -> None:
     for target, before in zip(call.updated, call.old_values, strict=True):
         after = value_of(target)
@@ -70,7 +90,9 @@ def _keep_strides(call: Call) -> None:
 def install(edit: Edit) -> None:
     need_correcting(edit)
     edit.register(BEFORE, _allow_views)
+    edit.register(BEFORE, _remember_offsets)
     edit.register(AFTER, _keep_strides)
+    edit.register(AFTER, _keep_the_bases_offset)
 
 
 SYMPTOM = "wrong numbers"

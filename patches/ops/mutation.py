@@ -9,6 +9,7 @@ https://github.com/pytorch/pytorch/issues/198068
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, cast
 
 import torch
@@ -19,9 +20,9 @@ from torch.fx import Graph, Node
 
 from ...base import record
 from ...base.edit import Edit, Function
-from ...base.layouts import is_dense, is_strided, order_of, same_layout
+from ...base.layouts import is_dense, is_slice, is_strided, order_of, same_layout
 from .._analysis import traced
-from .._hooks.passes import POST_GRAD
+from .._hooks.passes import POST_GRAD, REINPLACE, Repair
 from .._infra.demo import Demo, ops, rand
 from .._lowering.force import expr
 from .._restride.copies import node_in_order
@@ -40,18 +41,47 @@ def _fake_arguments(original: Function, x: Node, *args: Any, **kwargs: Any) -> A
     return found and x.target is not _OFFSET, *arguments
 
 
-def _restore_bases(graph: Graph) -> None:
+def _bases(graph: Graph) -> Iterator[tuple[Node, int, Node]]:
     op = torch.ops.higher_order.auto_functionalized_v2
     for call in graph.find_nodes(op="call_function", target=op):
-        for base in cast(list[Node], call.kwargs["_all_bases"]):
-            eager, now = traced.value(base), base.meta.get("val")
-            if is_strided(now) and is_dense(eager) and not same_layout(eager, now):
-                call.replace_input_with(base, node_in_order(base, order_of(eager), call))
-                record.note("ops.mutation", call, "finds its argument in eager's strides", True)
+        for n, base in enumerate(cast(list[Node], call.kwargs["_all_bases"])):
+            yield call, n, base
+
+
+def _restore(call: Node, base: Node, eager: Any) -> bool:
+    now = base.meta.get("val")
+    if not (is_strided(now) and is_dense(eager)):
+        return False
+    if same_layout(eager, now) and (is_slice(eager) or not is_slice(now)):
+        return False
+    call.replace_input_with(base, node_in_order(base, order_of(eager), call))
+    record.note("ops.mutation", call, "finds its argument in eager's strides", True)
+    return True
+
+
+def _restore_bases(graph: Graph) -> None:
+    for call, _, base in _bases(graph):
+        _restore(call, base, traced.value(base))
+
+
+def _restore_cloned_bases(graph: Graph) -> Repair:
+    """A base may become an input that is updated in place, and is cloned as if it had not."""
+    before = {(call, n): base.meta.get("val") for call, n, base in _bases(graph)}
+
+    def repair() -> bool:
+        restored = [
+            _restore(call, base, before[call, n])
+            for call, n, base in _bases(graph)
+            if (call, n) in before and n in call.meta.get("only_clone_these_tensors", ())
+        ]
+        return any(restored)
+
+    return repair
 
 
 def install(edit: Edit) -> None:
     edit.register(POST_GRAD, _restore_bases)
+    edit.register(REINPLACE, _restore_cloned_bases)
     edit.wrap(fx_utils, "get_fake_args_kwargs", _fake_arguments)
     edit.replace(lowering.lowerings, _OFFSET, _storage_offset)
 

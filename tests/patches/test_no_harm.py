@@ -409,6 +409,30 @@ def op_after_a_whole_and_a_part(x, weight):
     return old * weight, x.t()
 
 
+def op_after_a_transpose(x, weight):
+    x.t().tril_()
+    DOUBLE(x[1:])
+    return x * weight
+
+
+def op_after_a_transpose_and_a_copy(x, weight):
+    x.t().tril_()
+    DOUBLE(x.copy_(x)[1:])
+    return x * weight
+
+
+def op_on_a_clone_after_a_foreach(x, weight):
+    torch._foreach_mul_([x], 2.0)
+    DOUBLE(y := x.clone())
+    return x * weight, y
+
+
+def op_on_a_clone_after_a_scatter(x, weight):
+    x.copy_(x.clone()).index_put_((weight[0].argmax()[None],), x[1] * 2)
+    DOUBLE(y := x.clone())
+    return x * weight, y
+
+
 def op_before_it_is_saved(x, weight):
     x[0].zero_()
     DOUBLE(x.copy_(x)[1:])
@@ -423,6 +447,10 @@ def op_before_it_is_saved(x, weight):
         op_after_two_updates,
         op_after_a_whole_and_a_part,
         op_before_it_is_saved,
+        op_after_a_transpose,
+        op_after_a_transpose_and_a_copy,
+        op_on_a_clone_after_a_foreach,
+        op_on_a_clone_after_a_scatter,
     ],
 )
 def test_a_slice_may_be_updated_several_times(fn, grad, device):
