@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, Node
+from torch.utils._pytree import tree_leaves
 
 from ...base.layouts import is_strided
 from .._analysis.stride_uses import argument, fake_of, set_value
@@ -24,6 +25,10 @@ def is_input(node: Node) -> bool:
     return node.op in ("placeholder", "get_attr")
 
 
+def is_backward(node: Node) -> bool:
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+
+
 def is_read(user: Node) -> bool:
     return not has(user.target, Trait.READS_NO_ELEMENTS)
 
@@ -33,6 +38,14 @@ def input_writes(graph: Graph) -> list[Node]:
     ops = aten.copy_.default, aten.set_.source_Tensor
     writes = sorted(n for op in ops for n in graph.find_nodes(op="call_function", target=op))
     return [n for n in writes if is_input(argument(n, 0)) and isinstance(n.args[1], Node)]
+
+
+def updated_outside(graph: Graph) -> list[Node]:
+    """The inputs that AOTAutograd updates itself, between forward and backward."""
+    outputs = tree_leaves(graph.output_node().meta.get("desc", ()))
+    written = {each.mutated_input for each in outputs if hasattr(each, "mutated_input")}
+    inputs = graph.find_nodes(op="placeholder") if written else ()
+    return [node for node in inputs if node.meta.get("desc") in written]
 
 
 def copy_of(node: Node, before: Node) -> Node:

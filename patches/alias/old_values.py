@@ -24,7 +24,7 @@ from .._analysis.aliases import NOW
 from .._analysis.stride_uses import argument
 from .._hooks.passes import JOINT, REINPLACE, Repair
 from .._infra.demo import Demo, rand
-from ._graphs import after, copy_of, input_writes, is_read, is_tensor
+from ._graphs import after, copy_of, input_writes, is_read, is_tensor, updated_outside
 from ._in_place import may_go_in_place
 
 _WRITTEN_LATER = "strideguard_written_later"
@@ -33,12 +33,8 @@ _WHAT = "is copied, because it is read after its memory has been updated"
 
 
 def _mark_inputs(graph: Graph) -> None:
-    """Those that AOTAutograd updates itself, between forward and backward."""
-    outputs = tree_leaves(graph.output_node().meta.get("desc", ()))
-    written = {each.mutated_input for each in outputs if hasattr(each, "mutated_input")}
-    for node in graph.find_nodes(op="placeholder") if written else ():
-        if node.meta.get("desc") in written:
-            node.meta[_WRITTEN_LATER] = True
+    for node in updated_outside(graph):
+        node.meta[_WRITTEN_LATER] = True
 
 
 def _mark_written_in_backward(graph: Graph) -> None:

@@ -25,7 +25,7 @@ from .._analysis.aliases import NOW
 from .._analysis.stride_uses import argument, fake_of, set_value
 from .._hooks.passes import JOINT, POST_GRAD, Repair
 from .._infra.demo import Demo, rand
-from ._graphs import after, copy_of, input_writes, is_input, is_tensor
+from ._graphs import after, copy_of, input_writes, is_backward, is_input, is_tensor
 
 
 def _results(graph: Graph) -> list[Node]:
@@ -40,7 +40,7 @@ def _owner_in_eager(node: Node) -> Node:
     for view in views if is_input(home) else ():
         op = view.meta.get("original_aten")
         is_fresh = isinstance(op, OpOverload) and not any(r.alias_info for r in op._schema.returns)
-        if is_fresh and "unsafe" not in str(op) and not _is_backward(view):
+        if is_fresh and "unsafe" not in str(op) and not is_backward(view):
             return view
     return home
 
@@ -55,13 +55,9 @@ def _homes(
     return [inputs.get(home, home) for home in map(home_of, _results(graph))]
 
 
-def _is_backward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
-
-
 def _needed_by_backward(graph: Graph) -> set[Node]:
-    read = {source for n in graph.nodes if _is_backward(n) for source in n.all_input_nodes}
-    return {home for home in map(NOW.base, read) if not _is_backward(home)}
+    read = {source for n in graph.nodes if is_backward(n) for source in n.all_input_nodes}
+    return {home for home in map(NOW.base, read) if not is_backward(home)}
 
 
 def _parted(results: list[Node], like: Any, early: bool) -> list[Node]:
@@ -97,7 +93,7 @@ def _keep_apart(graph: Graph, joint: bool) -> Repair:
             is_taken = is_input(home) or home in groups or home in saved
             keeper = home if is_taken else next(iter(groups))
             for old, places in groups.items():
-                takes_over = _is_backward(old) and len(groups) == 1 and not is_input(home)
+                takes_over = is_backward(old) and len(groups) == 1 and not is_input(home)
                 if old is keeper or is_input(old) or takes_over:  # a gradient, from what was saved
                     continue
                 # A copy of an input's new value is dropped again, unless that is made in place.

@@ -185,3 +185,16 @@ def test_a_write_through_a_view_that_was_turned_in_place(name, backend, device):
 def test_a_turned_view_that_is_only_read_keeps_its_code(device):
     call = (rand(device, 3, 4, grad=True),)
     assert keeps_its_code("view.turned", lambda x: x.sin()[1:].unsqueeze_(0).cos(), call)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize("grad", [False, True])
+def test_other_backends_do_not_recompute_from_an_updated_input(grad, backend, device):
+    def fn(state, weight):
+        y = state[1:].clone() * weight + (state.t() + 1).sin().t()[1:] * weight
+        state.mul_(3)
+        return y
+
+    as_eager(
+        fn, (rand(device, 4, 4, grad=grad) + 1, rand(device, 3, 4, grad=True)), backend=backend
+    )
