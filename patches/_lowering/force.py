@@ -69,11 +69,13 @@ def has_strides(x: ir.TensorBox, strides: Sequence[Any]) -> bool:
     """Whether `x` is in memory, for good, with these strides."""
     if not ir.is_storage_and_layout(x) or isinstance(x.get_layout(), ir.FlexibleLayout):
         return False
-    sizes, sizevars = x.get_size(), V.graph.sizevars
+    # A view has the strides of its base, and is empty if that is.
+    base = x.unwrap_view() if isinstance(x.data, ir.BaseView) else x
+    sizes, sizevars = [*x.get_size(), *base.get_size()], V.graph.sizevars
     return all(
         sizevars.statically_known_leq(size, 1)
         or sizevars.statically_known_equals(plain(have, sizes), plain(want, sizes))
-        for size, have, want in zip(sizes, x.get_layout().stride, strides, strict=True)
+        for size, have, want in zip(x.get_size(), x.get_layout().stride, strides, strict=True)
     )
 
 

@@ -15,7 +15,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, S
 import strideguard
 from strideguard.base import edit
 from strideguard.checks.demos import symptom
-from strideguard.patches._infra.demo import ops, rand
+from strideguard.patches._infra.demo import masks, ops, rand
 from tests.support import as_eager, define, same
 
 
@@ -456,3 +456,12 @@ def op_before_it_is_saved(x, weight):
 def test_a_slice_may_be_updated_several_times(fn, grad, device):
     slices = [rand(device, 60).as_strided((4, 4), *at) for at in [((1, 4), 8), ((7, 1), 14)]]
     as_eager(fn, *[(x, rand(device, 4, 4, grad=grad)) for x in slices])
+
+
+@pytest.mark.parametrize("cut", [slice(2), slice(1, None), slice(None, None, 2)], ids=str)
+def test_rows_of_a_result_of_a_data_dependent_length_are_a_view_of_it(cut, device):
+    def fn(x, keep):
+        y = x.narrow(0, 0, 8 - keep.sum().item()) * 2
+        return y, y[cut]
+
+    same(fn, *[(rand(device, 4, 8).t(), keep) for keep in masks(device, 8, 3, 7, 8)])
