@@ -108,7 +108,7 @@ PATCHES = {
     "view.input_shape": Patch(DYNAMO, fixed_in=(2, 16)),
     "view.stale_shape": Patch(DYNAMO),
     "view.window_gradient": Patch(DYNAMO),
-    "view.offset_gradient": Patch(TORCH, ("aten.surroundings", "view.as_strided")),
+    "view.offset_gradient": Patch(DYNAMO, ("aten.surroundings", "view.as_strided")),
     "view.turned": Patch(DYNAMO),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),

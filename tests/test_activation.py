@@ -159,7 +159,7 @@ def test_a_changed_seam_skips_the_patch_whole_with_those_that_need_it(monkeypatc
     stock = lowering.lowerings[torch.ops.aten.as_strided.default]
     monkeypatch.setattr(reinplace, "scatter_always_uses_mutation", lambda a, b: False)
     (message,) = caught_while_activating()
-    assert message.startswith("strideguard: skipped view.as_strided, view.input_offset, ops.")
+    assert message.startswith("strideguard: skipped view.as_strided, view.input_offset, view.")
     assert lowering.lowerings[torch.ops.aten.as_strided.default] is stock
     rows = {row.name: row for row in strideguard.status()}
     assert rows["view.dtype"].state == "active" and rows["ops.mutation"].state == "unavailable"
