@@ -17,7 +17,7 @@ from .._infra.demo import Demo, rand
 
 def _copying(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(self, *args, **kwargs)
-    if result.tensor is not self.tensor and result.tensor._base is None:
+    if result.tensor.dtype != self.tensor.dtype:
         return result
     record.note_traced("alias.numpy_copies", original, "returns a copy, as in NumPy")
     return ndarray(result.tensor.clone())
