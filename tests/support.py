@@ -116,6 +116,13 @@ def define(schema, kernel, fake, tags=()):
     return getattr(torch.ops.test_ops, name).default
 
 
+def _double(x):
+    x.mul_(2)
+
+
+DOUBLE = define("(Tensor(a!) x) -> ()", _double, lambda x: None)
+
+
 @contextmanager
 def matmul_precision(name):
     before, torch.backends.cuda.matmul.fp32_precision = (

@@ -30,21 +30,17 @@ from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_slice
 from .._hooks.dynamo import calls_in, scatters_under, values_of, written_by
-from ._sharing import storage_of
+from ._sharing import storages_of
 
 _ROLE, _SHARED, _WHY = "strideguard_role", "strideguard_in_shared_memory", "strideguard_why"
 _VIEW, _UPDATE = "view", "update"
 
 
-def _storages(tensors: Sequence[Tensor]) -> set[int]:
-    return set(map(storage_of, tensors))
-
-
 def _role(node: Node, memory: Collection[int]) -> str | None:
-    if not _storages(written_by(node)).isdisjoint(memory):
+    if not storages_of(written_by(node)).isdisjoint(memory):
         return _UPDATE
-    own = _storages(values_of(node)).intersection(memory)
-    if not any(own & _storages(values_of(each)) for each in node.all_input_nodes):
+    own = storages_of(values_of(node)).intersection(memory)
+    if not any(own & storages_of(values_of(each)) for each in node.all_input_nodes):
         return None
     changes_its_shape = str(getattr(node.target, "__name__", node.target)).endswith("_")
     return _UPDATE if changes_its_shape else _VIEW
@@ -87,11 +83,11 @@ def _scatters_with_windows(gm: GraphModule) -> list[Node]:
 
 def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: str) -> None:
     """Have the graph compiled in parts, around each update of these fakes' storages."""
-    given = {s for n in gm.graph.find_nodes(op="placeholder") for s in _storages(values_of(n))}
+    given = {s for n in gm.graph.find_nodes(op="placeholder") for s in storages_of(values_of(n))}
     for node in _scatters_with_windows(gm):
         node.meta[_ROLE] = _VIEW
     memory: set[int] = set()
-    more = _storages(inputs)
+    more = storages_of(inputs)
     while more:
         memory |= more
         for node in _calls(gm):
@@ -100,11 +96,11 @@ def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: 
         _take_views_early(gm)
         # What one part makes and another updates would be inputs that overlap all over again.
         places = _places(gm)
-        born = {s: places[n] for n in reversed(places) for s in _storages(values_of(n))}
-        later = {s for n in places for s in _storages(written_by(n)) if born.get(s) != places[n]}
+        born = {s: places[n] for n in reversed(places) for s in storages_of(values_of(n))}
+        later = {s for n in places for s in storages_of(written_by(n)) if born.get(s) != places[n]}
         more = later - given - memory
     for node in gm.graph.nodes:
-        if not _storages(values_of(node)).isdisjoint(memory):
+        if not storages_of(values_of(node)).isdisjoint(memory):
             node.meta[_SHARED] = True
         if node.meta.get(_ROLE) == _UPDATE:
             keep_outside(node, patch, f"is made between compiled parts, because {why}")

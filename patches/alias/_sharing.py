@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +16,18 @@ import torch
 from torch import Tensor
 
 from ...base.edit import Function
-from ...base.layouts import window_of
+from ...base.layouts import is_strided, window_of
 from ...base.overlap import meeting
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
 _users_of = torch._C._storage_Use_Count
 _REMEMBERED = 8
 _FEW = 8
+
+
+def storages_of(values: Iterable[Any]) -> set[int]:
+    """Of those that are tensors and have one."""
+    return {storage_of(x) for x in values if is_strided(x) and torch._C._has_storage(x)}
 
 
 def groups_in(tensors: Sequence[Tensor]) -> list[list[int]]:

@@ -1,33 +1,57 @@
 """A dropout that drops nothing returns a copy, and in eager its input.
 
-So in evaluation, `y = dropout(x); y += z` leaves `x` alone. Here it returns its input if either is
-written to afterwards, or the caller gets both. Elsewhere the copy stays: `cond` and the loops
-refuse operands and results that alias.
+So in evaluation, `y = dropout(x); y += z` leaves `x` alone, and a slice loses its gaps. Here it
+returns its input if that has gaps, if either is written to afterwards, or if the caller gets both.
+Elsewhere the copy stays: `cond` and the loops refuse operands and results that alias. If they
+refuse a slice's, the frame is traced again with the copies.
 """
 
 from __future__ import annotations
 
-import collections
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.fx import Graph, Interpreter, Node
-from torch.utils._pytree import tree_leaves
+from torch._dynamo import exc
+from torch._dynamo.output_graph import SubgraphTracer
+from torch._guards import CompileContext
+from torch.fx import Interpreter, Node
 
 from ...base import record
-from ...base.edit import Edit
-from ...base.layouts import is_strided
-from .._analysis.names import is_in_place
-from .._hooks.dynamo import CAPTURED, Captured, written_by
+from ...base.edit import Edit, Function
+from ...base.layouts import is_dense, is_strided
+from .._hooks.dynamo import CAPTURED, Captured
 from .._hooks.interpreter import AROUND, Run
+from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, rand
-from ._sharing import storage_of
+from ._unseen import shows_in_export, storages_in, that_show
 
-_SHOWN = "_strideguard_dropouts"
-_DROPOUTS = (F.dropout, torch.dropout, torch.ops.aten.dropout, torch.ops.aten.dropout.default)
+aten = torch.ops.aten
+_DROPOUTS = (F.dropout, torch.dropout, aten.dropout, aten.dropout.default)
+_ALIASED, _REFUSED = "strideguard_dropout_aliased", "strideguard_dropout_refused"
+
+
+def _this_compile() -> dict[str, Any]:
+    """It outlasts a restart of the frame."""
+    return getattr(CompileContext.try_get(), "__dict__", {})
+
+
+def _with_its_gaps(original: Function, input: Tensor, p: float, train: bool | None) -> Tensor:
+    drops = train and p != 0
+    if drops or not is_strided(input) or is_dense(input) or _REFUSED in _this_compile():
+        return original(input, p, train)
+    _this_compile()[_ALIASED] = True
+    record.note_traced("alias.dropout", aten.dropout.default, "returns its input, as in eager")
+    return aten.alias.default(input)
+
+
+def _has_aliasing(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    found, state = original(self, *args, **kwargs), _this_compile()
+    if found.has_aliasing and state.pop(_ALIASED, False):
+        state[_REFUSED] = True
+        raise exc.UnspecializeRestartAnalysis(restart_reason="control flow refuses an idle dropout")
+    return found
 
 
 def _is_idle(node: Node) -> bool:
@@ -39,59 +63,36 @@ def _is_idle(node: Node) -> bool:
     return given.get("p") == 0 or given.get("train", given.get("training")) is False
 
 
-def _storages(nodes: Iterable[Node]) -> set[int]:
-    values = tree_leaves([n.meta.get("example_value", n.meta.get("val")) for n in nodes])
-    return {storage_of(x) for x in values if is_strided(x) and torch._C._has_storage(x)}
-
-
-def _updated_by(node: Node) -> set[int]:
-    """An exported graph has ATen's ops, and none of Dynamo's marks."""
-    if isinstance(node.target, torch._ops.OpOverload) and is_in_place(node):
-        return _storages(node.all_input_nodes[:1])
-    return set(map(storage_of, written_by(node)))
-
-
-def _that_show(graph: Graph, held: set[int]) -> Iterator[Node]:
-    """The idle dropouts whose copy can be told. `held` are the storages that the caller has."""
-    idle = list(filter(_is_idle, graph.nodes))
-    eagers: dict[int, int] = {}  # for each copy, the storage that eager has in its place
-    for node in idle:
-        for source in _storages(node.all_input_nodes[:1]):
-            eagers |= dict.fromkeys(_storages([node]), eagers.get(source, source))
-    counts = collections.Counter(eagers.get(each, each) for each in held)
-    shown = {storage for storage, count in counts.items() if count > 1}
-    for node in reversed(list(graph.nodes)) if idle else ():
-        if _is_idle(node) and any(eagers.get(each) in shown for each in _storages([node])):
-            yield node
-        shown.update(eagers.get(each, each) for each in _updated_by(node))
-
-
 def _input_of(node: Node) -> Node:
     record.note("alias.dropout", node, "returns its input, as in eager")
     return node.all_input_nodes[0]
 
 
-def _bypass_captured(captured: Captured) -> None:
+def _rewrite_captured(captured: Captured) -> None:
     for graph in dict.fromkeys(node.graph for _, node in captured.calls if _is_idle(node)):
         ends = [*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes]
-        nodes = list(_that_show(graph, _storages(ends if graph is captured.gm.graph else ())))
-        for node in nodes:
+        held = storages_in(ends if graph is captured.gm.graph else ())
+        shown = list(that_show(graph, _is_idle, held))
+        for node in shown:
             node.replace_all_uses_with(_input_of(node))
-        if nodes and graph.owning_module is not None:
+        # Export traces a branch again when this compile is over.
+        copies = list(filter(_is_idle, graph.nodes)) if _REFUSED in _this_compile() else []
+        for node in copies:
+            node.target, node.args, node.kwargs = torch.clone, (node.all_input_nodes[0],), {}
+        if (shown or copies) and graph.owning_module is not None:
             graph.owning_module.recompile()
 
 
 def _run_exported(interpreter: Interpreter, node: Node, run: Run) -> Any:
-    if "val" not in node.meta or not _is_idle(node):
-        return run()
-    found = vars(interpreter)  # once for the graph
-    if _SHOWN not in found:
-        found[_SHOWN] = set(_that_show(node.graph, set()))
-    return interpreter.env[_input_of(node)] if node in found[_SHOWN] else run()
+    shows = shows_in_export(interpreter, node, _is_idle)
+    return interpreter.env[_input_of(node)] if shows else run()
 
 
 def install(edit: Edit) -> None:
-    edit.register(CAPTURED, _bypass_captured)
+    edit.need(exc, "UnspecializeRestartAnalysis")
+    wrap_composite(edit, aten.dropout.default, _with_its_gaps)
+    edit.wrap(SubgraphTracer, "has_aliasing", _has_aliasing)
+    edit.register(CAPTURED, _rewrite_captured)
     edit.register(AROUND, _run_exported)
 
 

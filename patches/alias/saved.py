@@ -23,7 +23,7 @@ from ...base.edit import Edit, Function
 from ...base.layouts import is_strided, may_overlap
 from .._hooks.dynamo import CAPTURED, Captured, values_of
 from .._infra.demo import Demo, rand
-from ._sharing import storage_of
+from ._sharing import storage_of, storages_of
 
 _MOST_TRIES = 3  # first calls that no backward follows, as in a warm-up
 _MOST_PARAMETER_BYTES = 2**28  # with weights that backward dequantizes again, all are at risk
@@ -46,10 +46,6 @@ def _saved_by(step: Any) -> Iterator[Any]:
                 yield saved
 
 
-def _storages(tensors: Iterable[Any]) -> set[int]:
-    return {storage_of(x) for x in tensors if is_strided(x) and torch._C._has_storage(x)}
-
-
 def _saved_in_eager(graph: Captured, fakes: list[Tensor]) -> set[int]:
     """Also what a checkpoint or an autograd function's `ctx` holds: backward sees its updates."""
     steps = [fake.grad_fn for fake in fakes if fake.grad_fn is not None]
@@ -64,7 +60,7 @@ def _saved_in_eager(graph: Captured, fakes: list[Tensor]) -> set[int]:
         if name == "autograd_function_apply"
     ]
     checkpoints = [node for name, node in graph.calls if name == "tag_activation_checkpoint"]
-    return _storages(
+    return storages_of(
         [
             *(fake for node in checkpoints for n in node.all_input_nodes for fake in values_of(n)),
             *(saved.data for step in steps for saved in _saved_by(step)),
@@ -118,7 +114,9 @@ class _Caller:
             self.is_harmless = not self.waiting
             return
         self.tries = max(self.tries - 1, 0)
-        exposed = _storages([*(args[n] for n in self.inputs), *(results[n] for n in self.results)])
+        exposed = storages_of(
+            [*(args[n] for n in self.inputs), *(results[n] for n in self.results)]
+        )
         tensors = (x if x._base is None else x._base for x in results if is_strided(x))
         for step in {x.grad_fn for x in tensors if _is_compiled(x.grad_fn)}:
             at_risk = [
@@ -143,7 +141,7 @@ class _Caller:
 
 def _affordable(at_risk: list[Any], args: Sequence[Any]) -> list[Any]:
     """All but the parameters, and of those the smallest."""
-    parameters = _storages(x for x in args if isinstance(x, torch.nn.Parameter))
+    parameters = storages_of(x for x in args if isinstance(x, torch.nn.Parameter))
     chosen, spent = [], 0
     for saved in sorted(at_risk, key=lambda saved: saved.data.nbytes):
         is_parameter = storage_of(saved.data) in parameters
@@ -182,7 +180,7 @@ def _plan(graph: Captured) -> None:
 
     def unsaved(nodes: Iterable[Any]) -> list[int]:
         values = (values_of(node) if isinstance(node, torch.fx.Node) else [] for node in nodes)
-        return [n for n, found in enumerate(values) if _storages(found) - saved]
+        return [n for n, found in enumerate(values) if storages_of(found) - saved]
 
     what = "are copied for backward, because the caller updates them"
     action = record.action("alias.saved", "inputs or results", f"{what}; {record.cost(True)}")

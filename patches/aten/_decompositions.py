@@ -78,11 +78,3 @@ def traced(original: Function, proxy_mode: Any, op: Any, args: Any, kwargs: Any)
 
     with proxy_mode:
         return tree_map(mend, results)
-
-
-def idle_dropout(original: Function, input: Tensor, p: float, train: bool | None) -> Tensor:
-    """Eager returns the input itself. The decomposition's clone would close its gaps."""
-    if (train and p != 0) or not is_strided(input) or lies_in(input, order_of(input)):
-        return original(input, p, train)
-    record.note_traced("aten.rules", "aten.dropout.default", "returns its input, as in eager")
-    return torch.ops.aten.alias.default(input)

@@ -158,6 +158,7 @@ BY_DEVICE: dict[str, tuple[Rule, Rule | None]] = {
     "replication_pad3d": (suggested(0), contiguous),
     "replication_pad3d_backward": (suggested(1), contiguous),
     "roll": (rolled, contiguous),
+    "rrelu": (contiguous, contiguous),
     "unique_consecutive": (counted_outermost, counted_outermost),
     "unique_dim": (counted_outermost, counted_outermost),
 }

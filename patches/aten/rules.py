@@ -30,7 +30,6 @@ def install(edit: Edit) -> None:
     need_correcting(edit)
     edit.wrap(FakeTensorMode, "_dispatch_impl", fakes.dispatch)
     edit.wrap(proxy_tensor, "maybe_handle_decomp", decompositions.traced)
-    wrap_composite(edit, torch.ops.aten.dropout.default, decompositions.idle_dropout)
     for name in (*ANY_DEVICE, *BY_DEVICE):
         packet, _, overload = name.partition(".")
         op = getattr(getattr(torch.ops.aten, packet), overload or "default")

@@ -18,7 +18,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from ...base.edit import Edit
-from ...base.examples import example
+from ...base.examples import example, has_unbacked
 from ...base.layouts import is_slice, is_strided, may_overlap
 from .._analysis.traits import Trait, has
 from .._analysis.updates import base_of, set_value, steps_to, value_of
@@ -103,10 +103,14 @@ def _after(call: Call) -> None:
 
 
 def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
-    """torch's fake takes the number of a slice's elements for the size of its storage."""
-    if func is not aten.as_strided_scatter.default or not is_slice(x := args[0]):
+    """torch's fake takes the number of a slice's elements for the size of its storage.
+
+    That of the other scatters asserts that a slice of a data-dependent length is not empty.
+    """
+    if not has(func, Trait.COPIES_STORAGE) or not is_strided(x := args[0]):
         return NotImplemented
-    return in_same_place(mode, x)
+    is_wrong = func is aten.as_strided_scatter.default or has_unbacked(x)
+    return in_same_place(mode, x) if is_wrong and is_slice(x) else NotImplemented
 
 
 def install(edit: Edit) -> None:

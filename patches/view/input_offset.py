@@ -118,7 +118,10 @@ def _offsets(gm: GraphModule, inputs: Sequence[Any]) -> list[str]:
     calls = list(calls_in(gm))
     updates_and_hands = any(is_in_place(n) for _, n in calls) and any(_is_opaque(*c) for c in calls)
     if updates_and_hands or any(
-        _counts_from_storage(*call) or _may_be_cut_again(*call) for call in _windows(calls)
+        _counts_from_storage(name, node)
+        or _may_be_cut_again(name, node)
+        or name.startswith("as_strided_scatter")  # its result has its argument's offset
+        for name, node in _windows(calls)
     ):
         return [str(each.storage_offset()) for each in inputs if is_strided(each)]
     return []

@@ -174,8 +174,12 @@ class Rules(Generic[R]):
         self._set([])
 
     def _set(self, entries: list[tuple[Edit, R]]) -> None:
+        """A hook's own rule runs once, however many patches have asked for that hook."""
         self._entries = entries
-        self._named = tuple((edit.name, rule) for edit, rule in entries)  # threads walk it
+        first: dict[R, tuple[str, R]] = {}
+        for edit, rule in entries:
+            first.setdefault(rule, (edit.name, rule))
+        self._named = tuple(first.values())  # threads walk it
 
     def __iter__(self) -> Iterator[tuple[str, R]]:
         """Each rule, after the name of its patch."""

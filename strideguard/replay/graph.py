@@ -193,17 +193,18 @@ class Reference:
         pairs = zip(self._info.names, inputs, strict=True)
         return {name: value for name, value in pairs if isinstance(value, Tensor)}
 
+    def _named_parts(self, inputs: Sequence[Any]) -> list[tuple[str, Tensor]]:
+        return [part for name, t in self.named(inputs).items() for part in named_parts(t, name)]
+
     def not_borrowed(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
         """Returns, by name, the plain tensors among them or in them that each run has a copy of."""
-        given = (part for name, t in self.named(inputs).items() for part in named_parts(t, name))
+        given = self._named_parts(inputs)
         return {name: part for name, part in given if storage_id(part) not in self._lent}
 
     def shown_by(self, inputs: Sequence[Any], result: Any) -> Run:
         """Returns the run that a call has made, but for the inputs that both sides share."""
-        named = self.named(inputs)
-        run = Run.of(named, result)
+        run, given = Run.of(self.named(inputs), result), self._named_parts(inputs)
         has_windows = any("as_strided" in name for name in self._info.called)
-        given = (part for name, tensor in named.items() for part in named_parts(tensor, name))
         for (name, tensor), kept in zip(given, parts(_tensors(self.inputs)), strict=True):
             if storage_id(kept) in self._lent:
                 del run.values["mutation", name]

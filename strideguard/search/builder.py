@@ -48,6 +48,9 @@ Move = Callable[["Builder", Variable], str]
 
 
 class Builder(random.Random):
+    _lines = 3, 8  # the least and the most
+    _last = 0.7  # how often a line takes up the last variable
+
     def __init__(
         self, seed: int, moves: Mapping[Move, int], updating: Mapping[Move, int] | None
     ) -> None:
@@ -154,8 +157,11 @@ class Builder(random.Random):
             ):
                 raise ValueError("too small or too large")
             if self.case.grad:  # an update may have spoilt what backward needs
-                torch.autograd.backward([t.sum() for n, t in scopes[-1].items() if n[0] == "v"])
+                self._backward([t.sum() for n, t in scopes[-1].items() if n[0] == "v"])
         self.scopes = scopes
+
+    def _backward(self, sums: list[torch.Tensor]) -> None:
+        torch.autograd.backward(sums)
 
     def _picking(self, x: str, dim: int) -> str:
         return f"v0 = {x}[{':, ' * dim}keep]; torch._check(v0.size({dim}) >= 4)"
@@ -179,7 +185,9 @@ class Builder(random.Random):
 
     def _try_a_line(self) -> None:
         before, name = self.case, f"v{len(self.case.lines)}"
-        x = self._variable(self.names[-1] if self.random() < 0.7 else self.choice(self.names))
+        x = self._variable(
+            self.names[-1] if self.random() < self._last else self.choice(self.names)
+        )
         move = self.choices(list(self.moves), list(self.moves.values()))[0]
         try:
             text = move(self, x)
@@ -193,7 +201,7 @@ class Builder(random.Random):
 
     def build(self) -> Case:
         self._start()
-        length = self.randint(3, 8)
+        length = self.randint(*self._lines)
         while len(self.case.lines) < length:
             self._try_a_line()
         unused = [n for n in self.names if "\n".join(self.case.lines).count(n) == 1]

@@ -49,6 +49,7 @@ class Input:
     shape: tuple[int, ...] = ()
     layout: str = "contiguous"
     within: str = ""  # the input whose memory it shares, from the second call on
+    buffer: bool = False  # it never needs a gradient, and so can be updated
 
     def make(self, call: int, case: Case, device: str, dtype: torch.dtype) -> torch.Tensor:
         batch, flag, start, *_ = case.turn(call)
@@ -70,7 +71,7 @@ class Input:
             memory = torch.cat([torch.arange(start).to(own).sin(), own, own.new_ones(8)])
             offset = int(tensor.storage_offset()) + start
             tensor = storage.placed_in(memory, offset, shape, tensor.stride())
-        return tensor.requires_grad_(case.grad)
+        return tensor.requires_grad_(case.grad and not self.buffer)
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,8 @@ class Case:
             pool = torch.cat([own, *others, own[:1].expand(8)])
             for n, offset in {name: host.storage_offset(), **dict.fromkeys(sharing, shift)}.items():
                 view = pool.as_strided(made[n].shape, made[n].stride(), offset)
-                made[n] = view.detach().requires_grad_(self.grad) if detached or self.grad else view
+                grad = made[n].requires_grad
+                made[n] = view.detach().requires_grad_(grad) if detached or self.grad else view
         return tuple(made.values())
 
     def calls(self, device: str, dtype: torch.dtype | None = None) -> list[Call]:

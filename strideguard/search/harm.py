@@ -1,7 +1,8 @@
 """The search for harm: what stock torch gets right over many calls must stay right when patched.
 
 Its programs are the fuzzer's, but from call to call the batch changes, down to one row or none,
-the inputs move through their storages, and they overlap in another way or not at all.
+the inputs move through their storages, and they overlap in another way or not at all. Some
+are chains of updates of one slice.
 """
 
 from __future__ import annotations
@@ -18,13 +19,15 @@ from ..process.errors import Unchecked
 from ..process.isolate import Died, isolated, stage
 from . import updates
 from .builder import Builder, Variable
-from .case import MASKED, Case, Turn
+from .case import MASKED, Case, Input, Turn
 from .causes import Failure
+from .chains import CHAIN
 from .findings import SIDES
 from .judge import Judged, judged
 from .moves import MOVES, UPDATING, need_own_elements
 
 CALLS = 8
+_CHAIN_EVERY = 5  # seeds
 MORE_COMPILES = 4  # than on stock torch: one for offsets that change, and three for overlaps
 _EDITION = 2  # of the moves. Stored results name programs by their seed
 
@@ -74,10 +77,34 @@ class _ChangingCalls(Builder):
         return "v0 = " + self.choice([f"{x}[{':, ' * dim}keep]"] * 3 + [rest, f"{rest} * 2"])
 
 
+class _Chain(_ChangingCalls):
+    _lines, _last = (6, 10), 0.2
+
+    def _choose_the_rest(self) -> None:
+        self.moves = CHAIN
+        self.case = Case(
+            grad=self.random() < 0.5,
+            backend=self.choice(["inductor", "inductor", "aot_eager"]),
+            sliced=True,
+            turns=tuple(self._turn([4], moving=True) for _ in range(CALLS)),
+        )
+
+    def _start(self) -> None:
+        layout = self.choice(["contiguous", "permuted", "stepped", "padded"])
+        inputs = Input("x0", (4, 4), layout, buffer=True), Input("x1", (4, 4))
+        self._with(inputs=inputs, lines=("v0 = x0",))
+        self.names.append("v0")
+        self._run()
+
+    def _backward(self, sums: list[torch.Tensor]) -> None:
+        super()._backward([each for each in sums if each.requires_grad])
+
+
 def with_changing_calls(seed: int) -> Case:
     with warnings.catch_warnings(), torch.enable_grad():
         warnings.simplefilter("ignore")
-        return _ChangingCalls(seed, MOVES[_EDITION], UPDATING).build()
+        builder = _ChangingCalls if seed % _CHAIN_EVERY else _Chain
+        return builder(seed, MOVES[_EDITION], UPDATING).build()
 
 
 def _on_stock(device: str, ignore: Collection[str], case: Case) -> Judged:

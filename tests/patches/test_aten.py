@@ -105,6 +105,7 @@ BUILTINS = {
     "one_channel": lambda x: F.conv2d(x[:, :1].sin(), x.new_ones(2, 1, 2, 2)),
     "quantize": lambda x: torch.quantize_per_tensor(x, 0.1, 0, torch.qint8),
     "idle_dropout": lambda x: F.dropout(x[:, ::2], training=False),
+    "rrelu": F.rrelu,
     "max_pool1d": lambda x: F.max_pool1d(x[0].permute(1, 0, 2), 2),
     "grid_sample": lambda x: F.grid_sample(x, x[..., :2], align_corners=False),
     "unique": lambda x: torch.unique(x[0, 0], dim=1),

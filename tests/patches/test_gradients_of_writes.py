@@ -5,7 +5,7 @@ import torch
 
 from strideguard.patches import PATCHES, torch_version
 from strideguard.patches._infra.demo import rand
-from tests.support import as_eager, define, keeps_its_code
+from tests.support import DOUBLE, as_eager, keeps_its_code
 
 BACKENDS = pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 
@@ -114,17 +114,12 @@ def test_a_dirty_intermediate_keeps_its_code(device):
     assert keeps_its_code("alias.dirty", fn, call)
 
 
-def _double(x):
-    x.mul_(2)
-
-
 def by_a_clone(x):
     new = x.clone()
     new[1:] = new[1:].cumsum(1)
     x.copy_(new.clone())
 
 
-DOUBLE = define("(Tensor(a!) x) -> ()", _double, lambda x: None)
 UPDATES = {
     "rows": lambda x: x[1:].renorm_(2, 0, 0.5),
     "index": lambda x: x.index_put_((x[0].argmax()[None],), x[1] * 2),

@@ -16,7 +16,7 @@ import strideguard
 from strideguard.base import edit
 from strideguard.checks.demos import symptom
 from strideguard.patches._infra.demo import masks, ops, rand
-from tests.support import as_eager, define, same
+from tests.support import DOUBLE, as_eager, define, same
 
 
 def written_window(x):
@@ -380,13 +380,6 @@ def test_an_updated_clone_of_a_slice_is_not_returned_as_that_slice(device):
         return y
 
     same(fn, (rand(device, 5, 4)[1:].t(),))
-
-
-def _double(x):
-    x.mul_(2)
-
-
-DOUBLE = define("(Tensor(a!) x) -> ()", _double, lambda x: None)
 
 
 def scatter_into_a_clone(x, weight):

@@ -63,12 +63,24 @@ def test_a_write_to_the_input_reaches_an_idle_dropout_in_a_checkpoint(device):
 
 
 @pytest.mark.skipif(torch_version() >= (2, 14), reason="stock torch refuses these")
-def test_control_flow_still_takes_an_idle_dropout(device):
+@pytest.mark.parametrize("strides", [(4, 1), (8, 2), (0, 1)])
+def test_control_flow_still_takes_an_idle_dropout(strides, device):
     def fn(x):
         idle = IDLE["evaluation"]
         return torch.cond(x.sum() > 0, lambda a, b: idle(a), torch.add, (x, idle(x))) + 1
 
-    as_eager(fn, (rand(device, 3, 4),))
+    as_eager(fn, (rand(device, 24).as_strided((3, 4), strides),))
+
+
+@pytest.mark.skipif(torch_version() >= (2, 14), reason="stock torch refuses these")
+def test_an_exported_branch_may_return_an_idle_dropout_of_a_slice(device):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return torch.cond(x.sum() > 0, lambda a: IDLE["p=0"](a), lambda a: a + 1, (x,))
+
+    x = rand(device, 3, 8).abs()[:, ::2]
+    program = torch.export.export(Model(), (x,)).run_decompositions()
+    torch.testing.assert_close(program.module()(x), x)
 
 
 @pytest.mark.parametrize("train", [False, True])
@@ -80,6 +92,73 @@ def test_a_dropout_between_layers_keeps_its_code(train, device):
 
     call = (rand(device, 8, 8), rand(device, 8, 8, grad=train))
     assert keeps_its_code("alias.dropout", fn, call)
+
+
+UNSAFE = {
+    "chunk": lambda x: x.unsafe_chunk(2, 1)[1],
+    "split": lambda x: torch.unsafe_split(x, 2)[0],
+    "sizes": lambda x: x.unsafe_split_with_sizes([1, 2])[1],
+    "dequantize": lambda x: x.dequantize(),
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", UNSAFE)
+def test_an_unsafe_view_and_its_input_see_each_others_writes(name, backend, device):
+    def fn(x, w):
+        UNSAFE[name](x).mul_(3)
+        y = x + 1
+        part = UNSAFE[name](y)
+        y.sin_()
+        return x * w, part * 2
+
+    as_eager(fn, (rand(device, 3, 8)[:, ::2], rand(device, 4, grad=True)), backend=backend)
+
+
+def test_an_exported_unsafe_view_passes_a_write_on(device):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            y = x + 1
+            UNSAFE["chunk"](y).mul_(3)
+            return y
+
+    x = rand(device, 3, 4)
+    program = torch.export.export(Model(), (x,)).run_decompositions()
+    torch.testing.assert_close(program.module()(x), Model()(x))
+
+
+def test_gates_that_are_updated_in_place_keep_their_code(device):
+    def cell(x, w):
+        gate, value = (x @ w).unsafe_chunk(2, 1)
+        return gate.sigmoid_() * value.tanh_()
+
+    call = (rand(device, 8, 8), rand(device, 8, 8))
+    assert keeps_its_code("alias.unsafe_views", cell, call)
+
+
+SET = {
+    "rows": lambda x: x.new_empty(0).set_(x[1:]).mul_(2),
+    "all": lambda x: x.sin().set_(x).mul_(2)[1],
+    "before the update": lambda x: (x.new_empty(0).set_(x[1:]), x.mul_(2))[0],
+}
+
+
+@BACKENDS
+@pytest.mark.parametrize("name", SET)
+def test_a_result_that_is_set_to_an_updated_input_stays_a_view(name, backend, device):
+    def written_afterwards(fn):
+        x = torch.arange(12.0, device=device).view(3, 4).clone()
+        return fn(x).add_(100), x
+
+    compiled = torch.compile(SET[name], backend=backend, fullgraph=True)
+    torch.testing.assert_close(written_afterwards(compiled), written_afterwards(SET[name]))
+
+
+def test_a_tensor_that_is_set_and_only_read_keeps_its_code(device):
+    def fn(x):
+        return x.new_empty(0).set_(x.mul_(2)[1:]) + 1
+
+    assert keeps_its_code("alias.set_view", fn, (rand(device, 3, 4),))
 
 
 FOREACH = {

@@ -1,10 +1,11 @@
 """Windows on an input that is a slice, before and after updates."""
 
 import pytest
+import torch
 
-from strideguard.patches._infra.demo import rand
+from strideguard.patches._infra.demo import masks, rand
 from strideguard.tensors.derived import derive
-from tests.support import as_eager, same
+from tests.support import as_eager, keeps_its_code, same
 
 
 def read_after_an_update(x):
@@ -74,6 +75,50 @@ def test_a_scatter_copies_the_memory_around_its_input(before, scatter, after, ba
 
     calls = [(rand(device, 80).as_strided((4, 4), (7, 1), at),) for at in (7, 14, 0)]
     as_eager(fn, *calls, backend=backend)
+
+
+@pytest.mark.parametrize(
+    ("before", "scatter", "after"),
+    [
+        ("none", "diagonal", "none"),
+        ("all", "slice of a view", "none"),
+        ("none", "as_strided", "none"),
+        ("none", "select", "column"),
+    ],
+)
+def test_a_returned_scatter_has_the_memory_around_its_input(before, scatter, after, device):
+    def fn(x):
+        UPDATES[before](x)
+        y = SCATTERS[scatter](x)
+        UPDATES[after](y)
+        return y
+
+    def seen(run, at):
+        y = run(torch.arange(80.0, device=device).as_strided((4, 4), (7, 1), at))
+        return y.storage_offset(), y.as_strided((at + 25,), (1,), 0)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(fn, fullgraph=True)
+    for at in (14, 7, 0, 21):
+        torch.testing.assert_close(seen(compiled, at), seen(fn, at))
+
+
+def test_a_scatter_whose_gaps_nobody_gets_keeps_its_code(device):
+    def fn(x, dense):
+        return SCATTERS["select"](x) + 1, SCATTERS["select"](dense)
+
+    call = rand(device, 4, 8)[:, ::2], rand(device, 4, 4)
+    assert keeps_its_code("view.returned_scatter", fn, call)
+
+
+@pytest.mark.parametrize("backend", ["inductor", "eager"])
+def test_a_scatter_takes_a_slice_of_an_empty_batch(backend, device):
+    def fn(x, keep):
+        rows = x[keep][:, :2]
+        return rows.select_scatter(rows[:, 1] * 2, 1, 0), rows.slice_scatter(rows + 1, 2) * 2
+
+    x = rand(device, 8, 6, 4)
+    as_eager(fn, *[(x, keep) for keep in masks(device, 8, 4, 0, 1)], backend=backend)
 
 
 def test_a_window_reads_the_storage_of_an_empty_input(device):

@@ -1,6 +1,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -216,6 +217,15 @@ def test_programs_for_the_search_for_harm_change_from_call_to_call():
     assert {0, 1, 7} < {turn.batch for turn in turns} and len({t.start for t in turns}) > 9
     assert any(each.within and case.grad for case in cases for each in case.inputs)
     assert {"branch", "loop", "narrow", "lerp_"} <= {n for c in cases for n in c.operations()}
+
+
+def test_some_programs_are_long_chains_of_updates_of_a_buffer():
+    chains = [with_changing_calls(seed) for seed in range(0, 100, 5)]
+    assert all(len(case.lines) >= 6 for case in chains)
+    training = [case for case in chains if case.grad and "v0.copy_(" in case.source()]
+    assert [x.requires_grad for x in training[0].calls("cpu")[0][0]] == [False, True]
+    assert any(re.search(r"(v\d)\.copy_\(\1\)", case.source()) for case in chains)
+    assert any("sense_" in case.operations() and case.grad for case in chains)
 
 
 OVERLAPPING = Case(
