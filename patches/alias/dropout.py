@@ -8,7 +8,7 @@ refuse a slice's, the frame is traced again with the copies.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,16 @@ from torch import Tensor
 from torch._dynamo import exc
 from torch._dynamo.output_graph import SubgraphTracer
 from torch._guards import CompileContext
+from torch._ops import HigherOrderOperator
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Interpreter, Node
 
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_dense, is_strided
+from .._analysis.aliases import NOW
 from .._hooks.dynamo import CAPTURED, Captured
+from .._hooks.fakes import in_same_place
 from .._hooks.interpreter import AROUND, Run
 from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, rand
@@ -43,6 +47,10 @@ def _with_its_gaps(original: Function, input: Tensor, p: float, train: bool | No
         return original(input, p, train)
     _this_compile()[_ALIASED] = True
     record.note_traced("alias.dropout", aten.dropout.default, "returns its input, as in eager")
+    if torch.compiler.is_exporting() and type(input) is FakeTensor and not _this_compile():
+        copy = original(input, p, train)  # export cannot start again, and keeps the op itself
+        copy.data = in_same_place(cast(FakeTensor, input).fake_mode, input)
+        return copy
     return aten.alias.default(input)
 
 
@@ -83,9 +91,16 @@ def _rewrite_captured(captured: Captured) -> None:
             graph.owning_module.recompile()
 
 
+def _enters_a_subgraph(node: Node) -> bool:
+    return any(isinstance(user.target, HigherOrderOperator) for _, user in NOW.readers(node))
+
+
 def _run_exported(interpreter: Interpreter, node: Node, run: Run) -> Any:
-    shows = shows_in_export(interpreter, node, _is_idle)
-    return interpreter.env[_input_of(node)] if shows else run()
+    if shows_in_export(interpreter, node, _is_idle):
+        return interpreter.env[_input_of(node)]
+    if "val" in node.meta and _is_idle(node) and _enters_a_subgraph(node):
+        return interpreter.env[node.all_input_nodes[0]].clone()
+    return run()
 
 
 def install(edit: Edit) -> None:

@@ -17,11 +17,12 @@ from torch.fx import Interpreter, Node
 from ...base import record
 from ...base.edit import Edit
 from .._analysis.names import name_of
-from .._hooks.dynamo import CAPTURED, Captured
+from .._hooks.dynamo import CAPTURED, Captured, is_written
 from .._hooks.functionalize import REDISPATCH, Call
 from .._hooks.interpreter import AROUND, Run
 from .._infra.demo import Demo, rand
-from ._unseen import shows_in_export, that_show
+from ._sharing import storages_of
+from ._unseen import shows_in_export, storages_in, that_show
 
 aten = torch.ops.aten
 _VIEWS = {
@@ -44,7 +45,10 @@ def _show(node: Node) -> None:
 
 def _find_captured(captured: Captured) -> None:
     for graph in dict.fromkeys(node.graph for _, node in captured.calls if _is_unsafe(node)):
-        for node in that_show(graph, _is_unsafe):
+        # What is cut from an input's new value would be returned in place of a view of the input.
+        updated = [arg.fake_tensor for arg in captured.inputs if is_written(arg.fake_tensor)]
+        held = [*storages_of(updated), *storages_in(graph.output_node().all_input_nodes)]
+        for node in that_show(graph, _is_unsafe, held):
             _show(node)
 
 

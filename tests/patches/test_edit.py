@@ -3,7 +3,7 @@ import types
 
 import pytest
 
-from strideguard.base.edit import Edit, SeamError
+from strideguard.base.edit import Edit, Rules, SeamError
 
 
 def owner():
@@ -96,3 +96,13 @@ def test_what_only_instances_have_can_be_needed_and_is_missed_after_a_rename():
     Edit().need(Graph, "buffers")
     with pytest.raises(SeamError, match=r"Graph\.nodes is missing"):
         Edit().need(Graph, "nodes")
+
+
+def test_a_rule_that_two_patches_ask_for_runs_once_until_both_are_undone():
+    rules, first, second = Rules(lambda edit: None), Edit("first", 1), Edit("second", 2)
+    for edit in (first, second):
+        edit.register(rules, len)
+        edit.apply()
+    assert list(rules) == [("first", len)]
+    first.undo()
+    assert list(rules) == [("second", len)]

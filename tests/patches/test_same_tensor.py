@@ -73,13 +73,15 @@ def test_control_flow_still_takes_an_idle_dropout(strides, device):
 
 
 @pytest.mark.skipif(torch_version() >= (2, 14), reason="stock torch refuses these")
-def test_an_exported_branch_may_return_an_idle_dropout_of_a_slice(device):
+@pytest.mark.parametrize("strict", [False, True])
+def test_exported_control_flow_takes_an_idle_dropout_of_a_slice(strict, device):
     class Model(torch.nn.Module):
         def forward(self, x):
-            return torch.cond(x.sum() > 0, lambda a: IDLE["p=0"](a), lambda a: a + 1, (x,))
+            idle = IDLE["p=0"]
+            return torch.cond(x.sum() > 0, lambda a, b: idle(a), lambda a, b: a + b, (x, idle(x)))
 
     x = rand(device, 3, 8).abs()[:, ::2]
-    program = torch.export.export(Model(), (x,)).run_decompositions()
+    program = torch.export.export(Model(), (x,), strict=strict).run_decompositions()
     torch.testing.assert_close(program.module()(x), x)
 
 
@@ -136,22 +138,24 @@ def test_gates_that_are_updated_in_place_keep_their_code(device):
     assert keeps_its_code("alias.unsafe_views", cell, call)
 
 
-SET = {
-    "rows": lambda x: x.new_empty(0).set_(x[1:]).mul_(2),
-    "all": lambda x: x.sin().set_(x).mul_(2)[1],
-    "before the update": lambda x: (x.new_empty(0).set_(x[1:]), x.mul_(2))[0],
+HIDDEN = {
+    "unsafe_chunk": lambda x: UNSAFE["chunk"](x.mul_(2)),
+    "dequantize": lambda x: x.mul_(2).dequantize(),
+    "set_ to rows": lambda x: x.new_empty(0).set_(x[1:]).mul_(2),
+    "set_ to all": lambda x: x.sin().set_(x).mul_(2)[1],
+    "set_ before the update": lambda x: (x.new_empty(0).set_(x[1:]), x.mul_(2))[0],
 }
 
 
 @BACKENDS
-@pytest.mark.parametrize("name", SET)
-def test_a_result_that_is_set_to_an_updated_input_stays_a_view(name, backend, device):
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_hidden_view_of_an_updated_input_is_returned_as_one(name, backend, device):
     def written_afterwards(fn):
         x = torch.arange(12.0, device=device).view(3, 4).clone()
         return fn(x).add_(100), x
 
-    compiled = torch.compile(SET[name], backend=backend, fullgraph=True)
-    torch.testing.assert_close(written_afterwards(compiled), written_afterwards(SET[name]))
+    compiled = torch.compile(HIDDEN[name], backend=backend, fullgraph=True)
+    torch.testing.assert_close(written_afterwards(compiled), written_afterwards(HIDDEN[name]))
 
 
 def test_a_tensor_that_is_set_and_only_read_keeps_its_code(device):
