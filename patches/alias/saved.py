@@ -27,6 +27,11 @@ from ._sharing import storage_of, storages_of
 
 _MOST_TRIES = 3  # first calls that no backward follows, as in a warm-up
 _MOST_PARAMETER_BYTES = 2**28  # with weights that backward dequantizes again, all are at risk
+_NO_COPY = (
+    "strideguard: if eager does not raise here, only the compiled backward saves this tensor. "
+    "A copy is kept if the first step updates it too, but of no more than "
+    f"{_MOST_PARAMETER_BYTES >> 20} MiB of parameters. Update a clone, or update after backward."
+)
 
 
 @functools.cache
@@ -124,6 +129,8 @@ class _Caller:
                 for saved in _saved_by(step)
                 if _can_be_copied(saved.data) and storage_of(saved.data) in exposed
             ]
+            if at_risk:
+                _explain_errors(step)
             at_risk = _affordable(at_risk, args)
             for saved in at_risk if at_risk and _is_intact(step) else ():
                 saved.register_hooks(functools.partial(_Kept, self), _Kept.unpack)
@@ -137,6 +144,25 @@ class _Caller:
             return results
 
         return run
+
+
+def _explain_errors(step: Any) -> None:
+    """Of one graph's autograd function, for the updates that find no copy."""
+    function = step._forward_cls
+    backward = function.backward
+
+    @functools.wraps(backward)
+    def explaining(*args: Any) -> Any:
+        try:
+            return backward(*args)
+        except RuntimeError as error:
+            if "modified by an inplace operation" in str(error):
+                error.args = (f"{error}\n{_NO_COPY}",)
+            raise
+
+    if not hasattr(backward, "strideguard_explains"):
+        explaining.strideguard_explains = True  # type: ignore[attr-defined]
+        function.backward = staticmethod(explaining)
 
 
 def _affordable(at_risk: list[Any], args: Sequence[Any]) -> list[Any]:

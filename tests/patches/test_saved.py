@@ -60,6 +60,14 @@ def test_after_a_warm_up_and_in_layers_that_share_a_graph(device):
     torch.testing.assert_close(*grads)
 
 
+def test_an_update_that_starts_in_a_later_step_is_explained():
+    fn = compiled(shifted)
+    for step in range(2):
+        gradient(fn, lambda *_: None, "cpu", step)
+    with pytest.raises(RuntimeError, match=r"(?s)inplace operation.*first step.*Update a clone"):
+        gradient(fn, UPDATES["result"], "cpu", 2)
+
+
 def test_what_eager_saves_still_raises():
     fn = compiled(lambda x, scale, weight: (y := x @ weight, y.sin().sum()))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
