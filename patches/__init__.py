@@ -111,6 +111,7 @@ PATCHES = {
     "view.offset_gradient": Patch(DYNAMO, ("aten.surroundings", "view.as_strided")),
     "view.turned": Patch(DYNAMO),
     "view.returned_scatter": Patch(DYNAMO, ("aten.surroundings", "view.as_strided")),
+    "view.saved_strides": Patch(fixed_in=(2, 15)),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),
     "ops.sliced_base": Patch(DYNAMO),

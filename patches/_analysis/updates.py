@@ -19,7 +19,7 @@ from ...base.layouts import is_strided, same_place
 from ...base.operators import named_arguments, written_arguments
 from .traits import Trait, has
 
-_ORIGIN, _UPDATED = "_strideguard_origin", "_strideguard_updated"
+_ORIGIN, _UPDATED, _VIEWED = "_strideguard_origin", "_strideguard_updated", "_strideguard_viewed"
 
 
 class Step(NamedTuple):
@@ -91,6 +91,11 @@ def steps_to(tensor: FunctionalTensor) -> tuple[Step, ...]:
     return _origin(tensor).steps
 
 
+def has_views(tensor: FunctionalTensor) -> bool:
+    """Whether it is a view, or one has been taken of it."""
+    return hasattr(base_of(tensor), _VIEWED)
+
+
 def steps_still_hold(tensor: FunctionalTensor) -> bool:
     """Not so once an op like `t_` has changed a view."""
     view: torch.Tensor = base_of(tensor)
@@ -103,6 +108,7 @@ def steps_still_hold(tensor: FunctionalTensor) -> bool:
 def track_views(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
     if has(op, Trait.VIEW) and isinstance(args[0], FunctionalTensor):
         base, steps = _origin(args[0])
+        setattr(base, _VIEWED, True)
         for piece, view in enumerate(result if isinstance(result, (list, tuple)) else [result]):
             if isinstance(view, FunctionalTensor) and view is not base:
                 setattr(view, _ORIGIN, _Origin(base, (*steps, Step(op, args[1:], kwargs, piece))))

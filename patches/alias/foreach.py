@@ -1,7 +1,8 @@
 """An in-place foreach op whose tensors overlap, as a tied weight does, loses updates.
 
 Eager takes them in turn, and the trace computes all from their old values. Here such a call is
-made a tensor at a time.
+made a tensor at a time. Nor does the trace tell autograd of such an update, so that a view keeps
+its old gradient. Here it does.
 """
 
 from __future__ import annotations
@@ -19,8 +20,8 @@ from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_strided, window_of
 from ...base.overlap import meeting
-from .._analysis.updates import base_of
-from .._hooks.functionalize import REDISPATCH, Call
+from .._analysis.updates import base_of, has_views
+from .._hooks.functionalize import AFTER, REDISPATCH, Call
 from .._infra.demo import Demo, rand
 from ._sharing import storage_of
 
@@ -60,6 +61,13 @@ def _redispatch(call: Call) -> Any:
     return None
 
 
+def _count_update(call: Call) -> None:
+    if call.updated and call.op._opname.startswith("_foreach_") and torch.is_grad_enabled():
+        torch.autograd.graph.increment_version(call.updated)
+        if any(x.requires_grad and has_views(x) for x in call.updated):
+            record.note_traced("alias.foreach", call.op, "renews the gradients of views")
+
+
 def _lerp(original: Function, handled: Any, tx: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Dynamo may make two foreach ops of it, of which the first reads all the old values."""
     if len(args) != 3 or kwargs or not all(isinstance(x, BaseListVariable) for x in args[:2]):
@@ -82,6 +90,7 @@ def install(edit: Edit) -> None:
     if torch._foreach_lerp_ in handlers:
         edit.wrap(handlers, torch._foreach_lerp_, _lerp)
     edit.register(REDISPATCH, _redispatch)
+    edit.register(AFTER, _count_update)
 
 
 SYMPTOM = "wrong numbers"

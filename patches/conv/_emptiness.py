@@ -17,15 +17,24 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    statically_known_true,
+    sym_eq,
+)
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from ...base import record
 from ...base.edit import Function
 from ...base.examples import has_unbacked, is_unbacked
-from ...base.layouts import is_strided
+from ...base.layouts import is_slice, is_strided, lies_in, order_of
+from ...base.operators import is_custom
+from .._analysis.names import name_of
+from .._analysis.traits import OBSERVES_STRIDES, named_has
+from .._hooks.dynamo import calls_in
 
 _NAME = "conv.nonempty"
 _PRESUMED = "strideguard_presumed"  # on a ShapeEnv: the sizes that its ops have asked about
@@ -106,6 +115,11 @@ def _dims_of(size: Any, x: Tensor) -> list[int]:
 
 
 def _with_a_row(size: Any, x: Tensor) -> Tensor:
+    """In the same order in memory, which the op may pass on."""
+    order = order_of(x)
+    if _dims_of(size, x) and not lies_in(x, range(x.dim())) and order != sorted(order):
+        padded = _with_a_row(size, x.permute(order))
+        return padded.permute([order.index(dim) for dim in range(x.dim())])
     for dim in _dims_of(size, x):
         rows = torch.sym_max(size, 1)
         # Backward is told only the widths, and from their sum it could not work out the size.
@@ -128,6 +142,8 @@ def _emptied(size: Any, x: Tensor) -> Tensor:
 def _either(size: Any, on_a_row: Any, on_none: Any) -> Any:
     if not isinstance(on_a_row, Tensor) or _dims_of(torch.sym_max(size, 1), on_a_row):
         return on_a_row
+    if not statically_known_true(sym_eq(on_a_row.shape, on_none.shape)):
+        raise RuntimeError("the result has a data-dependent size of its own")
     rows = torch.scalar_tensor(size, dtype=torch.int64, device=on_a_row.device)
     return torch.where(rows > 0, on_a_row, on_none)
 
@@ -171,6 +187,23 @@ def _on_a_row(name: str, sizes: list[Any], arguments: Any, call: Function) -> An
     return tree_map_only(Tensor, partial(_without_it, size), result)
 
 
+def _sees_gaps(op: Any, arguments: Any) -> bool:
+    """Whether a subgraph may tell a slice from its copy with a row, which has no gaps."""
+    given = op.all_input_nodes if isinstance(op, Node) and op.graph.owning_module else ()
+    bodies = (
+        getattr(op.graph.owning_module, str(n.target), None) for n in given if n.op == "get_attr"
+    )
+    calls = (call for body in bodies if isinstance(body, GraphModule) for call in calls_in(body))
+    observes = any(
+        is_custom(getattr(node.target, "default", node.target))
+        or named_has(name_of(node), OBSERVES_STRIDES)
+        for _, node in calls
+    )
+    return observes and any(
+        is_slice(x) for x in _tensors(arguments) if is_strided(x) and has_unbacked(x)
+    )
+
+
 def traced(op: Any, arguments: Any, call: Function) -> Any:
     """The result of `call(arguments)`, which runs an op of the program's."""
     if not (sizes := _open_sizes(arguments)):
@@ -182,9 +215,12 @@ def traced(op: Any, arguments: Any, call: Function) -> Any:
         except RuntimeError as error:
             if not (sizes := _asked_about(sizes, error)):
                 raise
-        if (result := _on_a_row(name, sizes, arguments, call)) is not NotImplemented:
+        fresh = sizes[0].node.shape_env.pending_fresh_unbacked_symbols
+        count, may_copy = len(fresh), not _sees_gaps(op, arguments)
+        if may_copy and (result := _on_a_row(name, sizes, arguments, call)) is not NotImplemented:
             record.note(_NAME, op, "is given a row of zeros if its input is empty", True)
             return result
+        del fresh[count:]  # those of the results that were not used
         for size in sizes:
             torch._check(size >= 1)
         record.note(_NAME, op, "asserts at run time that its input is not empty")

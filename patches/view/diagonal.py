@@ -1,6 +1,7 @@
-"""`diagonal` fails to lower if one of its two sizes depends on the data.
+"""`diagonal` fails to lower if one of its two sizes depends on the data, and overruns in a package.
 
-The lowering wants to know which is the smaller. Here its length stays the minimum of both.
+The lowering guards on which is the smaller, and nothing checks a package's guards. Here its length
+stays the minimum of both.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ _OPS = (aten.diagonal.default, aten.diagonal_copy.default, aten.diagonal_scatter
 
 def _either(choice: Any, original: Function, self: Any, left: Any, right: Any) -> Any:
     node = getattr(V.graph, "current_node", None)
-    if getattr(node, "target", None) not in _OPS or not free_unbacked_symbols([left, right]):
+    is_diagonal = getattr(node, "target", None) in _OPS
+    if not (is_diagonal and (V.graph.aot_mode or free_unbacked_symbols([left, right]))):
         return original(self, left, right)
     for small, large in ((left, right), (right, left)):
         if self.statically_known_leq(small, large):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ...base import record
 from ...base.edit import Edit
+from ...base.examples import example
 from ...base.layouts import is_slice
 from .._analysis.names import name_of
 from .._analysis.traits import Trait, named_has
@@ -31,6 +32,7 @@ def _cut_windows(graph: Captured) -> None:
         if named_has(name_of(node), Trait.COPIES_STORAGE)
         for fake in values_of(node)
         if type(fake) is torch._subclasses.FakeTensor and is_slice(fake)
+        if 0 not in example(fake.shape)  # generated code gets a null pointer for an empty input
     }
     output = graph.gm.graph.output_node()
     for result in output.all_input_nodes if scatters else ():

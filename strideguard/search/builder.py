@@ -97,7 +97,7 @@ class Builder(random.Random):
         """Tensors that need a gradient cannot be updated, and export refuses an overlap."""
         return not (self.case.grad or self.case.sliced or self.case.backend == "export")
 
-    def _variable(self, name: str) -> Variable:
+    def variable(self, name: str) -> Variable:
         return Variable(name, [scope[name] for scope in self.scopes])
 
     def _with(self, **more: tuple[Any, ...]) -> None:
@@ -128,7 +128,7 @@ class Builder(random.Random):
     def like(self, x: Variable) -> Variable:
         shapes = [value.shape for value in x.values]
         return self.choice(
-            [v for v in map(self._variable, self.names) if [t.shape for t in v.values] == shapes]
+            [v for v in map(self.variable, self.names) if [t.shape for t in v.values] == shapes]
         )
 
     def fixed_dim(self, x: Variable) -> int:
@@ -185,9 +185,7 @@ class Builder(random.Random):
 
     def _try_a_line(self) -> None:
         before, name = self.case, f"v{len(self.case.lines)}"
-        x = self._variable(
-            self.names[-1] if self.random() < self._last else self.choice(self.names)
-        )
+        x = self.variable(self.names[-1] if self.random() < self._last else self.choice(self.names))
         move = self.choices(list(self.moves), list(self.moves.values()))[0]
         try:
             text = move(self, x)

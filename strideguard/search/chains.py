@@ -30,7 +30,11 @@ def _update(b: Builder, x: Variable) -> str:
 
 
 def _copy_back(b: Builder, x: Variable) -> str:
-    return f"do {b.choice(['v0', str(x)])}.copy_({b.like(x)}{b.choice(['', '', '.clone()'])})"
+    to, source = b.choice([b.variable("v0"), x]), b.like(x)
+    target, value = to.values[0], source.values[0]
+    # Eager has no single answer for a copy onto its own transpose.
+    is_turned = target.data_ptr() == value.data_ptr() and target.stride() != value.stride()
+    return f"do {to}.copy_({source}{'.clone()' if is_turned or b.random() < 0.3 else ''})"
 
 
 def _weighted(b: Builder, x: Variable) -> str:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import strideguard
 from strideguard.patches import torch_version
 from strideguard.patches._infra.demo import masks, ops, rand
+from strideguard.search import control
 from strideguard.tensors.derived import derive
 from tests.support import as_eager, line_of
 
@@ -197,3 +198,14 @@ def test_branches_may_differ_in_an_inner_size(device):
         return either(flag, lambda t: t.repeat(1, 2, 1).sin(), lambda t: t.cos(), x) + 1
 
     as_eager(fn, *[(rand(device, 2, 3, 4), torch.tensor(f, device=device)) for f in (True, False)])
+
+
+@pytest.mark.parametrize("view", [lambda x: x.t(), lambda x: x[:, 1::2]], ids=["turned", "gaps"])
+def test_a_branch_sees_its_operands_layout_though_the_other_asks_if_it_is_empty(view, device):
+    sense = ops().sense
+
+    def fn(x, keep, flag):
+        return control.branch(flag, lambda t: sense(t), lambda t: t.roll(1, 0), view(x[keep]))
+
+    x, flag = rand(device, 8, 6), torch.tensor(True, device=device)
+    as_eager(fn, *[(x, keep, flag) for keep in masks(device, 8, 4, 7)], backend="aot_eager")

@@ -193,3 +193,14 @@ def test_other_backends_do_not_recompute_from_an_updated_input(grad, backend, de
     as_eager(
         fn, (rand(device, 4, 4, grad=grad) + 1, rand(device, 3, 4, grad=True)), backend=backend
     )
+
+
+@pytest.mark.parametrize("updated", ["view", "base"])
+def test_a_foreach_update_reaches_the_gradient_of_a_view(updated, device):
+    def fn(x):
+        base = x + 1
+        view = base.t()
+        torch._foreach_mul_([view if updated == "view" else base], 2.0)
+        return view.sin()
+
+    as_eager(fn, (rand(device, 3, 4, grad=True),), backend="aot_eager")

@@ -59,6 +59,11 @@ def test_attention_with_a_softmax_over_the_queries_is_not(device):
     same(fn, tuple(rand(device, 2, 3, 5, 8) for _ in range(3)))
 
 
+def test_a_package_takes_a_diagonal_whichever_size_is_the_smaller(device):
+    calls = [(rand(device, rows, 4),) for rows in (6, 2)]
+    same(lambda x: x.diagonal() + 1, *calls, export=True)
+
+
 def test_a_package_updates_an_input_of_another_layout_at_any_size(device):
     def fn(x, weight):
         return x.mul_(2) @ weight

@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from strideguard.patches._infra.demo import rand
 from strideguard.patches.alias import saved
+from tests.support import as_eager, code_of, keeps_its_code
 
 
 def gradient(fn, update, device, seed, backward=torch.Tensor.backward):
@@ -154,3 +155,25 @@ def test_a_loss_may_pass_through_a_graph_after_its_backward():
     torch._dynamo.reset()
     args = rand("cpu", 2, 3), rand("cpu", 3, 4, grad=True)
     torch.testing.assert_close(torch.compile(step)(*args), step(*args))
+
+
+SAVED = {"broadcast": lambda y: y[..., :1].expand(y.shape), "rows": lambda y: y[:, 1:]}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_view_that_is_saved_without_its_gaps_takes_any_size_in_one_graph(name, device):
+    def fn(x):
+        return torch.nn.functional.max_pool3d(SAVED[name](x.sin())[None], 2)
+
+    calls = [(rand(device, 6, 4, 4, n).permute(3, 2, 1, 0).requires_grad_(),) for n in (5, 7, 9)]
+    as_eager(fn, *calls, dynamic=True)
+    assert len(code_of(fn, *calls, sizes="dynamic")) == 2
+
+
+def test_what_is_saved_as_it_was_traced_keeps_its_code(device):
+    def fn(x):
+        query, key = (x @ x.new_ones(8, 8)).chunk(2, -1)
+        return (query @ key.mT).softmax(-1)
+
+    calls = [(rand(device, 3, n, 8, grad=True),) for n in (5, 7)]
+    assert keeps_its_code("view.saved_strides", fn, *calls, sizes="dynamic")

@@ -121,6 +121,10 @@ def test_a_scatter_takes_a_slice_of_an_empty_batch(backend, device):
     as_eager(fn, *[(x, keep) for keep in masks(device, 8, 4, 0, 1)], backend=backend)
 
 
+def test_a_returned_scatter_takes_an_empty_slice(device):
+    same(lambda x: x.select_scatter(x[:, 0], 1, 1), (rand(device, 40)[10:10].view(6, 5, 0),))
+
+
 def test_a_window_reads_the_storage_of_an_empty_input(device):
     calls = [(rand(device, 40)[at:at],) for at in (16, 3)]
     as_eager(lambda x: x.as_strided((2, 2), (3, 1)) * 2, *calls)
