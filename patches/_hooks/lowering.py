@@ -23,6 +23,7 @@ from ...base.examples import has_unbacked
 from ...base.layouts import is_strided, lies_in, same_layout
 from .._analysis import traced
 from .._analysis.traced import EAGER
+from .._analysis.traits import Trait, has
 from .._lowering.force import expr, force, has_strides, is_in_memory, learn_names, need_forcing
 
 
@@ -149,6 +150,22 @@ def _follows_its_inputs(node: Node, like: Tensor) -> bool:
     return True
 
 
+def _pinned_buffers(plan: _Plan, node: Node) -> dict[Node, Any]:
+    """Of what it may update. A write to all of a tensor puts a new buffer in place of the old."""
+    given = node.all_input_nodes if has(node.target, Trait.WRITES) else ()
+    boxes = {each: plan.held[each].data for each in given if each in plan.held}
+    return {each: box.data for each, box in boxes.items() if isinstance(box, ir.StorageBox)}
+
+
+def _pin_new_buffers(graph: GraphLowering, old: dict[Node, Any]) -> None:
+    for node, buffer in old.items():
+        value, (_, wanted) = graph.strideguard.held[node], graph.strideguard.pins[node]
+        if value.data.data is not buffer:
+            forced = _forced(graph, value, wanted).data
+            if isinstance(forced, ir.StorageBox):
+                value.data.data = forced.data
+
+
 def _run_node(original: Function, self: Any, n: Node) -> Any:
     plan = self.strideguard
     copies = plan.copies.get(n, {})
@@ -157,7 +174,10 @@ def _run_node(original: Function, self: Any, n: Node) -> Any:
         self.env[node] = _forced(self, own[node], wanted)
         _tell(patch, wanted, copies=True)
     try:
-        return (_lower_pinned if n in plan.pins else _lower)(original, self, n)
+        buffers = _pinned_buffers(plan, n)
+        result = (_lower_pinned if n in plan.pins else _lower)(original, self, n)
+        _pin_new_buffers(self, buffers)
+        return result
     finally:
         self.env.update(own)
 

@@ -23,6 +23,9 @@ _WHAT = "takes the memory format of a tensor with a data-dependent size from a t
 # Of the batch in training and in eval, and of the number of elements.
 _CUDNN_LIMITS = (("<=", 880801), ("<=", 65535), ("<", 2**31 - 1))
 
+# These gradients ask whether there is no value, one, or a single row. The long way is right too.
+_SHORT_CUTS = ("CumsumBackward0", "LogSigmoidBackward0", "MmBackward0", "AddmmBackward0")
+
 
 class _Thread(threading.local):
     guessing = False
@@ -55,9 +58,8 @@ def python_rule(original: Function, shape: Sequence[Any], strides: Sequence[Any]
 
 
 def _takes_a_short_cut() -> bool:
-    """The gradient of cumsum asks whether there is just one value. The long way is right too."""
     step = torch._C._current_autograd_node()
-    return step is not None and step.name() == "CumsumBackward0"
+    return step is not None and step.name() in _SHORT_CUTS
 
 
 def _asks_for_cudnn(node: SymNode, file: str) -> bool:

@@ -23,6 +23,10 @@ LAYERS = {
     "bmm": lambda: lambda x: (x.mT @ x).softmax(-1) @ x.mT,
     "attention": lambda: lambda x: F.scaled_dot_product_attention(*[heads(x)] * 3),
     "cumsum": lambda: lambda x: x.cumsum(-1),
+    "logsigmoid": lambda: F.logsigmoid,
+    "linear_of_one_feature": lambda: (
+        lambda x: F.linear(x.mT[:, :, :1].sin().flatten(0, 1), x.new_ones(3, 1))
+    ),
     "diagonal": lambda: lambda x: x.diagonal(0, 1, 2).sin(),
 }
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from strideguard.patches._infra.demo import masks, rand
+from strideguard.patches._infra.demo import masks, ops, rand
 from strideguard.tensors.derived import derive
 from tests.support import as_eager, keeps_its_code, same
 
@@ -119,6 +119,18 @@ def test_a_scatter_takes_a_slice_of_an_empty_batch(backend, device):
 
     x = rand(device, 8, 6, 4)
     as_eager(fn, *[(x, keep) for keep in masks(device, 8, 4, 0, 1)], backend=backend)
+
+
+def test_two_ops_update_a_scatter_of_a_slice_at_any_offset(device):
+    sense_ = ops().sense_
+
+    def fn(x):
+        y = x.slice_scatter(x)
+        sense_(y, False)
+        sense_(y[1:], False)
+        return y
+
+    as_eager(fn, *[(rand(device, 60).as_strided((4, 4), (8, 2), at),) for at in (13, 6)])
 
 
 def test_a_returned_scatter_takes_an_empty_slice(device):
