@@ -47,7 +47,7 @@ def _with_its_gaps(original: Function, input: Tensor, p: float, train: bool | No
         return original(input, p, train)
     _this_compile()[_ALIASED] = True
     record.note_traced("alias.dropout", aten.dropout.default, "returns its input, as in eager")
-    if torch.compiler.is_exporting() and type(input) is FakeTensor and not _this_compile():
+    if torch.compiler.is_exporting() and type(input) is FakeTensor and not CompileContext.try_get():
         copy = original(input, p, train)  # export cannot start again, and keeps the op itself
         copy.data = in_same_place(cast(FakeTensor, input).fake_mode, input)
         return copy

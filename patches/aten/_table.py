@@ -68,6 +68,7 @@ ANY_DEVICE: dict[str, Rule] = {
     "index.Tensor": indexed,
     "index_add": contiguous,
     "index_copy": contiguous,
+    "index_put": like,
     "isinf": tested_by_parts,
     "ldexp.Tensor": times_a_power,
     "linalg_vector_norm": contiguous,

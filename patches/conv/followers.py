@@ -36,7 +36,7 @@ def install(edit: Edit) -> None:
     edit.wrap(FunctionalTensor, "__new__", _suggest.answer_in_advance)
 
 
-SYMPTOM = "wrong strides"
+SYMPTOM = "crash: Could not guard on data-dependent expression"
 
 
 def demo(device: str) -> Demo:

@@ -1,7 +1,8 @@
 """Under `pad_dynamic_shapes`, backward fails a stride assertion at the second shape.
 
-The backward graph learns the strides of a saved activation as plain numbers, those of the first
-call. So a saved activation keeps its traced strides if padding would make them symbolic.
+The backward graph learns the strides of a saved activation only if they differ from the traced
+ones at the first call, which may need no padding. So a saved activation keeps its traced strides
+if padding would make them symbolic.
 """
 
 from __future__ import annotations
@@ -41,6 +42,6 @@ def demo(device: str) -> Demo:
     def fn(a: Tensor, b: Tensor) -> Tensor:
         return (a @ b).sin().sum(-1)
 
-    sizes = [(4, 37), (5, 70)]
+    sizes = [(4, 64), (5, 70)]
     calls = [(rand(device, n, 8, grad=True), rand(device, 8, k, grad=True)) for n, k in sizes]
     return Demo(fn, calls, dynamic=True, config={**PADDING, "pad_dynamic_shapes": True})

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from strideguard.activation.selection import DEFAULT
 from strideguard.base.layouts import lies_in
 from strideguard.compare import fakes
-from strideguard.patches._infra.demo import ops, rand
+from strideguard.patches._infra.demo import masks, ops, rand
 from strideguard.patches.aten import _iterator as iterator
 from strideguard.patches.aten import _layouts as layouts
 from strideguard.patches.aten import tiled_add
@@ -272,6 +272,14 @@ def test_the_strides_reach_a_view_and_a_custom_op():
         return BUILTINS["batch_norm"](x).view(-1), [sense(BUILTINS[name](x)) for name in names]
 
     same(fn, (rand("cpu", 2, 4, 3, 6, last=True),))
+
+
+def test_an_index_put_keeps_the_order_of_a_data_dependent_layout(device):
+    def fn(x, keep):
+        y = (x.narrow(0, 0, 8 - keep.sum().item()) * 2)[None]
+        return y.index_put((keep.new_zeros(1).long(),), y + 1)
+
+    same(fn, (rand(device, 4, 2, 8).permute(2, 1, 0), *masks(device, 8, 4)))
 
 
 def test_a_roll_of_channels_last():
