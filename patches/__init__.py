@@ -138,6 +138,7 @@ PATCHES = {
     "alias.late_read": Patch(fixed_in=(2, 14)),
     "alias.snapshots": Patch(requires=("_analysis.traced",)),
     "alias.results": Patch(requires=("alias.old_values",)),
+    "alias.whole_copy": Patch(fixed_in=(2, 15)),
     "alias.donation": Patch(),
     "alias.inputs": Patch(DYNAMO, ("view.input_offset", "alias._merging", *_PARTS)),
     "alias.outer_write": Patch(DYNAMO, ("view.input_offset", "aten.surroundings", *_PARTS)),

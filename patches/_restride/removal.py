@@ -17,6 +17,7 @@ from torch._ops import HigherOrderOperator, OpOverload
 from torch.fx import Graph, GraphModule, Node
 
 from ...base.edit import Edit, Function
+from ...base.layouts import is_strided
 from .._analysis.aliases import NOW
 from .._analysis.stride_uses import argument, root
 from .._analysis.traced import EAGER
@@ -86,7 +87,8 @@ def _drop_copies(graph: Graph) -> None:
 
 def _storage(original: Function, node: Node) -> Any:
     """The reinplace pass tells aliases by their fakes, and these views' are still the copy's."""
-    while node.meta.get(_OF_A_DROPPED_COPY) and (source := NOW.source(node)):
+    is_tensor = is_strided(node.meta.get("val"))  # a split has a list, and no storage
+    while is_tensor and node.meta.get(_OF_A_DROPPED_COPY) and (source := NOW.source(node)):
         node = source
     return original(node)
 

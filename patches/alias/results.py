@@ -37,8 +37,10 @@ def _results(graph: Graph) -> list[Node]:
 def _owner_in_eager(node: Node) -> Node:
     """An op that makes a new tensor may have been decomposed into nothing but views."""
     *views, home = NOW.chain(node)
-    for view in views if is_input(home) else ():
+    for view in views:
         op = view.meta.get("original_aten")
+        if not is_input(home) and op is home.meta.get("original_aten"):
+            continue  # it has computed the values too
         is_fresh = isinstance(op, OpOverload) and not any(r.alias_info for r in op._schema.returns)
         if is_fresh and "unsafe" not in str(op) and not is_backward(view):
             return view

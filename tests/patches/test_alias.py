@@ -11,7 +11,7 @@ from torch._inductor.utils import fresh_cache
 import strideguard
 from strideguard.base.overlap import Window, lies_within, meet
 from strideguard.patches._infra.demo import ops, rand
-from tests.support import as_eager, code_of, same
+from tests.support import as_eager, code_of, keeps_its_code, same
 
 
 def rows(x):
@@ -379,3 +379,22 @@ def test_pieces_of_an_input_that_is_not_updated_keep_their_code(device):
 
     args = rand(device, 3, 4, grad=True), rand(device, 2)
     assert not strideguard.explain(fn, args).actions
+
+
+def test_an_op_that_moves_nothing_is_returned_apart_from_its_argument(device):
+    def fn(x):
+        y = x.sin()
+        return y, torch.nn.functional.channel_shuffle(y, 2)
+
+    same(fn, (rand(device, 4, 2, 3, 5),))
+
+
+def test_a_scatter_of_a_whole_input_is_a_copy_of_it(device):
+    same(lambda x: x.matrix_exp().slice_scatter(x, 1), (rand(device, 4, 4),), sizes="dynamic")
+
+
+def test_a_scatter_of_some_rows_keeps_its_code(device):
+    def fn(x):
+        return x.matrix_exp().slice_scatter(x[1:], 0, 1)
+
+    assert keeps_its_code("alias.whole_copy", fn, (rand(device, 4, 4),))

@@ -458,3 +458,12 @@ def test_rows_of_a_result_of_a_data_dependent_length_are_a_view_of_it(cut, devic
         return y, y[cut]
 
     same(fn, *[(rand(device, 4, 8).t(), keep) for keep in masks(device, 8, 3, 7, 8)])
+
+
+def test_a_piece_of_a_restrided_copy_is_updated_in_place(device):
+    def fn(x):
+        piece = torch.cat([x]).chunk(2, 1)[1]
+        piece.expand(2, *piece.shape).fill_(2)
+        return piece
+
+    same(fn, (rand(device, 6, 4).t(),))

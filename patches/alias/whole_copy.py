@@ -1,0 +1,65 @@
+"""A `slice_scatter` of `x` over all of an op's result returns `x` itself, memory and strides.
+
+Inductor drops a slice that takes everything, and makes a copy into a whole buffer by putting the
+source in its place. Here the elements are written, if the source lives on or lies otherwise.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._inductor import ir, lowering
+from torch._inductor.virtualized import V
+from torch.fx import Node
+
+from ...base import record
+from ...base.edit import Edit, Function
+from ...base.layouts import same_layout
+from .._analysis.aliases import NOW
+from .._analysis.stride_uses import argument
+from .._infra.demo import Demo, rand
+from .._lowering.force import need_forcing, write
+from ._graphs import is_input
+
+_COPY = torch.ops.aten.copy_.default
+
+
+def _can_stand_in(source: Node, copy: Node) -> bool:
+    base = NOW.base(source)
+    is_read_later = any(user > copy for _, user in NOW.readers(base))
+    return not (is_input(base) or is_read_later) and same_layout(
+        source.meta["val"], copy.meta["val"]
+    )
+
+
+def _copy(original: Function, dst: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+    node = V.graph.current_node
+    if (
+        getattr(node, "target", None) is not _COPY
+        or not isinstance(dst.data, ir.StorageBox)
+        or is_input(NOW.base(node))
+        or not isinstance(source := argument(node, 1), Node)
+        or _can_stand_in(source, node)
+    ):
+        return original(dst, src, *args, **kwargs)
+    record.note("alias.whole_copy", node, "writes into its target, as in eager", True)
+    values = lowering.to_dtype(lowering.to_device(src, dst.get_device()), dst.get_dtype())
+    write(lowering.expand(values, dst.get_size()), dst)
+    return dst
+
+
+def install(edit: Edit) -> None:
+    need_forcing(edit)
+    edit.wrap(lowering.lowerings, _COPY, _copy)
+
+
+SYMPTOM = "wrong strides"
+
+
+def demo(device: str) -> Demo:
+    def fn(x: Tensor) -> Tensor:
+        return x.contiguous().matrix_exp().slice_scatter(x)
+
+    return Demo(fn, [(rand(device, 4, 4).t(),)])
