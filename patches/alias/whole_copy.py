@@ -11,19 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
-from torch._inductor.virtualized import V
 from torch.fx import Node
 
 from ...base import record
-from ...base.edit import Edit, Function
+from ...base.edit import Edit
 from ...base.layouts import same_layout
 from .._analysis.aliases import NOW
-from .._analysis.stride_uses import argument
+from .._hooks.copies import COPY, Copy
 from .._infra.demo import Demo, rand
 from .._lowering.force import need_forcing, write
 from ._graphs import is_input
-
-_COPY = torch.ops.aten.copy_.default
 
 
 def _can_stand_in(source: Node, copy: Node) -> bool:
@@ -34,25 +31,25 @@ def _can_stand_in(source: Node, copy: Node) -> bool:
     )
 
 
-def _copy(original: Function, dst: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
-    node = V.graph.current_node
+def _write(copy: Copy) -> Any:
+    node, dst = copy.node, copy.first
     if (
-        getattr(node, "target", None) is not _COPY
+        node.target is not torch.ops.aten.copy_.default
         or not isinstance(dst.data, ir.StorageBox)
         or is_input(NOW.base(node))
-        or not isinstance(source := argument(node, 1), Node)
-        or _can_stand_in(source, node)
+        or not isinstance(copy.source_node, Node)
+        or _can_stand_in(copy.source_node, node)
     ):
-        return original(dst, src, *args, **kwargs)
+        return None
     record.note("alias.whole_copy", node, "writes into its target, as in eager", True)
-    values = lowering.to_dtype(lowering.to_device(src, dst.get_device()), dst.get_dtype())
+    values = lowering.to_dtype(lowering.to_device(copy.source, dst.get_device()), dst.get_dtype())
     write(lowering.expand(values, dst.get_size()), dst)
     return dst
 
 
 def install(edit: Edit) -> None:
     need_forcing(edit)
-    edit.wrap(lowering.lowerings, _COPY, _copy)
+    edit.register(COPY, _write)
 
 
 SYMPTOM = "wrong strides"

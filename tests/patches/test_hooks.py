@@ -10,6 +10,7 @@ from strideguard.base import edit, record
 from strideguard.patches import PATCHES
 from strideguard.patches._hooks import (
     codegen,
+    copies,
     dynamo,
     fakes,
     functionalize,
@@ -30,7 +31,7 @@ RULES = [
     *(functionalize.REDISPATCH, functionalize.BEFORE, functionalize.AFTER),
     *(lowering.REQUIRE, codegen.CONFORM, padding.SIZES, noops.KEEP, tracing.TRACED),
     *(passes.JOINT, passes.POST_GRAD, passes.REINPLACE, dynamo.CAPTURED, fakes.FAKE),
-    *(interpreter.AROUND, questions.ASKED, questions.UNANSWERED),
+    *(interpreter.AROUND, questions.ASKED, questions.UNANSWERED, copies.COPY),
 ]
 
 

@@ -220,11 +220,11 @@ def test_programs_for_the_search_for_harm_change_from_call_to_call():
 
 
 def test_some_programs_are_long_chains_of_updates_of_a_buffer():
-    chains = [with_changing_calls(seed) for seed in range(0, 100, 5)]
+    chains = [with_changing_calls(seed) for seed in range(0, 300, 5)]
     assert all(len(case.lines) >= 6 for case in chains)
     training = [case for case in chains if case.grad and "v0.copy_(" in case.source()]
     assert [x.requires_grad for x in training[0].calls("cpu")[0][0]] == [False, True]
-    assert any(re.search(r"(v\d)\.copy_\(\1\)", case.source()) for case in chains)
+    assert any(re.search(r"(v\d+)\.copy_\(\1\)", case.source()) for case in chains)
     assert any("sense_" in case.operations() and case.grad for case in chains)
 
 
