@@ -112,6 +112,7 @@ PATCHES = {
     "view.turned": Patch(DYNAMO),
     "view.returned_scatter": Patch(DYNAMO, ("aten.surroundings", "view.as_strided")),
     "view.saved_strides": Patch(fixed_in=(2, 15)),
+    "view.duals": Patch(DYNAMO, ("aten.inplace", "view.input_offset")),
     "ops.offsets": Patch(),
     "ops.mutation": Patch(requires=("view.as_strided",)),
     "ops.sliced_base": Patch(DYNAMO),

@@ -69,18 +69,22 @@ def values_of(node: Node) -> list[torch.Tensor]:
     return [value for value in values if torch._C._has_storage(value)]
 
 
+def storages_under(node: Node) -> set[int]:
+    """Those of its results, also under `vmap`, `grad` or `jvp`, whose own tensors have none."""
+    values = filter(is_strided, tree_leaves(node.meta.get("example_value")))
+    plain = map(torch.func.debug_unwrap, values)
+    return {x.untyped_storage()._cdata for x in plain if torch._C._has_storage(x)}
+
+
 def scatters_under(calls: list[tuple[str, Node]], windows: Iterable[Node]) -> dict[Node, Node]:
     """The ops that copy a whole storage which one of these as_strided views sees, each with it."""
-
-    def storages(node: Node) -> list[int]:
-        return [value.untyped_storage()._cdata for value in values_of(node)]
-
-    seen = {each: window for window in windows for each in storages(window.all_input_nodes[0])}
+    seen = {s: window for window in windows for s in storages_under(window.all_input_nodes[0])}
     found: dict[Node, Node] = {}
     for name, node in reversed(calls) if seen else ():
-        for each in seen.keys() & storages(node) if named_has(name, Trait.COPIES_STORAGE) else ():
+        copies = named_has(name, Trait.COPIES_STORAGE)
+        for each in seen.keys() & storages_under(node) if copies else ():
             found[node] = seen[each]
-            seen |= dict.fromkeys(storages(node.all_input_nodes[0]), seen[each])
+            seen |= dict.fromkeys(storages_under(node.all_input_nodes[0]), seen[each])
     return found
 
 

@@ -29,18 +29,19 @@ from torch.utils._pytree import tree_map_only
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_slice
-from .._hooks.dynamo import calls_in, scatters_under, values_of, written_by
+from .._hooks.dynamo import calls_in, scatters_under, storages_under, values_of, written_by
 from ._sharing import storages_of
+from ._transforms import stretches
 
 _ROLE, _SHARED, _WHY = "strideguard_role", "strideguard_in_shared_memory", "strideguard_why"
-_VIEW, _UPDATE = "view", "update"
+_VIEW, _UPDATE, _HELD = "view", "update", "held by a transform"
 
 
 def _role(node: Node, memory: Collection[int]) -> str | None:
     if not storages_of(written_by(node)).isdisjoint(memory):
         return _UPDATE
-    own = storages_of(values_of(node)).intersection(memory)
-    if not any(own & storages_of(values_of(each)) for each in node.all_input_nodes):
+    own = storages_under(node).intersection(memory)
+    if not any(own & storages_under(each) for each in node.all_input_nodes):
         return None
     changes_its_shape = str(getattr(node.target, "__name__", node.target)).endswith("_")
     return _UPDATE if changes_its_shape else _VIEW
@@ -56,6 +57,22 @@ def _places(gm: GraphModule) -> dict[Node, int]:
     for node in _calls(gm):
         places[node] = now = now + (now % 2 == (_ROLE in node.meta))
     return places
+
+
+def _keep_transforms_whole(gm: GraphModule) -> None:
+    """All of one runs between the parts, unless it only cuts views for its own use."""
+    for stretch in stretches(_calls(gm)):
+        inside = set(stretch)
+        must_leave = any(
+            node.meta[_ROLE] == _UPDATE or _WHY in node.meta or not inside.issuperset(node.users)
+            for node in stretch
+            if _ROLE in node.meta
+        )
+        for node in stretch:
+            if must_leave and node.meta.get(_ROLE) != _UPDATE:
+                node.meta[_ROLE] = _HELD
+            elif not must_leave:
+                node.meta.pop(_ROLE, None)
 
 
 def _take_views_early(gm: GraphModule) -> None:
@@ -93,10 +110,11 @@ def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: 
         for node in _calls(gm):
             if role := _role(node, memory):
                 node.meta[_ROLE] = role
+        _keep_transforms_whole(gm)
         _take_views_early(gm)
         # What one part makes and another updates would be inputs that overlap all over again.
         places = _places(gm)
-        born = {s: places[n] for n in reversed(places) for s in storages_of(values_of(n))}
+        born = {s: places[n] for n in reversed(places) for s in storages_under(n)}
         later = {s for n in places for s in storages_of(written_by(n)) if born.get(s) != places[n]}
         more = later - given - memory
     for node in gm.graph.nodes:
@@ -171,6 +189,7 @@ def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
         return backend(gm, inputs)
     for node in outside:
         record.note(node.meta[_WHY][0], node, node.meta[_WHY][1])
+    _keep_transforms_whole(gm)
     places, shared = _places(gm), {node.name for node in nodes if _SHARED in node.meta}
     gm.recompile()
     split = split_module(gm, gm, places.__getitem__, keep_original_order=True)

@@ -72,6 +72,8 @@ def _keep_the_bases_offset(call: Call) -> None:
         if not _has_offset(now) and example(first.shape) == example(now.shape):
             why = Why(_NAME, call.op, "leaves the tensor its offset")
             set_value(base, relaid(now, first, why, True))
+            for view in call.updated:
+                torch._sync(view)  # a view of it would be cut from the value without the offset
 
 
 def _keep_strides(call: Call) -> None:

@@ -29,7 +29,7 @@ from .._hooks.dynamo import (
     depend_on_offset,
     is_written,
     scatters_under,
-    values_of,
+    storages_under,
     written_by,
 )
 from .._infra.cache import KEYS
@@ -57,8 +57,7 @@ def _may_be_cut_again(name: str, node: Node) -> bool:
 
 
 def _storage(node: Node) -> int | None:
-    value = node.all_input_nodes[0].meta.get("example_value")
-    return value.untyped_storage()._cdata if is_strided(value) else None
+    return min(storages_under(node.all_input_nodes[0]), default=None)
 
 
 def _is_opaque(name: str, node: Node) -> bool:
@@ -84,8 +83,8 @@ def _handed_to_ops(graph: Captured) -> dict[int | None, Node]:
                 x.untyped_storage()._cdata: node for x in written_by(node) if id(x) not in own
             }
         if updated:
-            given = (x for each in node.all_input_nodes for x in values_of(each))
-            found |= dict.fromkeys(updated & {x.untyped_storage()._cdata for x in given}, node)
+            given = {s for each in node.all_input_nodes for s in storages_under(each)}
+            found |= dict.fromkeys(updated & given, node)
     return found
 
 
