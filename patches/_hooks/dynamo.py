@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...base import record
 from ...base.edit import Edit, Function, Rules
-from ...base.layouts import is_strided
+from ...base.layouts import is_strided, stored
 from ...base.operators import named_arguments, written_arguments
 from .._analysis.traits import Trait, named_has
 from .fakes import FAKE
@@ -49,7 +49,7 @@ def calls_in(gm: GraphModule) -> Iterator[tuple[str, Node]]:
 
 
 def is_written(fake: torch.Tensor) -> bool:
-    return hasattr(fake.untyped_storage(), _WRITTEN)
+    return any(hasattr(x.untyped_storage(), _WRITTEN) for x in stored([fake]))
 
 
 def written_by(node: Node) -> list[torch.Tensor]:
@@ -65,15 +65,11 @@ def written_by(node: Node) -> list[torch.Tensor]:
 
 def values_of(node: Node) -> list[torch.Tensor]:
     """The fakes of its results, as far as they have a storage."""
-    values = filter(is_strided, tree_leaves(node.meta.get("example_value")))
-    return [value for value in values if torch._C._has_storage(value)]
+    return stored(tree_leaves(node.meta.get("example_value")))
 
 
 def storages_under(node: Node) -> set[int]:
-    """Those of its results, also under `vmap`, `grad` or `jvp`, whose own tensors have none."""
-    values = filter(is_strided, tree_leaves(node.meta.get("example_value")))
-    plain = map(torch.func.debug_unwrap, values)
-    return {x.untyped_storage()._cdata for x in plain if torch._C._has_storage(x)}
+    return {value.untyped_storage()._cdata for value in values_of(node)}
 
 
 def scatters_under(calls: list[tuple[str, Node]], windows: Iterable[Node]) -> dict[Node, Node]:

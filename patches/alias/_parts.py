@@ -100,7 +100,7 @@ def _scatters_with_windows(gm: GraphModule) -> list[Node]:
 
 def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: str) -> None:
     """Have the graph compiled in parts, around each update of these fakes' storages."""
-    given = {s for n in gm.graph.find_nodes(op="placeholder") for s in storages_of(values_of(n))}
+    given = {s for n in gm.graph.find_nodes(op="placeholder") for s in storages_under(n)}
     for node in _scatters_with_windows(gm):
         node.meta[_ROLE] = _VIEW
     memory: set[int] = set()
@@ -118,7 +118,7 @@ def update_in_order(gm: GraphModule, inputs: Sequence[Tensor], patch: str, why: 
         later = {s for n in places for s in storages_of(written_by(n)) if born.get(s) != places[n]}
         more = later - given - memory
     for node in gm.graph.nodes:
-        if not storages_of(values_of(node)).isdisjoint(memory):
+        if not storages_under(node).isdisjoint(memory):
             node.meta[_SHARED] = True
         if node.meta.get(_ROLE) == _UPDATE:
             keep_outside(node, patch, f"is made between compiled parts, because {why}")

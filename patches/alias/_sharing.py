@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...base.edit import Function
-from ...base.layouts import is_strided, window_of
+from ...base.layouts import stored, window_of
 from ...base.overlap import meeting
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
@@ -27,7 +27,7 @@ _FEW = 8
 
 def storages_of(values: Iterable[Any]) -> set[int]:
     """Of those that are tensors and have one."""
-    return {storage_of(x) for x in values if is_strided(x) and torch._C._has_storage(x)}
+    return set(map(storage_of, stored(values)))
 
 
 def groups_in(tensors: Sequence[Tensor]) -> list[list[int]]:

@@ -16,7 +16,7 @@ _OPENS = ("_increment_nesting", "_enter_dual_level", "_saved_tensors_hooks_disab
 _CLOSES = ("_decrement_nesting", "_exit_dual_level", "_saved_tensors_hooks_enable")
 
 
-def _is_transformed(node: Node) -> bool:
+def is_transformed(node: Node) -> bool:
     values = tree_leaves(node.meta.get("example_value"))
     return any(isinstance(x, Tensor) and is_functorch_wrapped_tensor(x) for x in values)
 
@@ -31,7 +31,7 @@ def stretches(calls: Sequence[Node]) -> Iterator[list[Node]]:
             stretch.append(node)
         depth -= bool(depth) and name.endswith(_CLOSES)
         awaited.discard(node)
-        if stretch and _is_transformed(node):
+        if stretch and is_transformed(node):
             awaited.update(node.users)
         if stretch and not (depth or awaited):
             yield stretch

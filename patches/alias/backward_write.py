@@ -18,12 +18,11 @@ from torch.utils._pytree import tree_leaves
 
 from ...base import record
 from ...base.edit import Edit
-from ...base.layouts import is_strided
 from .._analysis.names import name_of
 from .._hooks.breaks import Break, break_at, need_breaks
 from .._hooks.dynamo import CAPTURED, Captured, values_of, written_by
 from .._infra.demo import Demo, rand
-from ._sharing import storage_of
+from ._sharing import storage_of, storages_of
 
 
 def _written_in_backward(node: Node) -> set[int]:
@@ -38,7 +37,7 @@ def _written_in_backward(node: Node) -> set[int]:
     returned = tree_leaves(forward.graph.output_node().args)
     inner = (getattr(n, "meta", {}).get("example_value") for n in returned)
     pairs = zip(inner, tree_leaves(node.meta.get("example_value")), strict=False)
-    return written | {storage_of(b) for a, b in pairs if is_strided(a) and storage_of(a) in written}
+    return written | storages_of(b for a, b in pairs if written & storages_of([a]))
 
 
 def _check(graph: Captured) -> None:

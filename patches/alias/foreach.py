@@ -18,7 +18,7 @@ from torch._dynamo.variables.lists import BaseListVariable
 
 from ...base import record
 from ...base.edit import Edit, Function
-from ...base.layouts import is_strided, window_of
+from ...base.layouts import stored, window_of
 from ...base.overlap import meeting
 from .._analysis.updates import base_of, has_views
 from .._hooks.functionalize import AFTER, REDISPATCH, Call
@@ -40,10 +40,10 @@ def _depend(users: list[tuple[int, Tensor]], written: set[int]) -> bool:
 
 def _are_tied(lists: list[Any], written: Sequence[Any], base: Callable[[Any], int]) -> bool:
     by_base = collections.defaultdict(list)
-    for turn, x in (pair for each in lists for pair in enumerate(each)):
-        if is_strided(x) and torch._C._has_storage(x):
+    for turn, given in (pair for each in lists for pair in enumerate(each)):
+        for x in stored([given]):
             by_base[base(x)].append((turn, x))
-    ids = set(map(id, written))
+    ids = set(map(id, stored(written)))
     return any(_depend(users, ids) for users in by_base.values())
 
 

@@ -14,9 +14,9 @@ from torch.fx import Interpreter, Node
 
 from ...base import record
 from ...base.edit import Edit
-from ...base.layouts import is_strided
 from .._hooks.interpreter import AROUND, Run
 from .._infra.demo import Demo, rand
+from ._sharing import storages_of
 
 
 def _start_from_copies(interpreter: Interpreter, node: Node, run: Run) -> Any:
@@ -25,11 +25,11 @@ def _start_from_copies(interpreter: Interpreter, node: Node, run: Run) -> Any:
     ):
         return run()
     (test, body, carries, others), _ = interpreter.fetch_args_kwargs_from_env(node)
-    seen = {_storage(x) for x in others if is_strided(x)}
+    seen = storages_of(others)
     starts = []
     for x in carries:
-        starts.append(x.clone() if is_strided(x) and _storage(x) in seen else x)
-        seen.add(_storage(x) if is_strided(x) else None)
+        starts.append(x if seen.isdisjoint(storages_of([x])) else x.clone())
+        seen |= storages_of([x])
     if all(map(operator.is_, starts, carries)):
         return run()
     record.note("alias.loop_operands", node, "starts from a copy of what it closes over", True)
@@ -38,10 +38,6 @@ def _start_from_copies(interpreter: Interpreter, node: Node, run: Run) -> Any:
         return run()
     finally:
         node.args = given
-
-
-def _storage(x: Tensor) -> int | None:
-    return x.untyped_storage()._cdata
 
 
 def install(edit: Edit) -> None:

@@ -2,8 +2,8 @@
 
 With a data-dependent size the trace always takes the copy, but eager returns a view for one row, or
 for a slice that turns out to be whole. Here an update of either tensor is made in the other too, if
-that is used again and the sizes at run time say that they are one. If both leave the graph, ATen
-makes the call, between compiled parts.
+that is used again and the sizes at run time say that they are one. If both leave the graph, or
+one is updated under `grad`, ATen makes the call, between compiled parts.
 """
 
 from __future__ import annotations
@@ -27,11 +27,12 @@ from ...base.examples import has_unbacked
 from ...base.layouts import dense, is_strided, may_overlap, order_of
 from .._analysis.names import name_of
 from .._analysis.traits import Trait, named_has
-from .._hooks.dynamo import CAPTURED, Captured, values_of
+from .._hooks.dynamo import CAPTURED, Captured, is_written, values_of
 from .._hooks.interpreter import AROUND, Run
 from .._infra.demo import Demo, masks, rand
 from ._parts import keep_outside, update_in_order
 from ._sharing import storage_of
+from ._transforms import is_transformed
 from ._viewable import Answer, has_strides, is_viewable
 
 _NAME = "alias.maybe_view"
@@ -143,7 +144,9 @@ def _leave_to_aten(graph: Captured) -> None:
         if not (node.op.startswith("call") and named_has(name_of(node), Trait.MAYBE_VIEW)):
             continue
         pair = [fake for each in (*node.all_input_nodes[:1], node) for fake in values_of(each)]
-        if len(outside.intersection(map(storage_of, pair))) == 2 and has_unbacked(pair[0]):
+        storages = set(map(storage_of, pair))
+        is_lost = storages <= outside or (is_transformed(node) and any(map(is_written, pair)))
+        if len(storages) == 2 and is_lost and has_unbacked(pair[0]):
             with pair[0].fake_mode:  # type: ignore[attr-defined]
                 if _is_view(node, *pair) is False:
                     continue

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
 from ...base import record
-from ...base.layouts import is_strided
+from ...base.layouts import is_strided, stored
 from .._analysis.names import is_in_place, name_of
 from .._analysis.traits import Trait, named_has
 
@@ -41,7 +41,7 @@ def _values(node: Node) -> list[Tensor]:
 
 
 def _storages(node: Node) -> set[int]:
-    return {x.untyped_storage()._cdata for x in _values(node) if torch._C._has_storage(x)}
+    return {x.untyped_storage()._cdata for x in stored(_values(node))}
 
 
 def _is_written_across(reshape: Node) -> bool:

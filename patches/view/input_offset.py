@@ -95,6 +95,11 @@ def _counted_in(graph: Captured, windows: list[tuple[str, Node]]) -> dict[int | 
     return {_storage(user): window for user, window in users.items()}
 
 
+def _needs_grad(window: Node) -> bool:
+    """As under `grad`, although its input does not."""
+    return getattr(window.meta.get("example_value"), "requires_grad", False)
+
+
 def _guard(graph: Captured) -> None:
     """Other backends hand the op the input itself, unless AOTAutograd has used its offset."""
     calls = _windows(graph.calls)
@@ -106,7 +111,9 @@ def _guard(graph: Captured) -> None:
     for arg in graph.inputs if calls or recut or handed else ():
         fake = arg.fake_tensor
         storage = fake.untyped_storage()._cdata
-        node = counted.get(storage) if graph.by_inductor or fake.requires_grad else None
+        node = counted.get(storage)
+        if node and not (graph.by_inductor or fake.requires_grad or _needs_grad(node)):
+            node = None
         if is_written(fake):
             node = counted.get(storage) or recut.get(storage) or handed.get(storage)
         if node:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeGuard
 
 import torch
@@ -77,6 +77,12 @@ def same_layout(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def is_strided(value: Any) -> TypeGuard[torch.Tensor]:
     return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested
+
+
+def stored(values: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors that have a storage. One of `vmap`, `grad` or `jvp` stands for what it wraps."""
+    plain = map(torch.func.debug_unwrap, filter(is_strided, values))
+    return [tensor for tensor in plain if torch._C._has_storage(tensor)]
 
 
 def is_dense(tensor: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.func import grad, jacfwd, jvp, vjp, vmap
 
-from strideguard.patches._infra.demo import rand
+from strideguard.patches._infra.demo import masks, rand
 from tests.support import as_eager, code_of, keeps_its_code
 
 LAYOUTS = {
@@ -68,11 +68,12 @@ def test_a_window_can_be_cut_under_a_transform(device, transform):
     as_eager(fn, (rand(device, 4, 5),), backend="aot_eager")
 
 
-def test_a_window_under_a_transform_follows_its_inputs_offset(device):
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_a_window_under_a_transform_follows_its_inputs_offset(device, backend):
     def fn(x):
         return grad(lambda a: (a.as_strided((3,), (2,), 8) ** 2).sum())(x)
 
-    as_eager(fn, *[(rand(device, 20 + n)[n:],) for n in (3, 5, 6)])
+    as_eager(fn, *[(rand(device, 20 + n)[n:],) for n in (3, 5, 6)], backend=backend)
 
 
 def _overlapping(device):
@@ -107,3 +108,36 @@ def test_no_part_ends_inside_a_transform(device, fn):
 
 def test_a_transform_that_only_reads_shared_memory_is_compiled():
     assert "cos" in "".join(code_of(_reads_inside_grad, *_overlapping("cpu"))[-3:])
+
+
+def _writes_after_a_turn(a):
+    base = a + 1
+    base[:].t_().add_(a.sin())
+    return base.cumsum(0)
+
+
+def _writes_to_an_unsafe_piece(a):
+    gates = a.sin()
+    gates.unsafe_chunk(2, 1)[0].zero_()
+    return gates * a
+
+
+@pytest.mark.parametrize(
+    ("transform", "inner"),
+    [("grad", _writes_after_a_turn), *((name, _writes_to_an_unsafe_piece) for name in TRANSFORMS)],
+)
+def test_writes_are_followed_under_a_transform(device, transform, inner):
+    as_eager(lambda x: TRANSFORMS[transform](inner, x), (rand(device, 4, 4),), backend="aot_eager")
+
+
+def test_a_reshape_under_grad_is_a_view_for_one_row(device):
+    def fn(x, keep):
+        def inner(a):
+            kept = a[keep]
+            kept[:, :2].reshape(-1).mul_(0)
+            return kept
+
+        return TRANSFORMS["grad"](inner, x)
+
+    calls = [(rand(device, 6, 4), keep) for keep in masks(device, 6, 3, 1)]
+    as_eager(fn, *calls, backend="aot_eager")
