@@ -2,18 +2,29 @@
 
 AOTAutograd does not see that the two share a storage, and returns the input's new value. Here the
 tensor is set, and the memory updated, between compiled parts.
+
+In the trace it also keeps its old sizes and strides, by which `flatten` or an index goes. Here it
+takes its source's.
 """
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._mode_utils import no_dispatch
 
+from ...base import record
 from ...base.edit import Edit
+from ...base.layouts import is_strided, same_place
 from .._analysis.names import name_of
 from .._hooks.dynamo import CAPTURED, Captured, is_written, values_of
+from .._hooks.functionalize import AFTER, Call
 from .._infra.demo import Demo, rand
 from ._parts import update_in_order
 from ._sharing import storage_of, storages_of
+
+_SET = torch.ops.aten.set_.source_Tensor
 
 
 def _find(graph: Captured) -> None:
@@ -30,7 +41,21 @@ def _find(graph: Captured) -> None:
         update_in_order(graph.gm, shared, "alias.set_view", "a result is set to an input's memory")
 
 
+def _take_over_layout(call: Call) -> None:
+    if call.op is not _SET or not all(isinstance(x, FunctionalTensor) for x in call.args):
+        return
+    tensor, source = call.args
+    if is_strided(source) and not same_place(tensor, source):
+        record.note_traced("alias.set_view", call.op, "gives the tensor its source's layout")
+        with no_dispatch(), torch._C._PreserveDispatchKeyGuard():
+            torch._C._set_meta_in_tls_dispatch_include(True)
+            tensor.set_(
+                tensor.untyped_storage(), source.storage_offset(), source.shape, source.stride()
+            )
+
+
 def install(edit: Edit) -> None:
+    edit.register(AFTER, _take_over_layout)
     edit.register(CAPTURED, _find)
 
 
@@ -38,7 +63,8 @@ SYMPTOM = "wrong numbers"
 
 
 def demo(device: str) -> Demo:
-    def fn(x: Tensor) -> tuple[Tensor, Tensor]:
-        return x.new_empty(0).set_(x[1:]).mul_(2), x
+    def fn(x: Tensor) -> tuple[Tensor, ...]:
+        rows = x.new_empty(0).set_(x[1:]).mul_(2)
+        return rows, x, rows.flatten()[1:].sum()
 
-    return Demo(fn, [(rand(device, 3, 4),)], then=lambda rows, x: (rows.add_(1), x))
+    return Demo(fn, [(rand(device, 3, 4),)], then=lambda rows, *rest: (rows.add_(1), *rest))

@@ -71,7 +71,7 @@ def install(edit: Edit) -> None:
     edit.register(FAKE, _fake)
 
 
-SYMPTOM = "crash: tangent have the same layout as primal"
+SYMPTOM = "crash: tangent have the same layout as primal | !dynamicLayerStack.empty()"
 
 
 def demo(device: str) -> Demo:

@@ -227,3 +227,19 @@ def test_an_array_is_copied_where_numpy_copies_it(name):
 def test_a_flattened_array_that_is_only_read_keeps_its_code():
     fn = lambda x: torch.from_numpy(x.numpy().flatten().astype("float32") * 2)  # noqa: E731
     assert keeps_its_code("alias.numpy_copies", fn, (rand("cpu", 3, 4),))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda y: y.flatten()[1:] * 2,
+        lambda y: y[0].add_(1) + y.chunk(2)[1],
+        lambda y: torch.vmap(lambda s: y * s)(y[0] + 1),
+    ],
+)
+@pytest.mark.parametrize("first", [(0,), (4, 4)])
+def test_a_tensor_that_was_set_is_used_with_its_new_layout(device, use, first):
+    def fn(x):
+        return use(x.new_empty(first).set_(x[1:].t()))
+
+    as_eager(fn, (rand(device, 5, 4),), (rand(device, 7, 6),), backend="aot_eager")

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.func import grad, jacfwd, jvp, vjp, vmap
 
+from strideguard.patches import torch_version
 from strideguard.patches._infra.demo import masks, rand
 from tests.support import as_eager, code_of, keeps_its_code
 
@@ -130,6 +131,7 @@ def test_writes_are_followed_under_a_transform(device, transform, inner):
     as_eager(lambda x: TRANSFORMS[transform](inner, x), (rand(device, 4, 4),), backend="aot_eager")
 
 
+@pytest.mark.skipif(torch_version() < (2, 13), reason="grad takes no data-dependent size")
 def test_a_reshape_under_grad_is_a_view_for_one_row(device):
     def fn(x, keep):
         def inner(a):
