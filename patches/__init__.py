@@ -113,7 +113,7 @@ PATCHES = {
     "view.returned_scatter": Patch(DYNAMO, ("aten.surroundings", "view.as_strided")),
     "view.saved_strides": Patch(fixed_in=(2, 15)),
     "view.duals": Patch(DYNAMO, ("aten.inplace", "view.input_offset")),
-    "ops.offsets": Patch(),
+    "ops.offsets": Patch(requires=("alias.whole_copy",)),
     "ops.mutation": Patch(requires=("view.as_strided",)),
     "ops.sliced_base": Patch(DYNAMO),
     "ops.early_copy": Patch(),

@@ -23,17 +23,20 @@ _SOURCE_AT = {aten.clone.default: 0, aten.copy.default: 1, aten.copy_.default: 1
 
 @dataclass
 class Copy:
-    node: Node
-    source_node: Any  # or a number
+    op: Any
+    node: Node | None  # none for a step in the lowering of another op
     source: Any  # lowered
     first: Any  # the first argument, lowered: the target, unless this is a clone
+
+    @property
+    def source_node(self) -> Any:
+        return self.node and self.node.args[_SOURCE_AT[self.op]]
 
 
 def _lower(op: Any, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     node, at = V.graph.current_node, _SOURCE_AT[op]
-    if getattr(node, "target", None) is not op:  # a step of another op's lowering
-        return original(*args, **kwargs)
-    copy = Copy(node, node.args[at], args[at], args[0])
+    is_its_node = getattr(node, "target", None) is op
+    copy = Copy(op, node if is_its_node else None, args[at], args[0])
     for _, rule in COPY:
         if (result := rule(copy)) is not None:
             return result

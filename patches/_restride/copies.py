@@ -209,6 +209,16 @@ def _earlier_copy(node: Node) -> Node | None:
     return found if only_a_layout and len(found.users) == 1 and not is_marked(found) else None
 
 
+def _detach_target(scatter: Node) -> None:
+    """ATen's kernel refuses a strided tensor that needs a gradient, as a view of an input may."""
+    target = stride_uses.argument(scatter, 0)
+    with scatter.graph.inserting_before(scatter):
+        detached = scatter.graph.call_function(aten.detach.default, (target,))
+    detached.meta.update({key: scatter.meta[key] for key in _INHERITED if key in scatter.meta})
+    stride_uses.set_value(detached, target.meta["val"])
+    scatter.update_arg(0, detached)
+
+
 def close(gm: GraphModule, in_place: Collection[Node]) -> None:
     """Record the marked copies that are left in a graph which no later stage of ours will see."""
     for module in gm.modules():
@@ -217,6 +227,9 @@ def close(gm: GraphModule, in_place: Collection[Node]) -> None:
         ):
             tell(node, copies=node not in in_place)
             del node.meta[_KEY]
+            if node.target is aten.as_strided_scatter.default:
+                _detach_target(node)
+                module.recompile()
 
 
 def _settle(gm: GraphModule) -> bool:

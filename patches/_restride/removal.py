@@ -40,13 +40,12 @@ def _has_its_layout_read(node: Node) -> bool:
     """Or a later value of the same tensor has, which takes its layout from this one."""
     values = [node]
     for value in values:
-        for _, user in EAGER.readers(value):
+        for view, user in EAGER.readers(value):
             is_custom = isinstance(user.target, OpOverload) and not is_builtin(user.target)
             if is_custom or reads_strides(user):
                 return True
-        values += [
-            u for u in value.users if has(u.target, Trait.KEEPS_LAYOUT) and u.args[0] is value
-        ]
+            if has(user.target, Trait.KEEPS_LAYOUT) and user.args[0] is view:
+                values.append(user)
     return False
 
 

@@ -24,12 +24,13 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.symbolic_shapes import PropagateUnbackedSymInts
 from torch.fx.passes.split_module import split_module
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...base import record
 from ...base.edit import Edit, Function
-from ...base.layouts import is_slice
+from ...base.layouts import is_slice, stored
 from .._hooks.dynamo import calls_in, scatters_under, storages_under, values_of, written_by
+from ._backward import saved_by, steps_behind
 from ._sharing import storages_of
 from ._transforms import stretches
 
@@ -161,16 +162,30 @@ class _Compiler(Interpreter):
         part = self.fetch_attr(target)
         if int(target.rpartition("_")[2]) % 2 and any(map(values_of, _calls(part))):
             self.parts[target] = self._compiled(copy.deepcopy(part), args)
+        return self._run(part, args)
+
+    def _run(self, part: GraphModule, args: Sequence[Any]) -> Any:
         mode = self.context.fake_mode
         mode.epoch += 1  # or a data-dependent size would be recalled, and not bound anew
         with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), record.muted():
             return PropagateUnbackedSymInts(part).run(*args)
 
+    def _not_saved_in_eager(self, part: GraphModule, args: Any, asked: list[int]) -> list[int]:
+        with self.context.fake_mode:
+            stand_ins = tree_map_only(Tensor, torch.ops.aten.alias, list(args))
+            stand_ins = [x.clone() if n in asked else x for n, x in enumerate(stand_ins)]
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            results = stored(tree_leaves(self._run(part, stand_ins)))
+        saved = storages_of(each.data for step in steps_behind(results) for each in saved_by(step))
+        return [n for n in asked if saved.isdisjoint(storages_of([stand_ins[n]]))]
+
     def _compiled(self, part: GraphModule, args: Sequence[Any]) -> _Part:
-        # Backward may be saved any argument, and a later update must not reach that.
+        # Backward may be saved any argument, and a later update must reach that only as in eager.
         names = (node.name for node in part.graph.find_nodes(op="placeholder"))
         saves = any(getattr(each, "requires_grad", False) for each in args)
         copied = [n for n, name in enumerate(names) if saves and name in self.shared]
+        if copied:
+            copied = self._not_saved_in_eager(part, args, copied)
         with self.context.fake_mode:
             args = [x.clone() if n in copied else x for n, x in enumerate(args)]
         bare = _return_a_tuple(part)

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from ...base.edit import Edit, Function
 from ...base.layouts import is_strided, may_overlap
 from .._hooks.dynamo import CAPTURED, Captured, values_of
 from .._infra.demo import Demo, rand
+from ._backward import saved_by, steps_behind
 from ._sharing import storage_of, storages_of
 
 _MOST_TRIES = 3  # first calls that no backward follows, as in a warm-up
@@ -34,31 +35,9 @@ _NO_COPY = (
 )
 
 
-@functools.cache
-def _slots(kind: Hashable) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def _saved_by(step: Any) -> Iterator[Any]:
-    """Its SavedTensors that hold a tensor themselves, and not through a hook."""
-    for name in _slots(step.__class__):
-        try:
-            found = getattr(step, name)
-        except RuntimeError:  # an earlier graph's step, whose backward has freed them
-            return
-        for saved in found if isinstance(found, tuple) else [found]:
-            if saved.unpack_hook is None and is_strided(saved.data):
-                yield saved
-
-
 def _saved_in_eager(graph: Captured, fakes: list[Tensor]) -> set[int]:
     """Also what a checkpoint or an autograd function's `ctx` holds: backward sees its updates."""
-    steps = [fake.grad_fn for fake in fakes if fake.grad_fn is not None]
-    seen = set(steps)
-    for step in steps:
-        fresh = {before for before, _ in step.next_functions if before is not None} - seen
-        seen |= fresh
-        steps += fresh
+    steps = steps_behind(fakes)
     bodies = [
         getattr(node.graph.owning_module, str(node.all_input_nodes[1].target))
         for name, node in graph.calls
@@ -68,7 +47,7 @@ def _saved_in_eager(graph: Captured, fakes: list[Tensor]) -> set[int]:
     return storages_of(
         [
             *(fake for node in checkpoints for n in node.all_input_nodes for fake in values_of(n)),
-            *(saved.data for step in steps for saved in _saved_by(step)),
+            *(saved.data for step in steps for saved in saved_by(step)),
             *tree_leaves([getattr(step, "__dict__", None) for step in steps]),
             *(fake for body in bodies for node in body.graph.nodes for fake in values_of(node)),
         ]
@@ -126,7 +105,7 @@ class _Caller:
         for step in {x.grad_fn for x in tensors if _is_compiled(x.grad_fn)}:
             at_risk = [
                 saved
-                for saved in _saved_by(step)
+                for saved in saved_by(step)
                 if _can_be_copied(saved.data) and storage_of(saved.data) in exposed
             ]
             if at_risk:

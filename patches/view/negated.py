@@ -32,7 +32,7 @@ def _changes_sign(copy: Node, source: Any) -> bool:
 
 
 def _resolve(copy: Copy) -> None:
-    if _changes_sign(copy.node, copy.source_node):
+    if copy.node and _changes_sign(copy.node, copy.source_node):
         record.note("view.negated", copy.node, "resolves the sign of a lazily negated tensor")
         copy.source = lowering.lowerings[torch.ops.aten.neg.default](copy.source)
 

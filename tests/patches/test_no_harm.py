@@ -467,3 +467,43 @@ def test_a_piece_of_a_restrided_copy_is_updated_in_place(device):
         return piece
 
     same(fn, (rand(device, 6, 4).t(),))
+
+
+@pytest.mark.parametrize("view", [torch.detach, torch.t])
+def test_an_op_clones_a_slice_that_was_overwritten_through_a_view(view, device):
+    def fn(x, w):
+        x.add_(1)
+        view(x).copy_(x.clone() * w)
+        kept = x.select_scatter(x[:, 0], 1, 1)
+        DOUBLE(x)
+        return kept
+
+    as_eager(fn, (rand(device, 30)[5:21].view(4, 4), rand(device, 4, 4)))
+
+
+def test_an_op_updates_a_scatter_of_a_slice(device):
+    def fn(x):
+        y = x.diagonal_scatter(x.diagonal().flip(0))
+        DOUBLE(y)
+        return y + 1
+
+    as_eager(fn, (rand(device, 40)[23:31].view(2, 4).t(),))
+
+
+def test_another_backend_returns_a_scatter_of_a_piece_in_training(device):
+    def fn(x):
+        piece = x.chunk(2, 1)[1]
+        return piece.slice_scatter(piece[:1], 0, 1, 2)
+
+    as_eager(fn, (rand(device, 4, 4, grad=True),), backend="aot_eager")
+
+
+def test_backward_sees_an_unseen_update_of_what_eager_saves_in_a_graph_of_parts(device):
+    def fn(x, y):
+        waves = x.sin()
+        y.data.mul_(2)
+        return waves
+
+    pools = [rand(device, 12) for _ in range(3)]
+    pairs = [(pool[:8], pool[n : n + 8]) for n, pool in enumerate(pools, 1)]
+    as_eager(fn, *[tuple(x.detach().requires_grad_() for x in pair) for pair in pairs])
