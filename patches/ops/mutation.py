@@ -20,7 +20,7 @@ from torch.fx import Graph, Node
 
 from ...base import record
 from ...base.edit import Edit, Function
-from ...base.layouts import is_dense, is_slice, is_strided, order_of, same_layout
+from ...base.layouts import is_dense, is_slice, is_strided, order_of, same_layout, same_place
 from .._analysis import traced
 from .._hooks.passes import POST_GRAD, REINPLACE, Repair
 from .._infra.demo import Demo, ops, rand
@@ -64,6 +64,17 @@ def _restore_bases(graph: Graph) -> None:
         _restore(call, base, traced.value(base))
 
 
+def _recall_gaps(base: Node) -> None:
+    """The op's views are cut by eager's numbers, though a pass may have made the fake dense."""
+    chain = traced.EAGER.chain(base)
+    eager, now = traced.value(chain[-1]), chain[-1].meta.get("val")
+    if chain[-1].op != "call_function" or not is_strided(now):
+        return
+    if is_slice(eager) and not same_place(eager, now):
+        for node in chain:
+            node.meta["val"] = traced.value(node)
+
+
 def _restore_cloned_bases(graph: Graph) -> Repair:
     """A base may become an input that is updated in place, and is cloned as if it had not."""
     before = {(call, n): base.meta.get("val") for call, n, base in _bases(graph)}
@@ -74,6 +85,8 @@ def _restore_cloned_bases(graph: Graph) -> Repair:
             for call, n, base in _bases(graph)
             if (call, n) in before and n in call.meta.get("only_clone_these_tensors", ())
         ]
+        for _, _, base in _bases(graph):
+            _recall_gaps(base)
         return any(restored)
 
     return repair

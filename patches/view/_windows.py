@@ -76,11 +76,14 @@ def sees_around(base: Node) -> bool:
     for window in windows_on(base):
         if window.target in (READ, COPY, SCATTER) and not _stays_in(window, seen_by(window, base)):
             return True
-        if window.target is SCATTER and is_slice(traced.value(window)):
-            is_returned = any(user.op == "output" for _, user in EAGER.readers(window))
-            if is_returned or sees_around(window):
-                return True
+        if window.target is SCATTER and is_slice(traced.value(window)) and _shows_around(window):
+            return True
     return False
+
+
+def _shows_around(scatter: Node) -> bool:
+    """To the caller, or to a window."""
+    return any(user.op == "output" for _, user in EAGER.readers(scatter)) or sees_around(scatter)
 
 
 def needs_own_storage(scatter: Node) -> bool:
@@ -90,5 +93,5 @@ def needs_own_storage(scatter: Node) -> bool:
         return False
     is_update = any(u.target is aten.copy_.default and u.args[0] is base for u in scatter.users)
     if _stays_in(scatter, whole):
-        return sees_around(scatter) and not is_update
+        return _shows_around(scatter) and not is_update
     return not (is_update and has(part.target, Trait.KEEPS_LAYOUT))  # or alias.outer_write had it

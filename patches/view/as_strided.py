@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch._inductor import ir, lowering
 from torch._inductor.graph import GraphLowering
@@ -24,7 +25,7 @@ from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_slice
 from .._analysis.stride_uses import argument
-from .._analysis.traced import EAGER
+from .._analysis.traced import EAGER, was_traced_as_view
 from .._hooks.lowering import REQUIRE, Requirement, held
 from .._infra.demo import Demo, rand
 from .._lowering.force import expr, force, placed, view_of, write
@@ -48,6 +49,16 @@ def _is_an_empty_input(base: Node) -> bool:
     return base.op == "placeholder" and statically_known_true(base.meta["val"].numel() == 0)
 
 
+def _lacks_room(window: Node, base: Node, memory: ir.TensorBox, start: Any) -> bool:
+    """torch clones a mutated base from its storage's start, and a new buffer has no offset."""
+    is_cloned = all(user.target is torch.ops.aten.clone.default for user in window.users)
+    if base.op == "placeholder" or not is_cloned or was_traced_as_view(window):
+        return False
+    memory.realize()
+    _, layout = ir.as_storage_and_layout(memory)
+    return not V.graph.sizevars.statically_known_geq(layout.offset, start)
+
+
 def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs: Any) -> Any:
     node = V.graph.current_node
     base = EAGER.base(node.args[0]) if is_window(node) else None
@@ -67,6 +78,8 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
         what = "counts in the memory of its base, as in eager"
         record.note("view.as_strided", node, what, node.target is SCATTER and is_slice(whole))
     if node.target is not SCATTER:
+        if _lacks_room(node, base, memory, start):
+            memory = placed(memory, whole.stride(), start)
         window = view_of(memory, size, stride, offset - start, x.get_dtype())
         return lowering.clone(window) if node.target is COPY else window
     if is_slice(whole) and not sees_around(base):

@@ -1,5 +1,6 @@
 """Programs that stock torch gets right cost no more compiles, copies or memory with the patches."""
 
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,7 +17,7 @@ import strideguard
 from strideguard.base import edit
 from strideguard.checks.demos import symptom
 from strideguard.patches._infra.demo import masks, ops, rand
-from tests.support import DOUBLE, as_eager, define, same
+from tests.support import DOUBLE, as_eager, code_of, define, same
 
 
 def written_window(x):
@@ -507,3 +508,26 @@ def test_backward_sees_an_unseen_update_of_what_eager_saves_in_a_graph_of_parts(
     pools = [rand(device, 12) for _ in range(3)]
     pairs = [(pool[:8], pool[n : n + 8]) for n, pool in enumerate(pools, 1)]
     as_eager(fn, *[tuple(x.detach().requires_grad_() for x in pair) for pair in pairs])
+
+
+def test_an_op_updates_rows_of_a_scatter_with_gaps_that_was_copied_onto_itself(device):
+    def fn(x):
+        y = x.slice_scatter(x[:1], 0, 1, 2)
+        y.detach().copy_(y)
+        DOUBLE(y[1:])
+        x[0].zero_()
+        return y
+
+    same(fn, (rand(device, 40).as_strided((4, 4), (8, 2), 6),))
+
+
+def test_the_clone_of_a_scatter_reads_nothing_before_its_buffer():
+    def fn(x):
+        y = x.slice_scatter(x[:1] * 2, 0, 1, 2)
+        old = y.clone()
+        DOUBLE(y)
+        return old @ y
+
+    x = rand("cpu", 1040).as_strided((4, 4), (8, 2), 1000)
+    as_eager(fn, (x,))
+    assert not re.search(r"\(-1000L?\)", "".join(code_of(fn, (x,))))
