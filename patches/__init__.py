@@ -144,6 +144,7 @@ PATCHES = {
     "alias.inputs": Patch(DYNAMO, ("view.input_offset", "alias._merging", *_PARTS)),
     "alias.outer_write": Patch(DYNAMO, ("view.input_offset", "aten.surroundings", *_PARTS)),
     "alias.returned_views": Patch("torch._functorch._aot_autograd.graph_compile"),
+    "alias.returned_window": Patch(DYNAMO, _PARTS),
     "alias.pieces": Patch(DYNAMO),
     "alias.dropout": Patch(DYNAMO, fixed_in=(2, 14)),
     "alias.unsafe_views": Patch(DYNAMO),

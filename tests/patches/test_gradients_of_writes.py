@@ -204,3 +204,17 @@ def test_a_foreach_update_reaches_the_gradient_of_a_view(updated, device):
         return view.sin()
 
     as_eager(fn, (rand(device, 3, 4, grad=True),), backend="aot_eager")
+
+
+def test_a_returned_window_has_no_gradient_beyond_its_view_of_a_dynamic_length(device):
+    def fn(x):
+        return x[: x.size(0) // 2].as_strided((5,), (1,)), x.sin()
+
+    as_eager(fn, *[(rand(device, n, grad=True),) for n in (6, 8)], dynamic=True)
+
+
+def test_a_returned_window_of_static_sizes_keeps_its_code(device):
+    def fn(x):
+        return x.sin()[:3].as_strided((5,), (1,))
+
+    assert keeps_its_code("alias.returned_window", fn, (rand(device, 6, grad=True),))
