@@ -93,5 +93,7 @@ def needs_own_storage(scatter: Node) -> bool:
         return False
     is_update = any(u.target is aten.copy_.default and u.args[0] is base for u in scatter.users)
     if _stays_in(scatter, whole):
-        return _shows_around(scatter) and not is_update
+        # Only an input has memory around it that the caller of a result could be shown.
+        is_seen = _shows_around if base.op == "placeholder" else sees_around
+        return is_seen(scatter) and not is_update
     return not (is_update and has(part.target, Trait.KEEPS_LAYOUT))  # or alias.outer_write had it

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 from typing import Any
 
@@ -66,6 +66,8 @@ def symptom(name: str, device: str, patches: frozenset[str], interpret: bool = F
         warnings.simplefilter("ignore")
         outcome = trial(_with_its_caller(demo), [(args, {}) for args in demo.calls], setting)
     if outcome.error:
+        with suppress(RuntimeError):  # a compile that fails inside a `jvp` leaves its level open
+            torch._C._exit_dual_level(level=0)
         return f"crash: {outcome.error}"
     if outcome.differences:
         return "wrong strides" if outcome.differences[0].kind == "strides" else "wrong numbers"
