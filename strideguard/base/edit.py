@@ -6,6 +6,7 @@ import dis
 import functools
 import inspect
 import math
+import weakref
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
@@ -76,7 +77,7 @@ class _Chain:
     def __init__(self, slot: _Slot) -> None:
         self.slot, self.displaced = slot, slot.own()
         self.claims: list[tuple[Edit, Function]] = []
-        found = slot.visible()
+        found = self.found = slot.visible()
         self.original = self.call = slot.default if found is _MISSING else _function(found)
 
         def entry(*args: Any, **kwargs: Any) -> Any:
@@ -102,11 +103,23 @@ class _Chain:
 
 
 _chains: dict[tuple[int, Any], _Chain] = {}
+_idle: MutableMapping[tuple[int, Any], _Chain] = weakref.WeakValueDictionary()
+
+
+def _chain_for(slot: _Slot) -> _Chain:
+    """The slot's last one, if it still fits: whoever saved its entry may yet put that back."""
+    last = _idle.pop(slot.identity, None)
+    if last and last.slot.default is slot.default:
+        if slot.own() is last.entry:
+            return last
+        if slot.own() is last.displaced and slot.visible() is last.found:
+            return last
+    return _Chain(slot)
 
 
 def _push(edit: Edit, slot: _Slot, wrapper: Function) -> None:
     if slot.identity not in _chains:
-        _chains[slot.identity] = _Chain(slot)
+        _chains[slot.identity] = _chain_for(slot)
         slot.put(_chains[slot.identity].entry)
     chain = _chains[slot.identity]
     chain.claims.append((edit, wrapper))
@@ -118,7 +131,7 @@ def _pop(edit: Edit, slot: _Slot, wrapper: Function) -> None:
     chain.claims.remove((edit, wrapper))
     chain.link()
     if not chain.claims:
-        del _chains[slot.identity]
+        _idle[slot.identity] = _chains.pop(slot.identity)
         # If another library has wrapped our entry, it stays, and from now on only passes calls on.
         if slot.own() is chain.entry:
             slot.put(chain.displaced)

@@ -1,5 +1,6 @@
 import functools
 import types
+from unittest import mock
 
 import pytest
 
@@ -56,6 +57,18 @@ def test_undo_leaves_another_librarys_wrapper(they_come_first, decorate):
             assert sorted(module.f("!")) == ["!", "ours", "theirs"]
         assert module.f is theirs
         assert module.f("!") == ["!", "theirs"]
+
+
+def test_a_table_that_is_restored_after_the_patches_went_off_and_on_still_has_them():
+    table = {"f": (stock := lambda x: [x])}
+    edit = Edit()
+    edit.wrap(table, "f", lambda original, x: [*original(x), "ours"])
+    with edit:
+        with mock.patch.dict(table):
+            edit.undo()
+            edit.apply()
+        assert table["f"]("!") == ["!", "ours"]
+    assert table["f"] is stock
 
 
 @pytest.mark.parametrize(
