@@ -95,7 +95,8 @@ _TAKE_ANY = (
 
 
 @functools.cache
-def _traits(op: OpOverload) -> Trait:
+def _traits(op: OpOverload) -> int:
+    """As bits, since each traced op is asked about often, and flags are slow to combine."""
     name, found = op.__name__, Trait.NONE
     if op.namespace == "aten":
         found = _TABLE.get(name) or _TABLE.get(name.partition(".")[0], found)
@@ -105,12 +106,12 @@ def _traits(op: OpOverload) -> Trait:
         found |= Trait.WRITES
     if name.startswith(_PRIVATE) and not name.startswith(_TAKE_ANY):
         found |= Trait.MAY_ASSUME_LAYOUT
-    return found
+    return found.value
 
 
 def has(op: Any, traits: Trait) -> bool:
     """Whether it is an operator with any of these traits."""
-    return isinstance(op, OpOverload) and bool(_traits(op) & traits)
+    return isinstance(op, OpOverload) and bool(_traits(op) & traits._value_)
 
 
 def named_has(name: str, traits: Trait) -> bool:
