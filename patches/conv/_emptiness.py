@@ -57,8 +57,7 @@ def _open_sizes(arguments: Any) -> list[Any]:
         return [n for n in sizes if not statically_known_true(n >= 1)]
 
 
-def _answer(question: Any, sizes: list[Any], shape_env: Any) -> bool | None:
-    """If no size is 0."""
+def answer_if_not_empty(question: Any, sizes: list[Any], shape_env: Any) -> bool | None:
     positive = {size: sympy.Dummy(integer=True, positive=True) for size in sizes}
     question = shape_env.simplify(question).xreplace(positive)
     signs = {
@@ -76,7 +75,7 @@ def presumed_answer(node: SymNode, file: str, line: int) -> bool | None:
     is_later = record.thread.in_inductor or torch._C._current_autograd_node() is not None
     if sizes is None:
         sizes = [*known] if is_later else []
-    answer = _answer(node.expr, [*map(node.shape_env.replace, sizes)], node.shape_env)
+    answer = answer_if_not_empty(node.expr, [*map(node.shape_env.replace, sizes)], node.shape_env)
     if answer is None or not sizes:
         return None
     known.update(sizes)

@@ -15,25 +15,33 @@ from torch import Tensor
 from torch._dynamo import utils
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
 from torch.fx import Interpreter, Node
+from torch.fx.experimental.sym_node import SymNode
 
 from ...base.edit import Edit, Function
-from .._hooks.exporting import EXPORTED
+from .._hooks.exporting import EXPORTED, Arguments, Call
 from .._hooks.interpreter import AROUND, Run, run_with
 from .._hooks.questions import UNANSWERED
 from .._infra.composite import wrap_composite
 from .._infra.demo import Demo, masks, rand
 from ._emptiness import presumed_answer, traced, without_short_cut
 from ._empty_batch_norm import batch_norm
+from ._in_branches import answer_as_torch, expect_true, first_traced
 
 
 def _run_node(
     original: Function, tracer: Any, node: Any, args: Any, kwargs: Any, nnmodule: Any
 ) -> Any:
     tx = getattr(tls, "current_tx", None)
-    # After a graph break the op runs eagerly, and takes an empty input.
-    if tx is None or not (tx.one_graph or tx.error_on_graph_break):
-        return original(tracer, node, args, kwargs, nnmodule)
-    return traced(node, (args, kwargs), lambda given: original(tracer, node, *given, nnmodule))
+    with first_traced(node, tx and tx.output.current_tracer):
+        # After a graph break the op runs eagerly, and takes an empty input.
+        if tx is None or not (tx.one_graph or tx.error_on_graph_break):
+            return original(tracer, node, args, kwargs, nnmodule)
+        return traced(node, (args, kwargs), lambda given: original(tracer, node, *given, nnmodule))
+
+
+def _in_export(tracer: Any, func: Any, call: Call, arguments: Arguments) -> Any:
+    with first_traced(func):
+        return traced(func, arguments, call)
 
 
 def _traced_again(interpreter: Interpreter, node: Node, run: Run) -> Any:
@@ -50,9 +58,11 @@ def _batch_norm(original: Function, /, *args: Any, **kwargs: Any) -> Any:
 def install(edit: Edit) -> None:
     edit.need(InstructionTranslatorBase, "one_graph", "error_on_graph_break")
     edit.wrap(utils, "run_node", _run_node)
+    edit.wrap(SymNode, "expect_true", expect_true)
     edit.register(UNANSWERED, presumed_answer)
+    edit.register(UNANSWERED, answer_as_torch)
     edit.register(AROUND, _traced_again)
-    edit.register(EXPORTED, lambda _, func, call, arguments: traced(func, arguments, call))
+    edit.register(EXPORTED, _in_export)
     wrap_composite(edit, torch.ops.aten.batch_norm.default, _batch_norm)
     wrap_composite(edit, torch.ops.aten.instance_norm.default, without_short_cut)
 

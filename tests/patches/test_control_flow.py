@@ -209,3 +209,57 @@ def test_a_branch_sees_its_operands_layout_though_the_other_asks_if_it_is_empty(
 
     x, flag = rand(device, 8, 6), torch.tensor(True, device=device)
     as_eager(fn, *[(x, keep, flag) for keep in masks(device, 8, 4, 7)], backend="aot_eager")
+
+
+def _if_any(keep, reduce, rows):
+    return control.branch(keep.any(), reduce, lambda t: t.new_zeros(6), rows)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize(
+    "reduce",
+    [lambda t: t.amax(0), lambda t: t.max(0).values + t.argmin(0) + t.min() + t[-1]],
+    ids=["amax", "several"],
+)
+def test_an_empty_input_is_not_refused_by_a_branch_that_is_not_taken(reduce, grad, device):
+    def fn(x, keep):
+        return _if_any(keep, reduce, x[keep]) + x.sum(0)
+
+    x = rand(device, 8, 6, grad=grad)
+    as_eager(fn, *[(x, keep) for keep in masks(device, 8, 5, 0)])
+
+
+def test_nor_in_a_strict_export():
+    class Model(torch.nn.Module):
+        def forward(self, x, keep):
+            return _if_any(keep, lambda t: t.amax(0), x[keep])
+
+    x, (some, none) = rand("cpu", 8, 6), masks("cpu", 8, 5, 0)
+    exported = torch.export.export(Model(), (x, some), strict=True).run_decompositions().module()
+    for keep in (some, none):
+        torch.testing.assert_close(exported(x, keep), Model()(x, keep))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, keep: _if_any(~keep, lambda t: t.amax(0), x[keep]),
+        lambda x, keep: _if_any(keep, lambda t: t.amax(0), rows := x[keep]) + rows.amin(0),
+    ],
+    ids=["taken", "after the branch"],
+)
+def test_an_empty_input_is_refused_where_eager_refuses_it(fn):
+    x, (some, none) = rand("cpu", 8, 6), masks("cpu", 8, 5, 0)
+    compiled = run(fn, "inductor")
+    torch.testing.assert_close(compiled(x, some), fn(x, some))
+    with pytest.raises(RuntimeError, match=r"dimension 0 is empty|u\d+ >= 1"):
+        compiled(x, none)
+
+
+def test_a_program_that_needs_what_a_branch_asserts_still_has_it(device):
+    def fn(x, keep):
+        rows = x[keep]
+        top = _if_any(keep, lambda t: t.amax(0) + t.median(0).values, rows)
+        return top + 1 if rows.size(0) > 0 else top
+
+    as_eager(fn, *[(rand(device, 8, 6), keep) for keep in masks(device, 8, 5, 1)])
