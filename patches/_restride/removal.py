@@ -36,17 +36,25 @@ def reads_strides(node: Node) -> bool:
     return isinstance(node.target, HigherOrderOperator) or has(node.target, OBSERVES_STRIDES)
 
 
-def _has_its_layout_read(node: Node) -> bool:
-    """Or a later value of the same tensor has, which takes its layout from this one."""
+def _users_of_its_layout(node: Node) -> Iterator[Node]:
+    """Its readers, and those of the same tensor's later values, which take their layout from it."""
     values = [node]
     for value in values:
         for view, user in EAGER.readers(value):
-            is_custom = isinstance(user.target, OpOverload) and not is_builtin(user.target)
-            if is_custom or reads_strides(user):
-                return True
+            yield user
             if has(user.target, Trait.KEEPS_LAYOUT) and user.args[0] is view:
                 values.append(user)
-    return False
+
+
+def _has_its_layout_read(node: Node) -> bool:
+    return any(
+        reads_strides(user) or (isinstance(user.target, OpOverload) and not is_builtin(user.target))
+        for user in _users_of_its_layout(node)
+    )
+
+
+def gives_a_result_its_strides(node: Node) -> bool:
+    return any(user.op == "output" for user in _users_of_its_layout(node))
 
 
 def is_seen(node: Node) -> bool:
@@ -73,7 +81,7 @@ def _drop_copies(graph: Graph) -> None:
         if not copies.is_marked(node):
             continue
         source, update = copies.source_of(node), _is_seen_update(node)
-        if node in upstream or update or any(u.op == "output" for _, u in EAGER.readers(node)):
+        if node in upstream or update or gives_a_result_its_strides(node):
             if not update:
                 copies.tell(node, copies=not _is_computed(EAGER.base(source)))
         else:

@@ -20,7 +20,7 @@ from ...base.examples import example
 from ...base.layouts import is_strided, same_layout
 from .._analysis.traced import EAGER
 from .._infra.demo import Demo, rand
-from .._restride.removal import is_seen, reads_strides
+from .._restride.removal import gives_a_result_its_strides, is_seen, reads_strides
 
 aten = torch.ops.aten
 _NEUTRAL = {aten.add.Tensor: 0, aten.sub.Tensor: 0, aten.mul.Tensor: 1, aten.div.Tensor: 1}
@@ -49,7 +49,7 @@ def _matters(node: Node, operand: Node, identities: dict[Node, Node]) -> bool:
     if same_layout(result, source) and example([source.storage_offset()]) == [0]:
         return False
     chained = any(user is not node and user in identities for user in users)
-    return chained or is_seen(node) or is_seen(operand)
+    return chained or any(is_seen(n) or gives_a_result_its_strides(n) for n in (node, operand))
 
 
 def _remove_no_ops(

@@ -269,3 +269,13 @@ def test_a_clone_of_what_a_foreach_op_has_updated_has_its_own_memory(device):
         return copy, copy.slice_scatter(y, 1).mul_(2), x[1:]
 
     same(fn, (rand(device, 3, 4), rand(device, 3, 4)))
+
+
+def test_a_result_keeps_its_strides_through_an_update_of_the_whole_and_of_a_part(device):
+    def fn(x):
+        whole = x.sin().cumsum_(0)
+        part = whole.chunk(2, 1)[1]
+        part[0:] = part + 1
+        return whole, part
+
+    same(fn, (rand(device, 4, 6, 6, 4).permute(0, 3, 1, 2),))

@@ -174,6 +174,17 @@ def test_a_window_and_its_identity_keep_their_own_strides(name, device):
     same(fn, (rand(device, 5, 4, 4), torch.tensor(True, device=device)))
 
 
+@pytest.mark.parametrize("name", IDENTITIES)
+def test_an_identity_keeps_its_strides_through_an_update_of_a_part(name, device):
+    def fn(x):
+        x[2:] = x[:-2].clone()
+        y = IDENTITIES[name](x)
+        y[1:].copy_(y[1:].cumsum(1))
+        return y
+
+    same(fn, (rand(device, 4, 7)[:, :4],))
+
+
 def test_an_identity_that_nothing_looks_at_is_still_dropped(device):
     def fn(x, weight):
         return (x[:, :4] + torch.zeros_like(x[:, :4])) @ weight
