@@ -72,9 +72,9 @@ def storages_under(node: Node) -> set[int]:
     return {value.untyped_storage()._cdata for value in values_of(node)}
 
 
-def scatters_under(calls: list[tuple[str, Node]], windows: Iterable[Node]) -> dict[Node, Node]:
-    """The ops that copy a whole storage which one of these as_strided views sees, each with it."""
-    seen = {s: window for window in windows for s in storages_under(window.all_input_nodes[0])}
+def scatters_under(calls: list[tuple[str, Node]], users: Iterable[Node]) -> dict[Node, Node]:
+    """The ops that copy a whole storage which one of these calls is handed, each with that call."""
+    seen = {s: user for user in users for n in user.all_input_nodes for s in storages_under(n)}
     found: dict[Node, Node] = {}
     for name, node in reversed(calls) if seen else ():
         copies = named_has(name, Trait.COPIES_STORAGE)

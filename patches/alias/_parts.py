@@ -13,7 +13,7 @@ The parts only read the memory in question, so it does not matter to them who el
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ from ...base.edit import Edit, Function
 from ...base.layouts import is_slice, stored
 from .._hooks.dynamo import calls_in, scatters_under, storages_under, values_of, written_by
 from ._backward import saved_by, steps_behind
+from ._part_copies import Copier, copied, copiers_for
 from ._sharing import storages_of
 from ._transforms import stretches
 
@@ -95,7 +96,7 @@ def _take_views_early(gm: GraphModule) -> None:
 def _scatters_with_windows(gm: GraphModule) -> list[Node]:
     """A part would hand on their elements, without the memory that eager copies around those."""
     calls = [(name, node) for name, node in calls_in(gm) if node.graph is gm.graph]
-    windows = (node for name, node in calls if name.startswith("as_strided"))
+    windows = (node for name, node in calls_in(gm) if name.startswith("as_strided"))
     return [node for node in scatters_under(calls, windows) if any(map(is_slice, values_of(node)))]
 
 
@@ -131,12 +132,12 @@ def keep_outside(node: Node, patch: str, what: str) -> None:
 
 
 class _Part(torch.nn.Module):
-    def __init__(self, compiled: Callable[..., Any], copied: Collection[int], bare: bool) -> None:
+    def __init__(self, compiled: Function, copiers: Mapping[int, Copier], bare: bool) -> None:
         super().__init__()
-        self.compiled, self.copied, self.bare = compiled, copied, bare
+        self.compiled, self.copiers, self.bare = compiled, copiers, bare
 
     def forward(self, *args: Any) -> Any:
-        results = self.compiled(*(x.clone() if n in self.copied else x for n, x in enumerate(args)))
+        results = self.compiled(*copied(args, self.copiers))
         return results[0] if self.bare else results
 
 
@@ -152,7 +153,7 @@ def _return_a_tuple(part: GraphModule) -> bool:
 class _Compiler(Interpreter):
     """Runs the split graph on fakes, and compiles each part for those that reach it."""
 
-    def __init__(self, split: GraphModule, backend: Function, shared: Collection[str]) -> None:
+    def __init__(self, split: GraphModule, backend: Function, shared: Mapping[str, Copier]) -> None:
         super().__init__(split)
         self.backend, self.shared = backend, shared
         self.context = TracingContext.get()
@@ -170,30 +171,30 @@ class _Compiler(Interpreter):
         with mode, mode.shape_env.ignore_fresh_unbacked_symbols(), record.muted():
             return PropagateUnbackedSymInts(part).run(*args)
 
-    def _not_saved_in_eager(self, part: GraphModule, args: Any, asked: list[int]) -> list[int]:
+    def _not_saved_in_eager(
+        self, part: GraphModule, args: Any, asked: dict[int, Copier]
+    ) -> dict[int, Copier]:
         with self.context.fake_mode:
-            stand_ins = tree_map_only(Tensor, torch.ops.aten.alias, list(args))
-            stand_ins = [x.clone() if n in asked else x for n, x in enumerate(stand_ins)]
+            stand_ins = copied(tree_map_only(Tensor, torch.ops.aten.alias, list(args)), asked)
         with torch.set_grad_enabled(torch.is_grad_enabled()):
             results = stored(tree_leaves(self._run(part, stand_ins)))
         saved = storages_of(each.data for step in steps_behind(results) for each in saved_by(step))
-        return [n for n in asked if saved.isdisjoint(storages_of([stand_ins[n]]))]
+        return {n: asked[n] for n in asked if saved.isdisjoint(storages_of([stand_ins[n]]))}
 
     def _compiled(self, part: GraphModule, args: Sequence[Any]) -> _Part:
         # Backward may be saved any argument, and a later update must reach that only as in eager.
         names = (node.name for node in part.graph.find_nodes(op="placeholder"))
         saves = any(getattr(each, "requires_grad", False) for each in args)
-        copied = [n for n, name in enumerate(names) if saves and name in self.shared]
-        if copied:
-            copied = self._not_saved_in_eager(part, args, copied)
+        copiers = {n: self.shared[name] for n, name in enumerate(names) if name in self.shared}
+        copiers = self._not_saved_in_eager(part, args, copiers) if saves and copiers else {}
         with self.context.fake_mode:
-            args = [x.clone() if n in copied else x for n, x in enumerate(args)]
+            args = copied(args, copiers)
         bare = _return_a_tuple(part)
         context = copy.copy(self.context)  # backward is compiled later, with its forward's
         with tracing(context):
             compiled = self.backend(part, args)
         self.context.fw_metadata = context.fw_metadata
-        return _Part(compiled, copied, bare)
+        return _Part(compiled, copiers, bare)
 
 
 def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
@@ -205,7 +206,8 @@ def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
     for node in outside:
         record.note(node.meta[_WHY][0], node, node.meta[_WHY][1])
     _keep_transforms_whole(gm)
-    places, shared = _places(gm), {node.name for node in nodes if _SHARED in node.meta}
+    places, compiled = _places(gm), (node for _, node in calls_in(gm) if _ROLE not in node.meta)
+    shared = copiers_for((node for node in nodes if _SHARED in node.meta), compiled)
     gm.recompile()
     split = split_module(gm, gm, places.__getitem__, keep_original_order=True)
     compiler = _Compiler(split, backend, shared)

@@ -31,9 +31,7 @@ from ...base import record
 from ...base.edit import Function
 from ...base.examples import has_unbacked, is_unbacked
 from ...base.layouts import is_slice, is_strided, lies_in, order_of
-from ...base.operators import is_custom
-from .._analysis.names import name_of
-from .._analysis.traits import OBSERVES_STRIDES, named_has
+from .._analysis.names import observes_layout
 from .._hooks.dynamo import calls_in
 
 _NAME = "conv.nonempty"
@@ -193,12 +191,7 @@ def _sees_gaps(op: Any, arguments: Any) -> bool:
         getattr(op.graph.owning_module, str(n.target), None) for n in given if n.op == "get_attr"
     )
     calls = (call for body in bodies if isinstance(body, GraphModule) for call in calls_in(body))
-    observes = any(
-        is_custom(getattr(node.target, "default", node.target))
-        or named_has(name_of(node), OBSERVES_STRIDES)
-        for _, node in calls
-    )
-    return observes and any(
+    return any(observes_layout(node) for _, node in calls) and any(
         is_slice(x) for x in _tensors(arguments) if is_strided(x) and has_unbacked(x)
     )
 

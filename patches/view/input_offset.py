@@ -20,8 +20,8 @@ from torch.fx import GraphModule, Node
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_strided, may_overlap
-from ...base.operators import is_custom
-from .._analysis.names import is_in_place
+from .._analysis.names import is_in_place, is_opaque, name_of
+from .._analysis.traits import Trait, named_has
 from .._hooks.dynamo import (
     CAPTURED,
     Captured,
@@ -60,12 +60,6 @@ def _storage(node: Node) -> int | None:
     return min(storages_under(node.all_input_nodes[0]), default=None)
 
 
-def _is_opaque(name: str, node: Node) -> bool:
-    """A custom op or a Triton kernel, which may read the offset of what it is handed."""
-    op = getattr(node.target, "default", node.target)
-    return is_custom(op) or name.startswith(("triton_kernel_wrapper", "auto_functionalized"))
-
-
 def _handed_to_ops(graph: Captured) -> dict[int | None, Node]:
     """An input's new value has the offset that was traced, unless it is written back at once.
 
@@ -74,8 +68,8 @@ def _handed_to_ops(graph: Captured) -> dict[int | None, Node]:
     updated: set[int] = set()
     own = {id(arg.fake_tensor) for arg in graph.inputs}
     found: dict[int | None, Node] = {}
-    for name, node in graph.calls:
-        if not _is_opaque(name, node):
+    for _, node in graph.calls:
+        if not is_opaque(node):
             updated.update(x.untyped_storage()._cdata for x in written_by(node))
             continue
         if not graph.by_inductor:
@@ -89,9 +83,10 @@ def _handed_to_ops(graph: Captured) -> dict[int | None, Node]:
 
 
 def _counted_in(graph: Captured, windows: list[tuple[str, Node]]) -> dict[int | None, Node]:
-    """The storages from whose start a window counts, and those that they are copies of."""
+    """The storages from whose start a window counts, and those whose copies it or an op sees."""
     counting = {node: node for name, node in windows if _counts_from_storage(name, node)}
-    users = counting | scatters_under(graph.calls, counting)
+    opaque = [node for _, node in graph.calls if is_opaque(node)]
+    users = counting | scatters_under(graph.calls, [*opaque, *counting])
     return {_storage(user): window for user, window in users.items()}
 
 
@@ -108,7 +103,7 @@ def _guard(graph: Captured) -> None:
     if not graph.by_inductor:  # it is a write through `as_strided`, at the offset that was traced
         recut |= {_storage(node): node for name, node in graph.calls if name == "fill_diagonal_"}
     handed = _handed_to_ops(graph)
-    for arg in graph.inputs if calls or recut or handed else ():
+    for arg in graph.inputs if counted or recut or handed else ():
         fake = arg.fake_tensor
         storage = fake.untyped_storage()._cdata
         node = counted.get(storage)
@@ -122,8 +117,9 @@ def _guard(graph: Captured) -> None:
 
 def _offsets(gm: GraphModule, inputs: Sequence[Any]) -> list[str]:
     calls = list(calls_in(gm))
-    updates_and_hands = any(is_in_place(n) for _, n in calls) and any(_is_opaque(*c) for c in calls)
-    if updates_and_hands or any(
+    nodes = [node for _, node in calls]
+    keeps = any(is_in_place(n) or named_has(name_of(n), Trait.COPIES_STORAGE) for n in nodes)
+    if (keeps and any(map(is_opaque, nodes))) or any(
         _counts_from_storage(name, node)
         or _may_be_cut_again(name, node)
         or name.startswith("as_strided_scatter")  # its result has its argument's offset

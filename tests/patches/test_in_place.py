@@ -279,3 +279,9 @@ def test_a_result_keeps_its_strides_through_an_update_of_the_whole_and_of_a_part
         return whole, part
 
     same(fn, (rand(device, 4, 6, 6, 4).permute(0, 3, 1, 2),))
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+def test_an_op_sees_the_offset_of_a_scatter_into_each_slice(backend, device):
+    calls = [(rand(device, 30)[start : start + 20].view(4, 5),) for start in (5, 7, 0, 2)]
+    as_eager(lambda x: sense(x.select_scatter(x[0] * 2, 0, 1)), *calls, backend=backend)

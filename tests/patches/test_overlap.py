@@ -7,9 +7,11 @@ import pytest
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 from strideguard.base import overlap
 from strideguard.base.overlap import Window, meet, meeting
+from strideguard.patches._infra.probes import sense
 from tests.support import as_eager, line_of
 
 BACKENDS = ["aot_eager", "inductor"]
@@ -249,3 +251,39 @@ def test_export_refuses_a_write_outside_an_input_and_names_the_line():
 def test_detached_inputs_of_which_the_first_starts_a_larger_storage(device):
     pool = torch.randn(20, device=device)
     as_eager(lambda a, b: a.mul_(2).sum() + b.add_(1), (pool[:6].detach(), pool[2:8].detach()))
+
+
+def window(x):
+    return x.as_strided((2, 2), (3, 1)) * 2
+
+
+REGION = torch.compiler.nested_compile_region(window)
+LOOKS_AT_LAYOUT = {
+    "region": lambda x: REGION(x),
+    "checkpoint": lambda x: checkpoint(window, x, use_reentrant=False),
+    "copy": lambda x: torch.as_strided_copy(x, (2, 2), (3, 1)),
+    "op": lambda x: sense(x),
+    "region_on_a_scatter": lambda x: REGION(x.select_scatter(x[0] * 2, 0, 1)),
+    "op_on_a_scatter": lambda x: sense(x.select_scatter(x[0] * 2, 0, 1)),
+}
+
+
+@pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
+@pytest.mark.parametrize("name", LOOKS_AT_LAYOUT)
+def test_an_overlapping_input_with_a_gradient_is_seen_as_it_lies(name, backend, device):
+    look = LOOKS_AT_LAYOUT[name]
+
+    def fn(written, read):
+        written.mul_(2)
+        return look(read) + 1
+
+    def observe(run, start):
+        leaf = torch.arange(40.0, device=device).requires_grad_()
+        pool = leaf * 1
+        result = run(pool[:12], pool[start : start + 24].view(4, 6)[:, ::2])
+        return result, pool, torch.autograd.grad(result.sum(), leaf)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(fn, backend=backend)
+    for start in (4, 6):
+        torch.testing.assert_close(observe(compiled, start), observe(fn, start))
