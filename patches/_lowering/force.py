@@ -120,6 +120,8 @@ def write(source: ir.TensorBox, target: ir.TensorBox) -> None:
 
 def end_of(sizes: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
     """The place in the storage just after the last element."""
+    if 0 in map(expr, sizes):
+        return expr(offset)
     steps = ((expr(n) - 1) * expr(stride) for n, stride in zip(sizes, strides, strict=True))
     return expr(offset) + 1 + sum(steps)
 

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
+from torch._inductor.virtualized import V
 from torch.fx import Node, map_arg
 
 from ...base.examples import example
@@ -52,6 +53,18 @@ def reach(base: Node, whole: Tensor) -> Any:
     return sympy.Max(*ends)
 
 
+def first_seen(base: Node, whole: Tensor) -> Any:
+    """Where the first of them starts. A later call's storage may have nothing before that."""
+    starts = [expr(whole.storage_offset())]
+    for window in windows_on(base):
+        if window.target in (READ, COPY, SCATTER):
+            starts.append(expr(_geometry(window)[2]))
+        if window.target is SCATTER:
+            is_shown = _is_returned(window) and not V.graph.aot_mode
+            starts.append(0 if is_shown else first_seen(window, traced.value(window)))
+    return sympy.Min(*starts)
+
+
 def _geometry(window: Node) -> tuple[Any, Any, Any]:
     """Its sizes, strides and offset."""
     given = window.args[2 if window.target is SCATTER else 1 :]
@@ -81,9 +94,13 @@ def sees_around(base: Node) -> bool:
     return False
 
 
+def _is_returned(scatter: Node) -> bool:
+    return any(user.op == "output" for _, user in EAGER.readers(scatter))
+
+
 def _shows_around(scatter: Node) -> bool:
     """To the caller, or to a window."""
-    return any(user.op == "output" for _, user in EAGER.readers(scatter)) or sees_around(scatter)
+    return _is_returned(scatter) or sees_around(scatter)
 
 
 def needs_own_storage(scatter: Node) -> bool:

@@ -31,7 +31,17 @@ from .._infra.demo import Demo, rand
 from .._lowering.force import expr, force, placed, view_of, write
 from ._own_memory import keep_in_place, need_own_memory
 from ._window_passes import restrain_passes
-from ._windows import COPY, READ, SCATTER, is_window, reach, seen_by, sees_around, windows_on
+from ._windows import (
+    COPY,
+    READ,
+    SCATTER,
+    first_seen,
+    is_window,
+    reach,
+    seen_by,
+    sees_around,
+    windows_on,
+)
 
 
 def _require(graph: GraphLowering) -> Iterator[Requirement]:
@@ -47,6 +57,21 @@ def _require(graph: GraphLowering) -> Iterator[Requirement]:
 def _is_an_empty_input(base: Node) -> bool:
     """A generated kernel would be handed a null pointer for it, whatever its storage holds."""
     return base.op == "placeholder" and statically_known_true(base.meta["val"].numel() == 0)
+
+
+def _copy_by_aten(*args: Any, **kwargs: Any) -> Any:
+    return lowering.fallback_handler(COPY, add_to_fallback_set=False)(*args, **kwargs)
+
+
+def _with_surroundings(base: Node, whole: Tensor, memory: ir.TensorBox) -> ir.TensorBox:
+    """A copy of a slice at its offset, with as much of the memory around it as is seen."""
+    start, first = expr(whole.storage_offset()), first_seen(base, whole)
+    length = [reach(base, whole) - first]
+    if _is_an_empty_input(base):
+        around = _copy_by_aten(memory, length, [1], None if first == start else first)
+    else:
+        around = view_of(memory, length, [1], first - start)
+    return view_of(placed(around, [1], first), whole.shape, whole.stride(), start - first)
 
 
 def _lacks_room(window: Node, base: Node, memory: ir.TensorBox, start: Any) -> bool:
@@ -68,7 +93,7 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
     x, (size, stride, *rest) = args[0], args[2 if node.target is SCATTER else 1 :]
     if node.target is not SCATTER and base is node.args[0] and _is_an_empty_input(base):
         record.note("view.as_strided", node, "reads the memory of an empty input", True)
-        return lowering.fallback_handler(COPY, add_to_fallback_set=False)(*args, **extra)
+        return _copy_by_aten(*args, **extra)
     whole, part = seen_by(node, base), seen_by(node, node.args[0])
     offset = rest[0] if rest else storage_offset
     offset = expr(part.storage_offset() if offset is None else offset)
@@ -85,8 +110,7 @@ def _lower(original: Function, *args: Any, storage_offset: Any = None, **kwargs:
     if is_slice(whole) and not sees_around(base):
         memory = placed(memory, whole.stride(), start)
     elif is_slice(whole):
-        around = view_of(memory, [reach(base, whole)], [1], -start)
-        memory = view_of(placed(around, [1]), whole.shape, whole.stride(), start)
+        memory = _with_surroundings(base, whole, memory)
     else:
         memory = force(ir.ExternKernel.copy_input(memory), whole.stride())
     write(args[1], view_of(memory, size, stride, offset - start, x.get_dtype()))

@@ -5,7 +5,7 @@ import torch
 
 from strideguard.patches._infra.demo import masks, ops, rand
 from strideguard.tensors.derived import derive
-from tests.support import as_eager, keeps_its_code, same
+from tests.support import as_eager, code_of, keeps_its_code, same
 
 
 def read_after_an_update(x):
@@ -135,6 +135,27 @@ def test_two_ops_update_a_scatter_of_a_slice_at_any_offset(device):
 
 def test_a_returned_scatter_takes_an_empty_slice(device):
     same(lambda x: x.select_scatter(x[:, 0], 1, 1), (rand(device, 40)[10:10].view(6, 5, 0),))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.select_scatter(x[:, 0], 1, 1).as_strided((2, 2), (3, 1)) * 2,
+        lambda x: x.as_strided_scatter(x[0] * 2, (3,), (1,)) * 2,
+    ],
+)
+def test_a_scatter_reads_nothing_before_a_slice_whose_offset_is_not_guarded(fn, device):
+    far, near = (rand(device, at + 24)[at:].view(3, 8)[:, :6:2] for at in (7777, 0))
+    (source,) = code_of(fn, (far,))
+    assert "-7777" not in source
+    as_eager(fn, (far,), (near,))
+
+
+def test_a_window_reads_around_a_scatter_into_an_empty_slice(device):
+    def fn(x):
+        return x.select_scatter(x[:, 0], 1, 1).as_strided((2, 2), (3, 1)) * 2
+
+    as_eager(fn, *[(rand(device, 20)[at:at].view(6, 5, 0),) for at in (10, 3)])
 
 
 def test_a_window_reads_the_storage_of_an_empty_input(device):
