@@ -1,4 +1,4 @@
-"""The `as_strided` views that export has marked as having literal strides."""
+"""The `as_strided` views that export has marked as having literal strides, or a literal offset."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ from torch.fx import Node
 from .stride_uses import passes_layout_on
 from .traits import Trait, has
 
-LITERAL = "strideguard_literal_strides"  # in meta["custom"], which saving and lowering keep
+# In meta["custom"], which saving and lowering keep.
+LITERAL = "strideguard_literal_strides"
+LITERAL_OFFSET = "strideguard_literal_offset"  # which counts from the start of an input's storage
 
 
-def is_literal(node: Node) -> bool:
-    return has(node.target, Trait.ADDRESSES_STORAGE) and LITERAL in node.meta.get("custom", ())
+def is_literal(node: Node, mark: str = LITERAL) -> bool:
+    return has(node.target, Trait.ADDRESSES_STORAGE) and mark in node.meta.get("custom", ())
 
 
 def inputs_under(window: Node) -> set[Node]:
@@ -21,3 +23,11 @@ def inputs_under(window: Node) -> set[Node]:
         if passes_layout_on(node):
             found += [each for each in node.all_input_nodes if each not in found]
     return {node for node in found if node.op == "placeholder"}
+
+
+def first_arguments(node: Node) -> list[Node]:
+    """The node, its first argument, that one's, and so on to an input or a factory."""
+    found = [node]
+    for each in found:
+        found += each.all_input_nodes[:1]
+    return found

@@ -1,33 +1,43 @@
-"""Finds the `as_strided` views of an exported program whose strides are the program's own numbers.
+"""Finds the `as_strided` views of an exported program whose strides or offset are its own numbers.
 
 Those that it has computed from `x.stride()` are right for a copy of `x` in the example's layout.
 Its own numbers count in the caller's memory, so no copy can stand in for that. Both are constants
-in the graph, and only tracing can tell them apart.
+in the graph, and only tracing can tell them apart. So it is with `x.storage_offset()`.
 """
 
 from __future__ import annotations
 
+import itertools
 import threading
 import traceback
 from typing import Any
 
 import torch
 from torch._dynamo.variables import TensorVariable
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from ...base.edit import Edit, Function
-from .._analysis.literal_windows import LITERAL, inputs_under
+from ...base.layouts import stored
+from ...base.operators import named_arguments
+from .._analysis.literal_windows import LITERAL, LITERAL_OFFSET, first_arguments, inputs_under
 from .._analysis.traits import Trait, has
 from .._hooks.exporting import EXPORTED, FINISHED, Arguments, Call
 
-_QUESTIONS = ("stride", "is_contiguous", "dim_order")
+_QUESTIONS = {
+    "stride": LITERAL,
+    "is_contiguous": LITERAL,
+    "dim_order": LITERAL,
+    "storage_offset": LITERAL_OFFSET,
+}
 _TRACERS = tuple(
     f"torch.{name}" for name in ("fx", "export", "_export", "_functorch", "_subclasses", "_prims")
 )
 
 
 class _Thread(threading.local):
-    has_asked = False  # whether the program that is being exported has read a layout
+    computed = frozenset[str]()  # the marks that do not hold, since the program has read a layout
+    has_traced = False  # and not only decomposed an exported program, which has its marks
 
 
 _thread = _Thread()
@@ -42,25 +52,50 @@ def _is_asked_by_the_tracer() -> bool:
 
 
 def _in_export(tracer: Any, func: Any, call: Call, arguments: Arguments) -> Any:
-    if getattr(func, "__name__", None) in _QUESTIONS and not _is_asked_by_the_tracer():
-        _thread.has_asked = True
+    _thread.has_traced = True
+    if (name := getattr(func, "__name__", None)) in _QUESTIONS and not _is_asked_by_the_tracer():
+        _thread.computed |= {_QUESTIONS[name]}
     return call(arguments)
 
 
-def _in_dynamo(original: Function, *args: Any, **kwargs: Any) -> Any:
-    _thread.has_asked |= torch.compiler.is_exporting()
-    return original(*args, **kwargs)
+def _in_dynamo(original: Function, self: Any, tx: Any, name: str, *args: Any, **kwargs: Any) -> Any:
+    if name in _QUESTIONS and torch.compiler.is_exporting():
+        _thread.computed |= {_QUESTIONS[name]}
+    return original(self, tx, name, *args, **kwargs)
+
+
+def _storages(node: Node) -> set[Any]:
+    return {x.untyped_storage() for x in stored(tree_leaves(node.meta.get("val")))}
+
+
+def _counts_in_an_inputs_storage(window: Node) -> bool:
+    """Or in a copy of all of it."""
+    named = named_arguments(window.target, window.args, window.kwargs)
+    chain = first_arguments(window)[1:]
+    return (
+        named.get("storage_offset") is not None
+        and chain[-1].op == "placeholder"
+        and all(
+            has(node.target, Trait.COPIES_STORAGE) or _storages(node) & _storages(source)
+            for node, source in itertools.pairwise(chain)
+        )
+    )
 
 
 def _mark(gm: GraphModule) -> None:
-    has_asked, _thread.has_asked = _thread.has_asked, False
-    for node in () if has_asked else gm.graph.nodes:
-        if has(node.target, Trait.ADDRESSES_STORAGE) and inputs_under(node):
-            node.meta["custom"] = {**node.meta.get("custom", {}), LITERAL: True}
+    computed, has_traced = _thread.computed, _thread.has_traced
+    _thread.computed, _thread.has_traced = frozenset(), False
+    for node in gm.graph.nodes if has_traced else ():
+        if has(node.target, Trait.ADDRESSES_STORAGE):
+            holds = {
+                LITERAL: inputs_under(node),
+                LITERAL_OFFSET: _counts_in_an_inputs_storage(node),
+            }
+            if marks := {mark: True for mark in holds if holds[mark] and mark not in computed}:
+                node.meta["custom"] = {**node.meta.get("custom", {}), **marks}
 
 
 def install(edit: Edit) -> None:
     edit.register(EXPORTED, _in_export)
-    for name in ("method_stride", "method_is_contiguous"):
-        edit.wrap(TensorVariable, name, _in_dynamo)
+    edit.wrap(TensorVariable, "call_method", _in_dynamo)
     edit.register(FINISHED, _mark)

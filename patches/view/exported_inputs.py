@@ -22,9 +22,11 @@ from ...base.edit import Edit, Function
 from ...base.layouts import is_dense, overlaps
 from .._analysis.literal_windows import inputs_under, is_literal
 from .._analysis.traits import Trait, has
+from .._hooks.passes import JOINT
 from .._infra.demo import Demo, rand
 from .._lowering.conform import CPP
 from .._lowering.order import guess
+from ._package_offsets import check_offset, find_inputs
 from ._windows import COPY, READ
 
 _INPUT = """
@@ -112,8 +114,12 @@ def _codegen_inputs(original: Function, self: Any, *args: Any, **kwargs: Any) ->
         self.header.splice(CPP + _INPUT)
         windows = filter(is_literal, V.graph.module.graph.nodes)
         counted = {node.target: node for window in windows for node in inputs_under(window)}
+        nodes = {node.target: node for node in V.graph.module.graph.find_nodes(op="placeholder")}
         for number, (name, value) in enumerate(V.graph.graph_inputs.items()):
-            if isinstance(value, ir.TensorBox) and any(n != 1 for n in value.get_size()):
+            if not isinstance(value, ir.TensorBox):
+                continue
+            check_offset(self, number, nodes[name], value)
+            if any(n != 1 for n in value.get_size()):
                 _check(self, number, name, value, counted.get(name))
     return result
 
@@ -121,6 +127,7 @@ def _codegen_inputs(original: Function, self: Any, *args: Any, **kwargs: Any) ->
 def install(edit: Edit) -> None:
     edit.need(CppWrapperCpu, "codegen_shape_tuple")
     edit.need(GraphLowering, "aot_mode", "is_const_graph", "graph_inputs", "mutated_inputs")
+    edit.register(JOINT, find_inputs)
     edit.wrap(CppWrapperCpu, "codegen_inputs", _codegen_inputs)
 
 

@@ -99,8 +99,9 @@ def test_a_reduction_over_no_rows_has_eagers_gradient(device):
     as_eager(lambda x, keep: x[keep].logsumexp(0).exp(), *calls)
 
 
-def packaged(fn, x, strict):
+def packaged(fn, x, strict=False, decomposed=False):
     program = exported(fn, x, strict=strict)
+    program = program.run_decompositions() if decomposed else program
     return torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
 
 
@@ -130,6 +131,39 @@ def test_a_package_refuses_a_layout_for_which_its_window_would_be_wrong(device, 
     with pytest.raises(RuntimeError) as error:
         package(rand(device, 3, 8)[:, ::2])
     assert "Call .contiguous() before it" in str(error.value) + capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["in the caller's memory", "by its strides"])
+def test_decomposing_a_program_keeps_what_is_known_of_its_windows(name, device):
+    package = packaged(WINDOWS[name], rand(device, 3, 4), decomposed=True)
+    x = rand(device, 4, 3).t()
+    torch.testing.assert_close(package(x), WINDOWS[name](x))
+
+
+AT_AN_OFFSET = {
+    "literal": lambda x: x[1:].as_strided((2, 2), (3, 1), 6) * 2,
+    "by its offset": lambda x: x.as_strided((2, 2), (3, 1), x.storage_offset() + 1) * x.sum(),
+    "in new memory": lambda x: x.sin().as_strided((2, 2), (3, 1), 1) * 2,
+}
+
+
+@pytest.mark.parametrize("name", AT_AN_OFFSET)
+def test_a_packages_window_is_eagers_at_another_offset(name, device):
+    slices = [rand(device, 60)[at : at + 9].view(3, 3) for at in (16, 0, 32)]
+    package = packaged(AT_AN_OFFSET[name], slices[0])
+    for x in slices:
+        torch.testing.assert_close(package(x), AT_AN_OFFSET[name](x))
+
+
+def test_a_package_refuses_an_offset_at_which_its_window_would_be_wrong(device, capfd):
+    def fn(x):
+        return x.as_strided((2, 2), (3, 1), 2) * x.sum()
+
+    package = packaged(fn, x := rand(device, 3, 4))
+    torch.testing.assert_close(package(x), fn(x))
+    with pytest.raises(RuntimeError) as error:
+        package(rand(device, 4, 4)[1:])
+    assert "Add .storage_offset()" in str(error.value) + capfd.readouterr().err
 
 
 def test_a_reshape_that_infers_a_size_beside_a_data_dependent_one(device):
