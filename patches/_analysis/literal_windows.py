@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from torch.fx import Node
+from collections.abc import Iterator
+
+from torch.fx import Graph, GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from .stride_uses import passes_layout_on
 from .traits import Trait, has
@@ -16,18 +19,38 @@ def is_literal(node: Node, mark: str = LITERAL) -> bool:
     return has(node.target, Trait.ADDRESSES_STORAGE) and mark in node.meta.get("custom", ())
 
 
-def inputs_under(window: Node) -> set[Node]:
-    """The inputs whose layouts decide what it shows."""
-    found = window.all_input_nodes[:1]
-    for node in found:
-        if passes_layout_on(node):
-            found += [each for each in node.all_input_nodes if each not in found]
-    return {node for node in found if node.op == "placeholder"}
+class Windows:
+    """The `as_strided` views of a graph and of its subgraphs, and what they are cut from."""
 
+    def __init__(self, graph: Graph) -> None:
+        self._operands: dict[Node, Node] = {}  # for each input of a subgraph
+        self.nodes = [n for n in self._walk(graph) if has(n.target, Trait.ADDRESSES_STORAGE)]
 
-def first_arguments(node: Node) -> list[Node]:
-    """The node, its first argument, that one's, and so on to an input or a factory."""
-    found = [node]
-    for each in found:
-        found += each.all_input_nodes[:1]
-    return found
+    def _walk(self, graph: Graph) -> Iterator[Node]:
+        yield from graph.nodes
+        for name in graph.find_nodes(op="get_attr"):
+            body = getattr(graph.owning_module, str(name.target), None)
+            if isinstance(body, GraphModule):
+                inputs = body.graph.find_nodes(op="placeholder")
+                for call in name.users:  # the operands come last
+                    pairs = zip(inputs[::-1], tree_leaves(call.args)[::-1], strict=False)
+                    self._operands |= {a: b for a, b in pairs if isinstance(b, Node)}
+                yield from self._walk(body.graph)
+
+    def _arguments(self, node: Node) -> list[Node]:
+        return [self._operands[node]] if node in self._operands else node.all_input_nodes
+
+    def inputs_under(self, window: Node) -> set[Node]:
+        """The inputs whose layouts decide what it shows."""
+        found = window.all_input_nodes[:1]
+        for node in found:
+            if passes_layout_on(node):
+                found += [each for each in self._arguments(node) if each not in found]
+        return {node for node in found if node.op == "placeholder" and node not in self._operands}
+
+    def first_arguments(self, window: Node) -> list[Node]:
+        """Its first argument, that one's, and so on to an input or a factory."""
+        found = window.all_input_nodes[:1]
+        for node in found:
+            found += self._arguments(node)[:1]
+        return found

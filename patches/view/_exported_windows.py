@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves
 from ...base.edit import Edit, Function
 from ...base.layouts import stored
 from ...base.operators import named_arguments
-from .._analysis.literal_windows import LITERAL, LITERAL_OFFSET, first_arguments, inputs_under
+from .._analysis.literal_windows import LITERAL, LITERAL_OFFSET, Windows
 from .._analysis.traits import Trait, has
 from .._hooks.exporting import EXPORTED, FINISHED, Arguments, Call
 
@@ -68,15 +68,16 @@ def _storages(node: Node) -> set[Any]:
     return {x.untyped_storage() for x in stored(tree_leaves(node.meta.get("val")))}
 
 
-def _counts_in_an_inputs_storage(window: Node) -> bool:
+def _counts_in_an_inputs_storage(window: Node, chain: list[Node]) -> bool:
     """Or in a copy of all of it."""
     named = named_arguments(window.target, window.args, window.kwargs)
-    chain = first_arguments(window)[1:]
     return (
         named.get("storage_offset") is not None
         and chain[-1].op == "placeholder"
         and all(
-            has(node.target, Trait.COPIES_STORAGE) or _storages(node) & _storages(source)
+            node.op == "placeholder"
+            or has(node.target, Trait.COPIES_STORAGE)
+            or _storages(node) & _storages(source)
             for node, source in itertools.pairwise(chain)
         )
     )
@@ -85,14 +86,14 @@ def _counts_in_an_inputs_storage(window: Node) -> bool:
 def _mark(gm: GraphModule) -> None:
     computed, has_traced = _thread.computed, _thread.has_traced
     _thread.computed, _thread.has_traced = frozenset(), False
-    for node in gm.graph.nodes if has_traced else ():
-        if has(node.target, Trait.ADDRESSES_STORAGE):
-            holds = {
-                LITERAL: inputs_under(node),
-                LITERAL_OFFSET: _counts_in_an_inputs_storage(node),
-            }
-            if marks := {mark: True for mark in holds if holds[mark] and mark not in computed}:
-                node.meta["custom"] = {**node.meta.get("custom", {}), **marks}
+    windows = Windows(gm.graph)
+    for node in windows.nodes if has_traced else ():
+        holds = {
+            LITERAL: windows.inputs_under(node),
+            LITERAL_OFFSET: _counts_in_an_inputs_storage(node, windows.first_arguments(node)),
+        }
+        if marks := {mark: True for mark in holds if holds[mark] and mark not in computed}:
+            node.meta["custom"] = {**node.meta.get("custom", {}), **marks}
 
 
 def install(edit: Edit) -> None:

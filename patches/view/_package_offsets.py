@@ -12,7 +12,7 @@ from torch._inductor import ir
 from torch.fx import Graph, Node
 
 from .._analysis import traced
-from .._analysis.literal_windows import LITERAL_OFFSET, first_arguments, is_literal
+from .._analysis.literal_windows import LITERAL_OFFSET, Windows, is_literal
 from .._analysis.traits import Trait, has
 from .._lowering.force import expr
 from .._lowering.order import guess
@@ -47,9 +47,10 @@ _REFUSAL = (
 
 def find_inputs(graph: Graph) -> None:
     """Before Inductor's passes, which can put what was copied into an input in its place."""
-    for window in graph.nodes:
+    windows = Windows(graph)
+    for window in windows.nodes:
         if is_literal(window, LITERAL_OFFSET):
-            first_arguments(window)[-1].meta[_COUNTED] = True
+            windows.first_arguments(window)[-1].meta[_COUNTED] = True
 
 
 def _can_move(node: Node, offset: int) -> bool:

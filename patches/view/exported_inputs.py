@@ -20,7 +20,7 @@ from torch.fx import Node
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_dense, overlaps
-from .._analysis.literal_windows import inputs_under, is_literal
+from .._analysis.literal_windows import Windows, is_literal
 from .._analysis.traits import Trait, has
 from .._hooks.passes import JOINT
 from .._infra.demo import Demo, rand
@@ -112,15 +112,16 @@ def _codegen_inputs(original: Function, self: Any, *args: Any, **kwargs: Any) ->
     takes_tensors = not config.aot_inductor.use_minimal_arrayref_interface
     if V.graph.aot_mode and takes_tensors and not V.graph.is_const_graph:
         self.header.splice(CPP + _INPUT)
-        windows = filter(is_literal, V.graph.module.graph.nodes)
-        counted = {node.target: node for window in windows for node in inputs_under(window)}
+        windows = Windows(V.graph.module.graph)
+        literal = filter(is_literal, windows.nodes)
+        counted = {node for window in literal for node in windows.inputs_under(window)}
         nodes = {node.target: node for node in V.graph.module.graph.find_nodes(op="placeholder")}
         for number, (name, value) in enumerate(V.graph.graph_inputs.items()):
             if not isinstance(value, ir.TensorBox):
                 continue
             check_offset(self, number, nodes[name], value)
             if any(n != 1 for n in value.get_size()):
-                _check(self, number, name, value, counted.get(name))
+                _check(self, number, name, value, nodes[name] if nodes[name] in counted else None)
     return result
 
 

@@ -26,6 +26,8 @@ _EMPTY_WINDOW = (0,), (1,), 0
 
 
 def _cut_windows(graph: Captured) -> None:
+    if torch.compiler.is_exporting():  # a package has no guard on its caller's offset
+        return
     scatters = {
         fake.untyped_storage(): node
         for _, node in graph.calls

@@ -155,6 +155,14 @@ def test_a_packages_window_is_eagers_at_another_offset(name, device):
         torch.testing.assert_close(package(x), AT_AN_OFFSET[name](x))
 
 
+def test_a_strict_package_returns_a_scatter_into_any_slice(device):
+    def fn(x):
+        return x.select_scatter(x[0] * 2, 0, 1)
+
+    package, x = packaged(fn, rand(device, 9, 4)[6:], strict=True), rand(device, 3, 4)
+    torch.testing.assert_close(package(x), fn(x))
+
+
 def test_a_package_refuses_an_offset_at_which_its_window_would_be_wrong(device, capfd):
     def fn(x):
         return x.as_strided((2, 2), (3, 1), 2) * x.sum()
@@ -164,6 +172,22 @@ def test_a_package_refuses_an_offset_at_which_its_window_would_be_wrong(device, 
     with pytest.raises(RuntimeError) as error:
         package(rand(device, 4, 4)[1:])
     assert "Add .storage_offset()" in str(error.value) + capfd.readouterr().err
+
+
+@pytest.mark.parametrize("other", [lambda x: x.view(4, 4)[1:], lambda x: x[:12].view(4, 3).t()])
+def test_a_window_in_a_branch_refuses_only_its_own_input(other, device):
+    def window(x, y):
+        return x.as_strided((2, 2), (3, 1), 2) * y.sum()
+
+    def fn(x, y):
+        return torch.cond(y.sum() > -99, window, lambda x, y: x.new_ones(2, 2), (x, y))
+
+    x, moved = rand(device, 3, 4), other(rand(device, 16))
+    path = torch._inductor.aoti_compile_and_package(exported(fn, x, x + 1))
+    package = torch._inductor.aoti_load_package(path)
+    torch.testing.assert_close(package(x, moved), window(x, moved))
+    with pytest.raises(RuntimeError):
+        package(moved, x)
 
 
 def test_a_reshape_that_infers_a_size_beside_a_data_dependent_one(device):
