@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch._inductor import fx_utils, ir, lowering
+from torch._inductor.fx_passes import post_grad
 from torch._inductor.virtualized import V
 from torch.fx import Graph, Node
 
@@ -85,16 +86,21 @@ def _restore_cloned_bases(graph: Graph) -> Repair:
             for call, n, base in _bases(graph)
             if (call, n) in before and n in call.meta.get("only_clone_these_tensors", ())
         ]
-        for _, _, base in _bases(graph):
-            _recall_gaps(base)
         return any(restored)
 
     return repair
 
 
+def _decompose(original: Function, graph: Graph, *args: Any, **kwargs: Any) -> Any:
+    for _, _, base in _bases(graph):
+        _recall_gaps(base)
+    return original(graph, *args, **kwargs)
+
+
 def install(edit: Edit) -> None:
     edit.register(POST_GRAD, _restore_bases)
     edit.register(REINPLACE, _restore_cloned_bases)
+    edit.wrap(post_grad, "decompose_auto_functionalized", _decompose)
     edit.wrap(fx_utils, "get_fake_args_kwargs", _fake_arguments)
     edit.replace(lowering.lowerings, _OFFSET, _storage_offset)
 

@@ -133,6 +133,18 @@ def test_two_ops_update_a_scatter_of_a_slice_at_any_offset(device):
     as_eager(fn, *[(rand(device, 60).as_strided((4, 4), (8, 2), at),) for at in (13, 6)])
 
 
+@pytest.mark.parametrize("cut", [lambda y: y[1:], lambda y: y.t()[1:, ::2]])
+def test_an_op_updates_a_part_of_a_scatter_into_a_diagonal(cut, device):
+    sense_ = ops().sense_
+
+    def fn(x):
+        y = x.diagonal_scatter(x.diagonal().flip(0))
+        sense_(cut(y))
+        return y * 2
+
+    as_eager(fn, *[(rand(device, 40)[at : at + 16].view(4, 4),) for at in (9, 19)])
+
+
 def test_a_returned_scatter_takes_an_empty_slice(device):
     same(lambda x: x.select_scatter(x[:, 0], 1, 1), (rand(device, 40)[10:10].view(6, 5, 0),))
 
