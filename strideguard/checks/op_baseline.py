@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 
@@ -27,6 +29,11 @@ RERUN = "a further contiguous run"
 _SLOWEST = 30  # times the op's own time, for a run in a wider type; and as many tenths of a second
 _SAMPLES = 2  # its kernels may be interpreted
 _OWN_GENERATOR = 2  # the `reseed` that reaches a generator of the op's too
+
+
+def are_same(one: Mapping[Any, torch.Tensor], other: Mapping[Any, torch.Tensor]) -> bool:
+    pairs = ((one[key], other[key]) for key in one.keys() & other.keys())
+    return all((a.shape, a.dtype) == (b.shape, b.dtype) and Gap(a, b).is_near(0) for a, b in pairs)
 
 
 class Baseline:
@@ -83,7 +90,7 @@ class Baseline:
     def shows_uninitialized(self) -> bool:
         """Whether a value holds memory that the op has taken with `empty`, and not written."""
         one, other = (self.eager(Variation(fill=way)).values for way in range(2))
-        return not all(Gap(one[key], other[key]).is_near(0) for key in one.keys() & other.keys())
+        return not are_same(one, other)
 
     def tested(self, vary: Variation) -> Run:
         raise NotImplementedError("an op's facts allow no retry")

@@ -30,7 +30,7 @@ from ..tensors.derived import GIVEN, REPEATING, layout_for
 from ..tensors.layout import Layout
 from ..triton import launches
 from . import schema
-from .op_baseline import RERUN, Baseline
+from .op_baseline import RERUN, Baseline, are_same
 
 _FIX = "read it by its strides, or call .contiguous() on it first, or raise an error for it"
 SAMPLE = "the contiguous run"
@@ -145,10 +145,12 @@ class Trials:
             return False
         return (baseline or self._baseline(self.plan.steps[0], [])).want.wrote_to(name)
 
-    def _needs_filling(self, baseline: Baseline, found: list[Fault], notes: list[Note]) -> bool:
-        """Whether values differ, and it may be only where the op leaves them unwritten."""
-        differ = any(fault.kind != "fake" for fault in found)
-        differ |= any(gap.reason == Reason.INCONCLUSIVE for gap in notes)
+    def _needs_filling(self, baseline: Baseline, got: OpRun) -> bool:
+        """Whether values differ at all, and the op leaves some unwritten.
+
+        What that memory holds can pass for a fault, or be so large that it hides one.
+        """
+        differ = not are_same(baseline.want.values, got.values)
         return differ and self._fill is None and baseline.shows_uninitialized
 
     def _result(self, step: Step) -> Result:
@@ -179,7 +181,7 @@ class Trials:
             return self._raised(step, error, dense=False)
         isolate.stage(RERUN)
         found = list(self._faults(runner, baseline, got, notes))
-        if baseline and self._needs_filling(baseline, found, notes):
+        if baseline and self._needs_filling(baseline, got):
             self._fill, self._sample = _FILL, None
             return self._result(step)
         found = [self._complete(fault, runner, got) for fault in found]

@@ -247,9 +247,10 @@ def test_a_fixtures_call_is_tried_and_slots_count(tmp_path):
 
 @pytest.mark.parametrize("is_sound", [True, False])
 @pytest.mark.parametrize("as_op", [True, False])
-def test_rows_that_are_left_unwritten_are_no_fault_and_hide_none(is_sound, as_op):
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_rows_that_are_left_unwritten_are_no_fault_and_hide_none(is_sound, as_op, scale):
     def padded(x):
-        stale = torch.full((64, 8), float(x.storage_offset() + x.stride(0)))
+        stale = torch.full((64, 8), float(x.storage_offset() + x.stride(0)) * scale)
         del stale  # whose memory the allocator tends to hand out next
         y = x.new_empty(64, 8)
         y[:4] = x if is_sound else x.as_strided((4, 8), (8, 1))
