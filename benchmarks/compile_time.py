@@ -3,8 +3,9 @@
 A compile takes seconds, and on a shared machine two in a row can differ by a fifth. So the two
 sides compile at once, in two processes that take turns on one core, and each counts its CPU time.
 
-CPython maps and unmaps memory whenever its stack crosses a multiple of 16 KiB, so the depth that a
-compile starts at is worth up to a tenth of its time, either way. Each round starts at another.
+CPython maps and unmaps memory whenever its stack crosses the end of a 16 KiB chunk, so the depth
+that a compile happens to start at can double its time. Both sides get one chunk that is large
+enough.
 """
 
 from __future__ import annotations
@@ -26,12 +27,15 @@ from .models import Workload, workloads
 from .timing import STOCK, Build, build_of
 
 _SIDES = (STOCK, DEFAULT)
-_FRAMES = 160  # of `_at_depth`, which fill 16 KiB
 _QUICK_ROUNDS = 12  # times as many, for a compile of a few tenths of a second
 
 
-def _at_depth(depth: int, work: Workload, side: frozenset[str]) -> Build:
-    return _at_depth(depth - 1, work, side) if depth else build_of(work, side)
+def _in_one_chunk(work: Workload, side: frozenset[str]) -> Build:
+    return build_of(work, side)
+
+
+# Chunks come in powers of two, so a frame of just over 1 MiB leaves as much free behind it.
+_in_one_chunk.__code__ = _in_one_chunk.__code__.replace(co_stacksize=2**17)
 
 
 @contextmanager
@@ -57,7 +61,7 @@ def _compile_all(first: int, start: Barrier, options: argparse.Namespace) -> dic
                 gc.freeze()  # or each compile would pay for scanning what the earlier ones left
                 with _on_one_core():
                     start.wait()
-                    built = _at_depth(turn * _FRAMES // rounds, work, _SIDES[(first + turn) % 2])
+                    built = _in_one_chunk(work, _SIDES[(first + turn) % 2])
                 times.setdefault(work.name, []).append(built.cpu_seconds)
     except BaseException:
         start.abort()  # or the other process would wait for ever

@@ -54,6 +54,22 @@ def test_a_program_that_needs_nothing_gets_one_line(name):
     assert "needs no strideguard" in str(told) and "\n" not in str(told)
 
 
+MASKED = {
+    "no_question": (lambda y: y.sin().mean(2), False, False),
+    "channels_last": (lambda y: F.avg_pool2d(y, 2), True, True),
+    "short_cut_in_backward": (lambda y: y.cumsum(0), False, True),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_guess_at_a_masked_batch_is_told_only_if_one_is_made(name):
+    layer, last, is_told = MASKED[name]
+    x, (keep,) = rand("cpu", 5, 4, 6, 6, last=last, grad=True), masks("cpu", 5, 3)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        told = explain(lambda x, keep: layer(x[keep]), (x, keep))
+    assert ("conv.followers" in {action.patch for action in told.actions}) == is_told, told
+
+
 def test_with_the_patches_off_it_does_not_say_that_none_is_needed():
     with strideguard.disabled():
         assert "no patch is active" in str(explain(window, (rand("cpu", 4, 6),)))

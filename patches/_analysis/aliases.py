@@ -6,6 +6,7 @@ passes. They differ only in what they take for a node's source.
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -44,6 +45,10 @@ class Aliases(NamedTuple):
         """Each (alias, user) pair."""
         return ((alias, user) for alias in self.of(node, until) for user in alias.users)
 
+    def is_returned(self, node: Node) -> bool:
+        """Whether it, or a later alias, is a result of the graph."""
+        return any(user.op == "output" for _, user in self.readers(node))
+
 
 def _name(node: Node) -> str:
     return getattr(node.target, "__name__", "")
@@ -72,6 +77,13 @@ def _source_of_piece(call: Node, piece: Any) -> Node | None:
     return call if is_split else None
 
 
+@functools.cache
+def _returns_its_first(op: OpOverload) -> bool:
+    schema = op._schema
+    by_schema = schema.returns and schema.returns[0].alias_info and schema.arguments[0].alias_info
+    return bool(by_schema) or op is torch.ops.aten._unsafe_view.default
+
+
 def _source(node: Node) -> Node | None:
     first = node.args[0] if node.op == "call_function" and node.args else None
     if not isinstance(first, Node):
@@ -80,9 +92,7 @@ def _source(node: Node) -> Node | None:
         return _source_of_piece(first, node.args[1])
     if not isinstance(node.target, OpOverload):
         return first if _name(node) == "_inplace_generalized_scatter" else None
-    schema = node.target._schema
-    by_schema = schema.returns and schema.returns[0].alias_info and schema.arguments[0].alias_info
-    return first if by_schema or node.target is torch.ops.aten._unsafe_view.default else None
+    return first if _returns_its_first(node.target) else None
 
 
 NOW = Aliases(_source)

@@ -29,6 +29,8 @@ def value(node: Node) -> Any:
     """The node's fake value with eager's strides."""
     current = node.meta.get("val")
     traced: Any = node.meta[_KEY].value if is_known(node) else None
+    if traced is current:
+        return current
     if is_strided(traced) and is_strided(current) and traced.dtype == current.dtype:
         return traced if example(traced.shape) == example(current.shape) else current
     return current

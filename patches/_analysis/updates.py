@@ -41,13 +41,12 @@ class _Origin(NamedTuple):
 
 def updated_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[FunctionalTensor]:
     """The arguments whose elements, not whose sizes or strides, a built-in op changes."""
-    if getattr(op, "namespace", None) != "aten" or not op._schema.is_mutable:
-        return []
-    if torch.Tag.inplace_view in op.tags:
+    if not has(op, Trait.WRITES) or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
         return []
     named = named_arguments(op, args, kwargs)
-    written = [value for name, value in named.items() if name in written_arguments(op)]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, FunctionalTensor)]
+    written = (value for name, value in named.items() if name in written_arguments(op))
+    lists = (value if isinstance(value, (list, tuple)) else [value] for value in written)
+    return [x for each in lists for x in each if isinstance(x, FunctionalTensor)]
 
 
 def value_of(tensor: FunctionalTensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ run, then torch, then the AFTER rules.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ from ...base.edit import Edit, Function, Rules
 from .._analysis.updates import track_views, updated_by, value_before_update
 
 Scatter = Callable[[], object]
+_NOTHING = nullcontext()
 
 
 @dataclass(slots=True)
@@ -31,7 +32,7 @@ class Call:
     updated: list[FunctionalTensor]
     old_values: list[torch.Tensor] = field(default_factory=list)  # theirs, for AFTER rules
     result: Any = None  # for AFTER rules
-    around: list[AbstractContextManager[Any]] = field(default_factory=list)  # torch runs in these
+    around: AbstractContextManager[Any] = _NOTHING  # torch runs in this
 
 
 def redirected(
@@ -67,9 +68,7 @@ def _dispatch(
     for _, before in BEFORE:
         before(call)
     call.old_values += map(value_before_update, call.updated)
-    with ExitStack() as stack:
-        for context in call.around:
-            stack.enter_context(context)
+    with call.around:
         result = original(self, func, types, args, kwargs)
     if result is not NotImplemented:
         track_views(func, args, call.kwargs, result)

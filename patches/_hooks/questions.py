@@ -12,8 +12,10 @@ Rule = Callable[[SymNode, str, int], bool | None]  # given the file and the line
 
 
 def _first(rules: Rules[Rule], node: SymNode, file: str, line: int) -> bool | None:
-    answers = (rule(node, file, line) for _, rule in rules)
-    return next((answer for answer in answers if answer is not None), None)
+    for _, rule in rules:
+        if (answer := rule(node, file, line)) is not None:
+            return answer
+    return None
 
 
 def _guard_bool(original: Function, self: SymNode, file: str, line: int) -> bool:

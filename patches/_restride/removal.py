@@ -59,7 +59,7 @@ def gives_a_result_its_strides(node: Node) -> bool:
 
 def is_seen(node: Node) -> bool:
     """Whether Inductor will have to put it in memory with eager's strides and offset."""
-    return any(user.op == "output" for _, user in EAGER.readers(node)) or _has_its_layout_read(node)
+    return EAGER.is_returned(node) or _has_its_layout_read(node)
 
 
 def _mark_other_copies(graph: Graph) -> None:

@@ -48,7 +48,7 @@ class _CopyToView(TorchDispatchMode):
 
 def _allow_views(call: Call) -> None:
     if any(is_strided(tensor) and steps_to(tensor) for tensor in call.updated):
-        call.around.append(_CopyToView())
+        call.around = _CopyToView()
 
 
 def _has_offset(x: Any) -> bool:
@@ -76,15 +76,21 @@ def _keep_the_bases_offset(call: Call) -> None:
                 torch._sync(view)  # a view of it would be cut from the value without the offset
 
 
+def _lie_alike(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Of two tensors of one shape."""
+    return example(a.stride()) == example(b.stride()) or (
+        same_layout(a, b) and passes_on_channels_last(a) == passes_on_channels_last(b)
+    )
+
+
 def _keep_strides(call: Call) -> None:
     for target, before in zip(call.updated, call.old_values, strict=True):
         after = value_of(target)
         if not is_strided(target) or example(before.shape) != example(after.shape):
             continue
-        same_format = passes_on_channels_last(before) == passes_on_channels_last(after)
         # A view gets its offset back from its base.
         has_offset = not steps_to(target) and _has_offset(before)
-        if has_offset or not (same_format and same_layout(before, after)):
+        if has_offset or not _lie_alike(before, after):
             why = Why(_NAME, call.op, "leaves the tensor its strides")
             set_value(target, relaid(after, before, why, has_offset))
 

@@ -41,7 +41,8 @@ _ATTENTION = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 
 class _Thread(threading.local):
-    presumed: Sequence[Any] | None = None  # the sizes of the op that is being traced
+    presumed: Sequence[Any] | None = None  # the sizes of the norm that is being traced
+    arguments: tuple[Any, ...] = ()  # of the program's ops that are being traced
 
 
 _thread = _Thread()
@@ -72,7 +73,7 @@ def presumed_answer(node: SymNode, file: str, line: int) -> bool | None:
     known, sizes = vars(node.shape_env).setdefault(_PRESUMED, set()), _thread.presumed
     is_later = record.thread.in_inductor or torch._C._current_autograd_node() is not None
     if sizes is None:
-        sizes = [*known] if is_later else []
+        sizes = [*known] if is_later and not _open_sizes(_thread.arguments) else []
     answer = answer_if_not_empty(node.expr, [*map(node.shape_env.replace, sizes)], node.shape_env)
     if answer is None or not sizes:
         return None
@@ -99,10 +100,14 @@ def without_short_cut(original: Function, x: Tensor, /, *args: Any, **kwargs: An
         return original(x, *args, **kwargs)
 
 
-def _asked_about(sizes: list[Any], error: BaseException | None) -> list[Any]:
+def _asked_about(arguments: Any, error: BaseException | None) -> list[Any]:
     while error is not None and not isinstance(error, GuardOnDataDependentSymNode):
         error = error.__cause__
-    asked = (n for n in sizes if error and n.node.expr.free_symbols & error.cond.free_symbols)
+    if error is None:
+        return []
+    asked = (
+        n for n in _open_sizes(arguments) if n.node.expr.free_symbols & error.cond.free_symbols
+    )
     return [*{n.node.expr: n for n in asked}.values()]
 
 
@@ -196,24 +201,32 @@ def _sees_gaps(op: Any, arguments: Any) -> bool:
     )
 
 
-def traced(op: Any, arguments: Any, call: Function) -> Any:
-    """The result of `call(arguments)`, which runs an op of the program's."""
-    if not (sizes := _open_sizes(arguments)):
-        return call(arguments)
+def _after_asking(op: Any, sizes: list[Any], arguments: Any, call: Function) -> Any:
     name = record.name_of(op).removeprefix("aten.").partition(".")[0]
-    with _presuming(()):
-        try:
-            return call(arguments)
-        except RuntimeError as error:
-            if not (sizes := _asked_about(sizes, error)):
-                raise
-        fresh = sizes[0].node.shape_env.pending_fresh_unbacked_symbols
-        count, may_copy = len(fresh), not _sees_gaps(op, arguments)
-        if may_copy and (result := _on_a_row(name, sizes, arguments, call)) is not NotImplemented:
-            record.note(_NAME, op, "is given a row of zeros if its input is empty", True)
-            return result
-        del fresh[count:]  # those of the results that were not used
-        for size in sizes:
-            torch._check(size >= 1)
-        record.note(_NAME, op, "asserts at run time that its input is not empty")
+    fresh = sizes[0].node.shape_env.pending_fresh_unbacked_symbols
+    count, may_copy = len(fresh), not _sees_gaps(op, arguments)
+    if may_copy and (result := _on_a_row(name, sizes, arguments, call)) is not NotImplemented:
+        record.note(_NAME, op, "is given a row of zeros if its input is empty", True)
+        return result
+    del fresh[count:]  # those of the results that were not used
+    for size in sizes:
+        torch._check(size >= 1)
+    record.note(_NAME, op, "asserts at run time that its input is not empty")
+    return call(arguments)
+
+
+def traced(op: Any, arguments: Any, call: Function) -> Any:
+    """The result of `call(arguments)`, which runs an op of the program's.
+
+    Every op comes by here, so its sizes are looked at only once it has asked about one.
+    """
+    before, _thread.arguments = _thread.arguments, (*_thread.arguments, arguments)
+    try:
         return call(arguments)
+    except RuntimeError as error:
+        if not (sizes := _asked_about(arguments, error)):
+            raise
+    finally:
+        _thread.arguments = before
+    with _presuming(()):
+        return _after_asking(op, sizes, arguments, call)

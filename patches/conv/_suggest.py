@@ -72,9 +72,14 @@ def guessed_answer(node: SymNode, file: str, line: int) -> bool | None:
     if node.hint is None and _asks_for_cudnn(node, file):
         record.note_traced("conv.followers", "batch_norm", "takes its batch to suit cuDNN")
         return node.guard_or_true(file, line)
-    if _thread.guessing or (node.hint is None and _takes_a_short_cut()):
-        return bool(evaluate(node.expr, node.shape_env))
-    return None
+    if _thread.guessing:
+        if node.hint is None:
+            _tell()
+    elif node.hint is None and _takes_a_short_cut():
+        record.note_traced("conv.followers", "a gradient", "takes no short cut for a small input")
+    else:
+        return None
+    return bool(evaluate(node.expr, node.shape_env))
 
 
 def guessed_meta(original: Function, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,12 +89,20 @@ def guessed_meta(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def _needs_a_guess(tensor: Tensor) -> bool:
+    """The rule starts with the channels and the width, and ends there if the width lies inside."""
+    sizes, strides = tensor.shape, tensor.stride()
+    first = sizes[1], strides[1], sizes[-1], strides[-1]
+    if torch.SymInt not in map(type, first) and strides[-1] < strides[1]:
+        return False
+    return is_unbacked((*sizes, *strides))
+
+
 def answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Tensor:
     """The C++ rule cannot be wrapped, but each tensor remembers its first answer."""
     tensor = original(*args, **kwargs)
     symbolic = tensor._has_symbolic_sizes_strides
-    if symbolic and is_strided(tensor) and tensor.dim() in FORMATS and has_unbacked(tensor):
+    if symbolic and is_strided(tensor) and tensor.dim() in FORMATS and _needs_a_guess(tensor):
         with _guessing(), _disable_current_modes(), no_dispatch():
             torch.ops.aten.is_strides_like_format(tensor, FORMATS[tensor.dim()])
-        _tell()
     return tensor

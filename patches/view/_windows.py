@@ -60,7 +60,7 @@ def first_seen(base: Node, whole: Tensor) -> Any:
         if window.target in (READ, COPY, SCATTER):
             starts.append(expr(_geometry(window)[2]))
         if window.target is SCATTER:
-            is_shown = _is_returned(window) and not V.graph.aot_mode
+            is_shown = EAGER.is_returned(window) and not V.graph.aot_mode
             starts.append(0 if is_shown else first_seen(window, traced.value(window)))
     return sympy.Min(*starts)
 
@@ -94,13 +94,9 @@ def sees_around(base: Node) -> bool:
     return False
 
 
-def _is_returned(scatter: Node) -> bool:
-    return any(user.op == "output" for _, user in EAGER.readers(scatter))
-
-
 def _shows_around(scatter: Node) -> bool:
     """To the caller, or to a window."""
-    return _is_returned(scatter) or sees_around(scatter)
+    return EAGER.is_returned(scatter) or sees_around(scatter)
 
 
 def needs_own_storage(scatter: Node) -> bool:

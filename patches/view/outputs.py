@@ -98,7 +98,7 @@ def _should_pad(
         config.pad_outputs
         or node.meta.get("partitioner_tag") == "is_backward"
         or not any(pad_mm.get_padded_length(size, width) for size in inner)
-        or not any(user.op == "output" for _, user in EAGER.readers(node))
+        or not EAGER.is_returned(node)
     ):
         return original(match, mat1, mat2, *args, **kwargs)
     if pad_mm.can_pad(mat1, mat2, *args, **kwargs):

@@ -28,7 +28,7 @@ def _unfold(original: Function, x: ir.TensorBox, *args: Any, **kwargs: Any) -> A
     if kwargs or not settled or not x.get_size():
         return windows
     node = V.graph.current_node
-    if any(user.op == "output" for _, user in NOW.readers(node)):
+    if NOW.is_returned(node):
         record.note("view.unfold", node, "states its strides, so that it is returned as a view")
     dimension, _, step = args
     strides = [*x.get_stride(), x.get_stride()[dimension]]

@@ -150,8 +150,8 @@ class Trials:
 
         What that memory holds can pass for a fault, or be so large that it hides one.
         """
-        differ = not are_same(baseline.want.values, got.values)
-        return differ and self._fill is None and baseline.shows_uninitialized
+        may_help = self._fill is None and not are_same(baseline.want.values, got.values)
+        return may_help and baseline.shows_uninitialized
 
     def _result(self, step: Step) -> Result:
         notes: list[Note] = []
@@ -180,10 +180,10 @@ class Trials:
         except Exception as error:
             return self._raised(step, error, dense=False)
         isolate.stage(RERUN)
-        found = list(self._faults(runner, baseline, got, notes))
         if baseline and self._needs_filling(baseline, got):
             self._fill, self._sample = _FILL, None
             return self._result(step)
+        found = list(self._faults(runner, baseline, got, notes))
         found = [self._complete(fault, runner, got) for fault in found]
         beyond = got.launches.beyond()
         if step != self.plan.steps[0]:  # the sample's own are told at its step
