@@ -31,6 +31,7 @@ from ...base.edit import Edit, Function
 from ...base.layouts import is_slice, stored
 from .._hooks.dynamo import calls_in, scatters_under, storages_under, values_of, written_by
 from ._backward import saved_by, steps_behind
+from ._inference_blocks import as_grad_modes
 from ._part_copies import Copier, copied, copiers_for
 from ._sharing import storages_of
 from ._transforms import stretches
@@ -206,6 +207,7 @@ def in_parts(gm: GraphModule, inputs: Sequence[Any], backend: Function) -> Any:
     for node in outside:
         record.note(node.meta[_WHY][0], node, node.meta[_WHY][1])
     _keep_transforms_whole(gm)
+    as_grad_modes(gm)
     places, compiled = _places(gm), (node for _, node in calls_in(gm) if _ROLE not in node.meta)
     shared = copiers_for((node for node in nodes if _SHARED in node.meta), compiled)
     gm.recompile()

@@ -34,7 +34,12 @@ def _is_unfold(step: Step) -> bool:
 
 
 def _loses_nothing(base: Tensor, steps: Sequence[Step]) -> bool:
-    """Whether torch's own way back is right: one `unfold`, which tiles a contiguous base."""
+    """Whether torch's own way back is right: one `unfold`, which tiles a contiguous base.
+
+    It reads every size as a plain integer, so none may depend on the data.
+    """
+    if has_unbacked(base):
+        return False
     if not (_is_unfold(steps[0]) and base.dim() and lies_in(base, range(base.dim()))):
         return False
     dim, size, step = steps[0].args

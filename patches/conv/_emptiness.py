@@ -162,9 +162,10 @@ def _is_refused_if_empty(size: Any, arguments: Any, call: Function) -> bool:
 
     if not any(map(is_size, tree_leaves(arguments))):
         return False
-    emptied = tree_map_only(Tensor, partial(_emptied, size), arguments)
     try:
-        call(tree_map(lambda value: 0 if is_size(value) else value, emptied))
+        with disable_proxy_modes_tracing():
+            emptied = tree_map_only(Tensor, partial(_emptied, size), arguments)
+            call(tree_map(lambda value: 0 if is_size(value) else value, emptied))
     except RuntimeError:
         return True
     return False

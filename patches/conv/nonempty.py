@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 from torch._dynamo import utils
 from torch._dynamo.symbolic_convert import InstructionTranslatorBase, tls
-from torch.fx import Interpreter, Node
+from torch._ops import OpOverload
+from torch.fx import Graph, Interpreter, Node
 from torch.fx.experimental.sym_node import SymNode
 
 from ...base.edit import Edit, Function
@@ -39,9 +40,25 @@ def _run_node(
         return traced(node, (args, kwargs), lambda given: original(tracer, node, *given, nnmodule))
 
 
+def _drop_failed_call(graph: Graph) -> None:
+    """The tracer adds an op's node before it runs the op, and gives it a value afterwards."""
+    last = next(iter(reversed(graph.nodes)))
+    if isinstance(last.target, OpOverload) and "val" not in last.meta:
+        graph.erase_node(last)
+
+
 def _in_export(tracer: Any, func: Any, call: Call, arguments: Arguments) -> Any:
+    def tried(given: Arguments) -> Any:
+        count = len(tracer.graph.nodes)
+        try:
+            return call(given)
+        except RuntimeError:
+            if len(tracer.graph.nodes) > count:
+                _drop_failed_call(tracer.graph)
+            raise
+
     with first_traced(func):
-        return traced(func, arguments, call)
+        return traced(func, arguments, tried)
 
 
 def _traced_again(interpreter: Interpreter, node: Node, run: Run) -> Any:

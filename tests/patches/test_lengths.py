@@ -8,7 +8,7 @@ from torch import nn
 from strideguard.patches._infra.demo import masks, rand
 from strideguard.replay.setting import CAPTURE
 from strideguard.search.control import loop
-from tests.support import as_eager, same
+from tests.support import as_eager, keeps_its_code, same
 
 
 def heads(x):
@@ -43,6 +43,41 @@ def test_a_layer_trains_on_kept_frames(name, device):
     calls = [(x, keep) for keep in masks(device, 12, 9, 6)]
     with torch._dynamo.error_on_graph_break(True):
         same(on_kept_frames(layer), *calls)
+
+
+def updated(y):
+    y.as_strided((y.size(0), 2), (4, 2)).mul_(3)
+    return y
+
+
+def tiles_updated(y):
+    y.unfold(1, 2, 2).mul_(3)
+    return y
+
+
+AS_STRIDED = {
+    "gaps": lambda y: y[:, :2].as_strided((y.size(0), 2), (4, 2)),
+    "frames": lambda y: F.pad(y[:, 0], (0, 3)).as_strided((y.size(0), 4), (1, 1)),
+    "inner_size": lambda y: y.t().contiguous().as_strided((2, y.size(0)), (2 * y.size(0), 1)),
+    "of_a_broadcast": lambda y: y[:, :1].expand(-1, 3).as_strided((y.size(0),), (4,)),
+    "copy": lambda y: torch.as_strided_copy(y, (y.size(0), 3), (4, 1)),
+    "update": updated,
+    "update_of_tiles": tiles_updated,
+}
+
+
+@pytest.mark.parametrize("name", AS_STRIDED)
+def test_as_strided_trains_on_any_number_of_rows(name, device):
+    x = rand(device, 6, 4, grad=True)
+    calls = [(x, keep) for keep in masks(device, 6, 4, 1, 0)]
+    as_eager(lambda x, keep: AS_STRIDED[name](x[keep] * 2).sin(), *calls)
+
+
+def test_the_gradient_of_as_strided_keeps_its_code_if_no_size_depends_on_the_data():
+    def fn(x):
+        return x.as_strided((x.size(0), 3, 2), (4, 1, 1)).sin()
+
+    assert keeps_its_code("view.masked_gradient", fn, (rand("cpu", 6, 4, grad=True),))
 
 
 def test_a_write_through_unbind_takes_a_data_dependent_size(device):
@@ -119,6 +154,24 @@ def test_export_takes_a_norm_on_kept_frames():
     x, (first, second) = rand("cpu", 2, 4, 6), masks("cpu", 6, 3, 5)
     program = torch.export.export(Model(), (x, first))
     torch.testing.assert_close(program.module()(x, second), Model()(x, second))
+
+
+TRIED_TWICE = {
+    "reshape": lambda y: y.mT.reshape(y.size(0), -1),
+    "logsumexp": lambda y: y.logsumexp(0),
+}
+
+
+@pytest.mark.parametrize("name", TRIED_TWICE)
+def test_export_keeps_nothing_of_a_try_that_failed(name):
+    class Model(nn.Module):
+        def forward(self, x, keep):
+            return TRIED_TWICE[name](x[keep])
+
+    x, (first, second) = rand("cpu", 6, 4, 3), masks("cpu", 6, 3, 1)
+    program = torch.export.export(Model(), (x, first))
+    torch.testing.assert_close(program.module()(x, second), Model()(x, second))
+    assert all(node.users for node in program.graph.nodes if name in str(node.target))
 
 
 def test_norms_still_raise_in_eager_and_still_script():
