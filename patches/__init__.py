@@ -159,6 +159,7 @@ PATCHES = {
     "alias.saved": Patch(DYNAMO),
     "alias.old_views": Patch(DYNAMO, _PARTS),
     "alias.set_view": Patch(DYNAMO, _PARTS),
+    "alias.exported_data": Patch("torch.export._trace"),
     "alias.backward_write": Patch(DYNAMO),
     "alias.loop_results": Patch(broken_from=(2, 15)),
     "alias.loop_updates": Patch(broken_from=(2, 13), fixed_in=(2, 15)),

@@ -4,7 +4,7 @@ then the whole graph.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -43,7 +43,7 @@ def _hook(edit: Edit) -> None:
 def _produce(original: Function, /, **named: Any) -> Any:
     """Until here, export finds nodes by their names, such as what is assigned to a buffer."""
     for _, rule in FINISHED:
-        rule(named["gm"])
+        rule(named["gm"], named["graph_signature"].user_inputs)
     return original(**named)
 
 
@@ -53,4 +53,5 @@ def _hook_the_end(edit: Edit) -> None:
 
 # A rule gets the tracer, the function, what calls that, and the arguments, and returns the result.
 EXPORTED = Rules[Callable[[Any, Any, Call, Arguments], Any]](_hook)
-FINISHED = Rules[Callable[[GraphModule], None]](_hook_the_end)
+# A rule gets the graph, and the names of the inputs that are no parameters or buffers.
+FINISHED = Rules[Callable[[GraphModule, Collection[str]], None]](_hook_the_end)

@@ -80,7 +80,7 @@ def _prune(gm: GraphModule) -> None:
         gm.recompile()
 
 
-def _prune_all(gm: GraphModule) -> None:
+def _prune_all(gm: GraphModule, _: object) -> None:
     for module in gm.modules():
         if isinstance(module, GraphModule):
             _prune(module)

@@ -83,7 +83,7 @@ def _counts_in_an_inputs_storage(window: Node, chain: list[Node]) -> bool:
     )
 
 
-def _mark(gm: GraphModule) -> None:
+def _mark(gm: GraphModule, _: object) -> None:
     computed, has_traced = _thread.computed, _thread.has_traced
     _thread.computed, _thread.has_traced = frozenset(), False
     windows = Windows(gm.graph)
