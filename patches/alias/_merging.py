@@ -7,7 +7,7 @@ no element in common, as the pages of two caches in one pool, are left as they a
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -37,9 +37,9 @@ def can_merge(fakes: Sequence[Tensor], real: Tensor, needs_grad: bool) -> bool:
     return len(sizes) == 1 and not needs_grad
 
 
-def leave_apart(example: Tensor) -> None:
-    """For this compile, the inputs in this tensor's storage. A guard has to keep them apart."""
-    vars(TracingContext.get()).setdefault(_APART, []).append(weakref.ref(example))
+def leave_apart(examples: Iterable[Tensor]) -> None:
+    """For this compile, the inputs in these tensors' storages. A guard has to keep them apart."""
+    vars(TracingContext.get()).setdefault(_APART, []).extend(map(weakref.ref, examples))
 
 
 def _overlapping(

@@ -15,11 +15,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.borrowed import any_is_borrowed, joined
 from ...base.edit import Function
 from ...base.layouts import stored, window_of
 from ...base.overlap import meeting
 
 storage_of = torch._C._storage_address  # type: ignore[attr-defined]
+_storage = Tensor.untyped_storage
 _users_of = torch._C._storage_Use_Count
 _REMEMBERED = 8
 _FEW = 8
@@ -31,16 +33,40 @@ def storages_of(values: Iterable[Any]) -> set[int]:
 
 
 def groups_in(tensors: Sequence[Tensor]) -> list[list[int]]:
-    """The positions of the tensors in each storage that has several."""
-    found = collections.defaultdict(list)
-    for n, storage in enumerate(map(storage_of, tensors)):
-        found[storage].append(n)
+    """The positions of the tensors in each memory that has several."""
+    found, storages = collections.defaultdict(list), [*map(_storage, tensors)]
+    firsts = {storage: group[0] for group in joined(set(storages)) for storage in group}
+    for n, storage in enumerate(storages):
+        found[firsts.get(storage, storage)].append(n)
     return [group for group in found.values() if len(group) > 1]
 
 
 def overlapping(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
-    """Of tensors in one storage, the positions of each pair that has a byte in common."""
-    return meeting(list(map(window_of, tensors)))
+    """Of one group, the positions of each pair that has a byte in common."""
+    windows = list(map(window_of, tensors))
+    if len(set(map(storage_of, tensors))) > 1:
+        starts = (tensor.untyped_storage().data_ptr() for tensor in tensors)
+        pairs = zip(windows, starts, strict=True)
+        windows = [each._replace(offset=each.offset + start) for each, start in pairs]
+    return meeting(windows)
+
+
+def _addresses(tensors: Sequence[Tensor], storages: Sequence[int], written: int) -> list[int]:
+    """Of those whose storage does not tell where they are. `storages` are theirs."""
+    one_of_each = dict(zip(storages, tensors, strict=True)).values()
+    if joined([*map(_storage, one_of_each)]):
+        return [*map(Tensor.data_ptr, tensors)]
+    is_unsure = any_is_borrowed(map(_storage, tensors[:written]))  # state may lie there
+    return [*map(Tensor.data_ptr, tensors[:written])] if is_unsure else []
+
+
+def _are_alone(written: Sequence[Tensor], passed: Sequence[Tensor]) -> bool:
+    storages = [*map(_storage, written)]
+    for storage in storages:  # this Python object counts as a user
+        if _users_of(storage._cdata) != 2 or not storage.resizable():
+            return False
+    others = [*map(_storage, passed)]
+    return not (any_is_borrowed(others) and joined({*storages, *others}))
 
 
 def base_layout(tensors: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -106,16 +132,10 @@ class Sharing:
         written, passed, state = (picker(f"[{', '.join(kind)}]") for kind in kinds)
 
         def holds(scope: Any) -> bool:
-            tensors = written(scope)
-            if may_be_alone:
-                for tensor in tensors:
-                    # A storage's Python object counts as a user, so each is given one.
-                    if _users_of(tensor.untyped_storage()._cdata) != 2:
-                        break
-                else:
-                    self.history.refused = False
-                    return True
-            answer = self._at_these_places([*tensors, *passed(scope)], lambda: state(scope))
+            own, others = written(scope), passed(scope)
+            answer = (may_be_alone and _are_alone(own, others)) or self._at_these_places(
+                [*own, *others], lambda: state(scope)
+            )
             self.history.refused = not answer
             return answer
 
@@ -123,8 +143,9 @@ class Sharing:
             return holds
         # A graph of few inputs may be one short kernel, beside which each Python call shows.
         storages = ", ".join(f"{name}.untyped_storage()" for name in names)
-        apart = f"len({{{storages}}}) == {len(names)} and not ___history.refused"
-        return picker(f"{apart} or ___holds(L)", ___holds=holds, ___history=self.history)
+        apart = f"len(found := {{{storages}}}) == {len(names)} and not ___joined(found)"
+        known = {"___holds": holds, "___history": self.history, "___joined": joined}
+        return picker(f"{apart} and not ___history.refused or ___holds(L)", **known)
 
     def _at_these_places(self, tensors: list[Tensor], state: Callable[[], Any]) -> bool:
         """State that has come to lie in a written storage shows in the count of its users."""
@@ -134,6 +155,7 @@ class Sharing:
             storages[: self.written],
             [each in written and each for each in storages[self.written :]],
             list(map(_users_of, written)),
+            _addresses(tensors, storages, self.written),
             list(map(Tensor.storage_offset, tensors)),
             [(tensors[n].shape, tensors[n].stride()) for n in self.symbolic if n < self.moving],
             [base_layout([tensors[n] for n in each.members]) for each in self.merged],
@@ -143,8 +165,10 @@ class Sharing:
     def _in_this_pattern(self, tensors: list[Tensor]) -> bool:
         if not all(each.holds(tensors) for each in self.merged):
             return False
+        storages = list(map(storage_of, tensors))
         pattern = (
-            _relative(list(map(storage_of, tensors))),
+            _relative(storages),
+            _addresses(tensors, storages, written=0),
             list(map(Tensor.storage_offset, tensors)),
             [(tensors[n].shape, tensors[n].stride()) for n in self.symbolic],
         )
@@ -157,7 +181,7 @@ class Sharing:
         return allowed and (bool(clashes) or not self.only_for_overlap)
 
     def clash(self, tensors: Sequence[Tensor], group: list[int]) -> bool:
-        """Whether a write to one of these, which lie in one storage, can show in another."""
+        """Whether a write to one of these, which lie in one memory, can show in another."""
         if group[0] >= self.written:
             return False
         pairs = overlapping([tensors[n] for n in group])

@@ -66,10 +66,10 @@ def _in_export(tracer: Any, func: Any, call: Call, arguments: Arguments) -> Any:
 def _in_dynamo(graph: Captured) -> None:
     """For strict export, and for the bodies of control flow."""
     for name, node in graph.calls if torch.compiler.is_exporting() else ():
-        if name == "_get_data_attr":
+        if name == "_get_data_attr" and (module := node.graph.owning_module):
             record.note(_NAME, ".data", "is traced as detach", at=node)
             node.target = torch.detach
-            node.graph.owning_module.recompile()
+            module.recompile()
 
 
 def _can_copy(assignment: Node, user_inputs: Collection[str]) -> bool:

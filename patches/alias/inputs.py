@@ -19,10 +19,11 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.guards import compute_overlapping_tensors
 from torch._dynamo import convert_frame, guards
-from torch._dynamo.source import GradSource, is_from_optimizer_source
+from torch._dynamo.source import GradSource, NumpyTensorSource, is_from_optimizer_source
+from torch._dynamo.symbolic_convert import tls
 from torch._dynamo.utils import ExactWeakKeyDictionary
 from torch._guards import CompileContext
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import GraphModule
 
 from ...base import record
@@ -46,7 +47,24 @@ def _can_be_guarded(arg: Any) -> bool:
     is_plain = type(fake) is FakeTensor and not torch._C._functorch.is_functorch_wrapped_tensor(
         fake
     )
-    return is_plain and not arg.pass_arg_as_tensor and origin.startswith(("LOCAL", "GLOBAL"))
+    is_number = arg.pass_arg_as_tensor and not isinstance(arg.source, NumpyTensorSource)
+    return is_plain and not is_number and origin.startswith(("LOCAL", "GLOBAL"))
+
+
+def _name(arg: Any) -> str:
+    """An expression for its tensor. Dynamo's own for an array takes several times as long."""
+    is_array = isinstance(arg.source, NumpyTensorSource)
+    return f"torch.as_tensor({arg.source.base.name})" if is_array else arg.source.name
+
+
+def _example(arg: Any) -> Tensor:
+    """As the guard will see it. Of a read-only array, Dynamo has only a copy."""
+    if not isinstance(arg.source, NumpyTensorSource):
+        return arg.example
+    output = tls.current_tx.output
+    scope = {**guards._get_closure_vars(), "G": output.global_scope, "L": output.local_scope}
+    with unset_fake_temporarily():
+        return eval(_name(arg), scope)
 
 
 def _is_state(arg: Any) -> bool:
@@ -99,12 +117,14 @@ def _plan(graph: Captured) -> Guard:
     args, sharing = _sorted_inputs(graph, history)
     if not sharing.written or len(args) < 2:
         return None
-    examples, needed = [arg.example for arg in args], False
+    examples, needed = [*map(_example, args)], False
     needs_grad = any(arg.fake_tensor.requires_grad for arg in graph.inputs)
     for group in (group for group in groups_in(examples) if group[0] < sharing.written):
         fakes, real = [args[n].fake_tensor for n in group], [examples[n] for n in group]
         clash, tracked = sharing.clash(examples, group), _is_tracked(fakes)
         is_settled = not (refused and history.merged) and sharing.reaching.isdisjoint(group)
+        one_of_each = {storage_of(examples[n]): args[n].example for n in group}.values()
+        is_settled &= len(one_of_each) == 1
         if is_settled and not tracked and can_merge(fakes, real[0], needs_grad):
             if clash or len(compute_overlapping_tensors(real)) > 1:
                 offsets = _numbers([fake.storage_offset() for fake in fakes])
@@ -113,7 +133,7 @@ def _plan(graph: Captured) -> Guard:
             sharing.in_order.update(group)
             needed |= not clash
         else:
-            leave_apart(real[0])
+            leave_apart(one_of_each)
     if sharing.in_order:
         if refused and history.in_parts:  # other inputs overlap than last time
             sharing.in_order.update(range(sharing.moving))
@@ -131,7 +151,7 @@ def _guard(args: list[Any], sharing: Sharing, refused: bool) -> None:
     history.in_parts |= bool(sharing.in_order)
     if refused or sharing.merged:
         record.note(_NAME, "the inputs", "are guarded on how they share memory")
-    build = partial(_build, names=[arg.source.name for arg in args], sharing=sharing)
+    build = partial(_build, names=[*map(_name, args)], sharing=sharing)
     guards.install_guard(args[0].source.make_guard(build))
 
 

@@ -168,7 +168,7 @@ class Captured:
 
         The storages whose ids are `lent` are not copied.
         """
-        inputs = map_tensors(Copier(lent=lent), tuple(given))
+        inputs = map_tensors(Copier(lent=lent).expecting(tuple(given)), tuple(given))
         for node, tensor in zip(self.gm.graph.find_nodes(op="placeholder"), inputs, strict=True):
             for dim, n in enumerate(getattr(value_of(node), "shape", ())):
                 if is_unbacked([n]):

@@ -80,7 +80,7 @@ class Program:
         self.fn, self.call = fn, call
         self._held = state.Held.by(fn, *call[0])
         self._moved: list[Tensor] = []  # from outside, and given other memory or sizes
-        copy = map_tensors(Copier(), call)
+        copy = copied(call)
         self.watch = FirstRun(parts(copy), builtins_too)
         trained = (t for t in self._held.tensors if is_wrapper(t) and t.requires_grad and t.is_leaf)
         self.watch.parameters.update({id(t): Trained(t, t.grad) for t in trained})
@@ -134,7 +134,7 @@ class Program:
         guard: Any = failing_in_eager if fn is self.fn and vary != PLAIN else nullcontext
         release(self.call)
         vary = vary._replace(widen=torch.float32) if vary.fused else vary
-        copier = Copier(vary)
+        copier = Copier(vary).expecting(self.call)
         call = map_tensors(copier, self.call)
         uninitialized = (
             nullcontext() if vary.fill is None else Observer(Uninitialized(vary.fill).call)

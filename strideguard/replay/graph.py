@@ -133,7 +133,9 @@ class Reference:
                 )
                 key = storage_id(part)
                 verdicts[key] = verdicts.get(key, True) and is_dear and not may_write
-        return {storage for storage, lent in verdicts.items() if lent}
+        for group in storage.in_one_memory(parts(_tensors(inputs))):
+            verdicts |= dict.fromkeys(group, all(map(verdicts.get, group)))
+        return {key for key, lent in verdicts.items() if lent}
 
     def _need_room(self, inputs: Sequence[Any], copies: int, vary: Variation = PLAIN) -> None:
         found, sizes, widen = _tensors(inputs), self._info.sizes, vary.widen
@@ -158,6 +160,7 @@ class Reference:
 
     @staticmethod
     def _copied(inputs: Sequence[Any], copier: Copier) -> list[Any]:
+        copier.expecting(_tensors(inputs))
         return [copier(value) if isinstance(value, Tensor) else value for value in inputs]
 
     def has_drawn(self) -> bool:
@@ -397,7 +400,8 @@ class Reference:
     def copies_to_write(self, inputs: Sequence[Any]) -> dict[str, Tensor]:
         """Returns, by name, fresh copies from before the call of the inputs that it may write."""
         changed = {storage_id(real) for real, _ in self.changed(inputs)}
-        copier, kept = Copier(lent=self._lent), self.named(self.inputs)
+        kept = self.named(self.inputs)
+        copier = Copier(lent=self._lent).expecting(kept)
         fakes = dict(zip(self._info.names, self._info.fakes, strict=True))
         return {
             name: copier(kept[name])

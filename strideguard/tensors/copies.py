@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.borrowed import joined
 from ..process.errors import Unchecked
 from .storage import storage_id
-from .subclasses import is_wrapper, map_parts
+from .subclasses import is_wrapper, map_parts, parts
 from .trees import map_tensors
 from .variation import PLAIN, Variation
 
@@ -60,6 +61,15 @@ def _is_plain_view(tensor: Tensor) -> bool:
     )
 
 
+def _spanned(group: list[torch.UntypedStorage]) -> dict[int, tuple[Any, int]]:
+    places = [(storage, storage.data_ptr() - group[0].data_ptr()) for storage in group]
+    size = max(start + storage.nbytes() for storage, start in places)
+    span = torch.UntypedStorage(size, device=group[0].device)
+    for storage, start in places:
+        span[start : start + storage.nbytes()].copy_(storage)
+    return {storage._cdata: (span, start) for storage, start in places}
+
+
 class NoLeaf(torch.autograd.Function):
     """The same memory, as a tensor that may be changed in place, as the original may."""
 
@@ -81,6 +91,15 @@ class Copier:
         self.leaves: dict[int, Tensor] = {}  # by the id of the copy
         self._storages: dict[tuple[int, Any], Any] = {}
         self._copies: dict[int, tuple[Tensor, Tensor]] = {}
+        # For a storage that overlaps others: one that spans them all, and where it starts in that.
+        self._spans: dict[int, tuple[Any, int]] = {}
+
+    def expecting(self, tree: Any) -> Copier:
+        """Has the copies of these tensors overlap even if they do so through several storages."""
+        for group in joined({part.untyped_storage() for part in parts(tree)}):
+            if any(storage._cdata not in self._lent for storage in group):
+                self._spans |= _spanned(group)
+        return self
 
     def __call__(self, tensor: Tensor) -> Tensor:
         if id(tensor) not in self._copies:
@@ -88,7 +107,8 @@ class Copier:
         return self._copies[id(tensor)][1]
 
     def _plain(self, tensor: Tensor, vary: Variation) -> Tensor:
-        dtype, storage = vary.dtype_for(tensor.dtype), tensor.untyped_storage()
+        dtype, own = vary.dtype_for(tensor.dtype), tensor.untyped_storage()
+        storage, start = self._spans.get(own._cdata, (own, 0))
         is_perturbed = vary.perturb and tensor.is_floating_point() and tensor.itemsize > 1
         same = dtype == tensor.dtype and not is_perturbed
         key = (storage._cdata, None if same else tensor.dtype)
@@ -97,6 +117,10 @@ class Copier:
         elif key not in self._storages:
             whole = torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(storage)
             self._storages[key] = vary.perturbed(whole.to(dtype)).untyped_storage()
+        if storage is not own:
+            growth = dtype.itemsize // tensor.itemsize
+            piece = self._storages[key][start * growth : (start + own.nbytes()) * growth]
+            return _over(self._storages.setdefault((own._cdata, key[1]), piece), tensor, dtype)
         return _over(self._storages[key], tensor, dtype)
 
     def _wrapper(self, tensor: Tensor) -> Tensor:
@@ -125,4 +149,4 @@ class Copier:
 
 
 def copied(tree: Any) -> Any:
-    return map_tensors(Copier(), tree)
+    return map_tensors(Copier().expecting(tree), tree)

@@ -9,12 +9,20 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from ..base.borrowed import joined
+
 _WORTH_FREEING, _PEEK = 2**18, 64  # bytes, and elements
 
 
 def storage_id(tensor: Tensor) -> int:
     """Returns a number that tensors in one storage share, for as long as that lives."""
     return tensor.untyped_storage()._cdata
+
+
+def in_one_memory(tensors: Iterable[Tensor]) -> list[list[int]]:
+    """Returns the ids of each group of storages that overlap, as two from one array can."""
+    groups = joined({tensor.untyped_storage() for tensor in tensors})
+    return [[storage._cdata for storage in group] for group in groups]
 
 
 def storage_bytes(tensor: Tensor) -> int:
