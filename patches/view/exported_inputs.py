@@ -2,7 +2,8 @@
 
 The code is generated for the example's strides, and does not look at those that it is given. Here
 it does, and works on a copy with the example's strides if they differ. No copy serves an
-`as_strided` view with literal strides, which reads the caller's memory or else refuses.
+`as_strided` view with literal strides, which reads the caller's memory or else refuses. Nor does
+the code look whether its inputs overlap: see `_package_overlap`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch._inductor import config, ir
 from torch._inductor.codegen.cpp_wrapper_cpu import CppWrapperCpu
 from torch._inductor.graph import GraphLowering
+from torch._inductor.scheduler import Scheduler
 from torch._inductor.virtualized import V
 from torch.fx import Node
 
@@ -22,11 +24,13 @@ from ...base.edit import Edit, Function
 from ...base.layouts import is_dense, overlaps
 from .._analysis.literal_windows import Windows, is_literal
 from .._analysis.traits import Trait, has
+from .._hooks.functionalize import BEFORE
 from .._hooks.passes import JOINT
 from .._infra.demo import Demo, rand
 from .._lowering.conform import CPP
 from .._lowering.order import guess
 from ._package_offsets import check_offset, find_inputs
+from ._package_overlap import checking_overlap, keep_time
 from ._windows import COPY, READ
 
 _INPUT = """
@@ -107,27 +111,35 @@ def _check(wrapper: Any, number: int, name: str, value: ir.TensorBox, counted: N
     record.add_check(record.action("view.exported_inputs", "the package", what))
 
 
+def _check_inputs(wrapper: Any) -> None:
+    wrapper.header.splice(CPP + _INPUT)
+    windows = Windows(V.graph.module.graph)
+    under = {window: windows.inputs_under(window) for window in windows.nodes}
+    counted = {node for window in filter(is_literal, under) for node in under[window]}
+    nodes = {node.target: node for node in V.graph.module.graph.find_nodes(op="placeholder")}
+    with checking_overlap(wrapper, nodes, set().union(*under.values())):
+        for number, (name, value) in enumerate(V.graph.graph_inputs.items()):
+            if not isinstance(value, ir.TensorBox):
+                continue
+            node = nodes[name]
+            check_offset(wrapper, number, node, value)
+            if any(n != 1 for n in value.get_size()):
+                _check(wrapper, number, name, value, node if node in counted else None)
+
+
 def _codegen_inputs(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     result = original(self, *args, **kwargs)
     takes_tensors = not config.aot_inductor.use_minimal_arrayref_interface
     if V.graph.aot_mode and takes_tensors and not V.graph.is_const_graph:
-        self.header.splice(CPP + _INPUT)
-        windows = Windows(V.graph.module.graph)
-        literal = filter(is_literal, windows.nodes)
-        counted = {node for window in literal for node in windows.inputs_under(window)}
-        nodes = {node.target: node for node in V.graph.module.graph.find_nodes(op="placeholder")}
-        for number, (name, value) in enumerate(V.graph.graph_inputs.items()):
-            if not isinstance(value, ir.TensorBox):
-                continue
-            check_offset(self, number, nodes[name], value)
-            if any(n != 1 for n in value.get_size()):
-                _check(self, number, name, value, nodes[name] if nodes[name] in counted else None)
+        _check_inputs(self)
     return result
 
 
 def install(edit: Edit) -> None:
     edit.need(CppWrapperCpu, "codegen_shape_tuple")
     edit.need(GraphLowering, "aot_mode", "is_const_graph", "graph_inputs", "mutated_inputs")
+    edit.need(Scheduler, "nodes", "mutation_real_name")
+    edit.register(BEFORE, keep_time)
     edit.register(JOINT, find_inputs)
     edit.wrap(CppWrapperCpu, "codegen_inputs", _codegen_inputs)
 

@@ -196,3 +196,48 @@ def test_a_reshape_that_infers_a_size_beside_a_data_dependent_one(device):
         return rows.reshape(rows.size(0), 3, -1, 1)[:, :, 1:]
 
     as_eager(fn, *[(rand(device, 8, 3, 4, 4), keep) for keep in masks(device, 8, 4, 1)])
+
+
+def reads_first(target, source):
+    target.copy_(source.flip(0) * 2)
+    return target + 1
+
+
+def reads_last(target, source):
+    target.mul_(2)
+    return source + 1
+
+
+def reads_around(target, source):
+    before = source * 2
+    target.mul_(2)
+    return before + source
+
+
+PLACES = {
+    "apart": lambda pool: (pool[:6], pool[6:12]),
+    "in turns": lambda pool: (pool[:12:2], pool[1:13:2]),
+    "the same": lambda pool: (pool[:6], pool[:6]),
+    "one element": lambda pool: (pool[:6], pool[5:11]),
+    "with gaps": lambda pool: (pool[:12:2], pool[2:14:2]),
+}
+REFUSED = {
+    reads_first: [],
+    reads_last: ["with gaps"],
+    reads_around: ["the same", "one element", "with gaps"],
+}
+
+
+@pytest.mark.parametrize("fn", REFUSED)
+def test_a_package_on_inputs_that_overlap_is_right_or_refuses_before_it_writes(fn, device):
+    program = exported(fn, rand(device, 6), rand(device, 6))
+    package = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
+    for name, cut in PLACES.items():
+        ours = rand(device, 14)
+        theirs = ours.clone()
+        if name in REFUSED[fn]:
+            with pytest.raises(RuntimeError):
+                package(*cut(ours))
+        else:
+            torch.testing.assert_close(package(*cut(ours)), fn(*cut(theirs)), msg=name)
+        torch.testing.assert_close(ours, theirs, msg=name)

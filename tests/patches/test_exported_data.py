@@ -1,0 +1,119 @@
+"""`.data` in an exported program."""
+
+import pytest
+import torch
+
+import strideguard
+from strideguard.patches._infra.demo import rand
+from tests.support import line_of
+
+
+class Model(torch.nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+        self.weight = torch.nn.Parameter(torch.linspace(0, 1, 4))
+        self.register_buffer("mean", torch.zeros(4))
+        self.constant = torch.ones(4)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def reads(model, x):
+    return x.sin().data * model.weight.data + model.constant.data
+
+
+def updates(model, x):
+    model.mean.data.lerp_(x.mean(0), 0.5)
+    x.data[0] = 1
+    return x - model.mean
+
+
+def in_a_branch(model, x):
+    return torch.cond(x.sum() > 0, lambda t: t.data * 2, lambda t: t + 1, (x,))
+
+
+def clips(model, x):
+    model.weight.data = model.weight.data.clamp(max=0.5) * 0.9
+    return x * model.weight
+
+
+def keeps_an_old_view(model, x):
+    y, new = x * 2, x.sin().t()
+    row = y[0]
+    y.data = new
+    new.add_(1)
+    return y + 1, row + 1
+
+
+def keeps_the_old_mean(model, x):
+    old = model.mean.data
+    model.mean.data = x.mean(0)
+    return model.mean - old
+
+
+def agrees(step, strict=False, decomposed=False):
+    program = torch.export.export(Model(step), (rand("cpu", 3, 4),), strict=strict)
+    exported, eager = (
+        (program.run_decompositions() if decomposed else program).module(),
+        Model(step),
+    )
+    for _ in range(2):
+        ours = rand("cpu", 3, 4)
+        theirs = ours.clone()
+        with torch.no_grad():
+            torch.testing.assert_close((exported(ours), ours), (eager(theirs), theirs))
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("step", [reads, updates, in_a_branch])
+def test_it_is_the_same_memory(step, strict):
+    agrees(step, strict, decomposed=True)
+
+
+@pytest.mark.parametrize("decomposed", [False, True])
+@pytest.mark.parametrize("step", [clips, keeps_an_old_view])
+def test_an_assignment_is_kept(step, decomposed):
+    agrees(step, decomposed=decomposed)
+
+
+def test_an_assignment_does_not_overwrite_what_is_still_needed():
+    agrees(keeps_the_old_mean)
+
+
+def test_the_gradient_passes_an_assignment_as_in_eager():
+    def rounds(model, x):
+        y = x * model.weight
+        y.data = y.data.round()
+        return y.sin()
+
+    x, eager = rand("cpu", 3, 4), Model(rounds)
+    exported = torch.export.export(Model(rounds), (x,)).module()
+    torch.testing.assert_close(
+        *(torch.autograd.grad(m(x).sum(), m.weight) for m in (exported, eager))
+    )
+
+
+@pytest.mark.parametrize("name", ["weight", "constant"])
+def test_what_cannot_be_assigned_is_named_and_left_as_it_was(name):
+    def step(model, x):
+        getattr(model, name).data = x[0].double() if name == "weight" else x[0]
+        return x
+
+    model = Model(step)
+    with pytest.raises(RuntimeError, match=f"{line_of(step, '.data =')}: in export"):
+        torch.export.export(model, (rand("cpu", 3, 4),))
+    torch.testing.assert_close(getattr(model, name), getattr(Model(step), name))
+
+
+def test_a_program_that_reads_only_its_sizes_keeps_its_graph():
+    def code():
+        model = Model(lambda model, x: x * model.weight.data.size(0))
+        program = torch.export.export(model, (rand("cpu", 3, 4),))
+        return program.run_decompositions().graph_module.code
+
+    with strideguard.disabled():
+        stock = code()
+    assert code() == stock
