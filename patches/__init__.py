@@ -46,12 +46,15 @@ SUPPORT = {
     "alias._inductor_parts": Patch(),
     "alias._recomputed": Patch("torch._functorch.partitioners"),
     "alias._merging": Patch("torch._functorch._aot_autograd.graph_compile"),
+    "alias._assigned_state": Patch("torch.export._trace"),
     "aten._fresh_inputs": Patch("torch._functorch._aot_autograd.graph_capture_wrappers"),
     "conv._attention": Patch(TORCH, fixed_in=(2, 15)),
     "conv._pooled_size": Patch(TORCH, fixed_in=(2, 13)),
     "view._difference_loops": Patch(fixed_in=(2, 13)),
     "view._exported_contiguous": Patch("torch.export._trace"),
     "view._exported_windows": Patch("torch.export._trace"),
+    "view._update_times": Patch("torch.export._trace"),
+    "view._decomposed_overlap": Patch("torch.export._unlift", ("view._update_times",)),
     "view._layout_breaks": Patch(DYNAMO),
     "view._scan_gradients": Patch(TORCH, fixed_in=(2, 13)),
     "_restride.removal": Patch(requires=("_analysis.traced",)),
@@ -99,7 +102,9 @@ PATCHES = {
     "view.diagonal": Patch(),
     "view.indices": Patch(fixed_in=(2, 15)),
     "view.negated": Patch(),
-    "view.exported_inputs": Patch(requires=("view._exported_contiguous", "view._exported_windows")),
+    "view.exported_inputs": Patch(
+        requires=("view._exported_contiguous", "view._exported_windows", "view._decomposed_overlap")
+    ),
     "view.differences": Patch(
         DYNAMO, ("aten.inplace", "view._difference_loops"), broken_from=(2, 13)
     ),
@@ -159,7 +164,7 @@ PATCHES = {
     "alias.saved": Patch(DYNAMO),
     "alias.old_views": Patch(DYNAMO, _PARTS),
     "alias.set_view": Patch(DYNAMO, _PARTS),
-    "alias.exported_data": Patch("torch.export._trace"),
+    "alias.exported_data": Patch(DYNAMO, ("alias._assigned_state",)),
     "alias.backward_write": Patch(DYNAMO),
     "alias.loop_results": Patch(broken_from=(2, 15)),
     "alias.loop_updates": Patch(broken_from=(2, 13), fixed_in=(2, 15)),

@@ -2,37 +2,28 @@
 
 Neither is an op, so the tracer takes the first for a constant, which has no values, and does not
 see the second. Here they are traced as `detach`, and as a `set_` that autograd does not see.
-
-A package cannot give a parameter or a buffer another storage. Where the program cannot tell, it
-gets the values by `copy_`, as with export's own `self.buffer = y`.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import PreDispatchTorchFunctionMode, get_proxy_slot
 
 from ...base import record
 from ...base.edit import Edit
 from ...base.layouts import is_strided, same_layout, same_place
-from .._analysis.aliases import NOW
-from .._analysis.stride_uses import argument
-from .._analysis.traits import Trait, has
 from .._hooks.dynamo import CAPTURED, Captured
-from .._hooks.exporting import EXPORTED, FINISHED, Arguments, Call
+from .._hooks.exporting import EXPORTED, Arguments, Call
 from .._infra.demo import Demo, rand
+from ._assigned_state import FITS
 from ._sharing import storage_of
 
-aten = torch.ops.aten
 _NAME = "alias.exported_data"
 _DATA: Any = vars(torch._C.TensorBase)["data"]
-_FITS = "strideguard_fits_the_old_storage"
 
 
 def _refusal(what: str) -> RuntimeError:
@@ -50,7 +41,7 @@ def _assign(tracer: Any, x: Tensor, new: Tensor) -> None:
     fits = same_layout(x, new)
     with PreDispatchTorchFunctionMode(tracer), torch.no_grad():
         x.set_(new.detach())
-    get_proxy_slot(x, tracer).proxy.node.meta[_FITS] = fits
+    get_proxy_slot(x, tracer).proxy.node.meta[FITS] = fits
 
 
 def _in_export(tracer: Any, func: Any, call: Call, arguments: Arguments) -> Any:
@@ -72,30 +63,9 @@ def _in_dynamo(graph: Captured) -> None:
             module.recompile()
 
 
-def _can_copy(assignment: Node, user_inputs: Collection[str]) -> bool:
-    """Whether no view of the old memory is used later, and neither side is updated later."""
-    old, new = (NOW.base(argument(assignment, n)) for n in (0, 1))
-    is_state = old.op == "placeholder" and old.name not in user_inputs
-    is_itself = all(has(n.target, Trait.WRITES) for n in NOW.chain(assignment)[:-1])
-    if not (is_state and is_itself and new.op != "placeholder"):
-        return False
-    later = (user for node in (assignment, new) for _, user in NOW.readers(node))
-    return not any(user > assignment for _, user in NOW.readers(old, assignment)) and not any(
-        user > assignment and has(user.target, Trait.WRITES) for user in later
-    )
-
-
-def _copy_into_state(gm: GraphModule, user_inputs: Collection[str]) -> None:
-    for node in gm.graph.find_nodes(op="call_function", target=aten.set_.source_Tensor):
-        if node.meta.pop(_FITS, False) and _can_copy(node, user_inputs):
-            node.target = aten.copy_.default
-            gm.recompile()
-
-
 def install(edit: Edit) -> None:
     edit.register(EXPORTED, _in_export)
     edit.register(CAPTURED, _in_dynamo)
-    edit.register(FINISHED, _copy_into_state)
 
 
 SYMPTOM = "wrong numbers"

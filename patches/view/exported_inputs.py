@@ -24,13 +24,12 @@ from ...base.edit import Edit, Function
 from ...base.layouts import is_dense, overlaps
 from .._analysis.literal_windows import Windows, is_literal
 from .._analysis.traits import Trait, has
-from .._hooks.functionalize import BEFORE
 from .._hooks.passes import JOINT
 from .._infra.demo import Demo, rand
 from .._lowering.conform import CPP
 from .._lowering.order import guess
 from ._package_offsets import check_offset, find_inputs
-from ._package_overlap import checking_overlap, keep_time
+from ._package_overlap import checking_overlap
 from ._windows import COPY, READ
 
 _INPUT = """
@@ -139,7 +138,6 @@ def install(edit: Edit) -> None:
     edit.need(CppWrapperCpu, "codegen_shape_tuple")
     edit.need(GraphLowering, "aot_mode", "is_const_graph", "graph_inputs", "mutated_inputs")
     edit.need(Scheduler, "nodes", "mutation_real_name")
-    edit.register(BEFORE, keep_time)
     edit.register(JOINT, find_inputs)
     edit.wrap(CppWrapperCpu, "codegen_inputs", _codegen_inputs)
 

@@ -228,9 +228,12 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("fn", REFUSED)
-def test_a_package_on_inputs_that_overlap_is_right_or_refuses_before_it_writes(fn, device):
+@pytest.mark.parametrize(("fn", "stored"), [*((fn, False) for fn in REFUSED), (reads_last, True)])
+def test_a_package_on_inputs_that_overlap_is_right_or_refuses_at_once(fn, stored, device, tmp_path):
     program = exported(fn, rand(device, 6), rand(device, 6))
+    if stored:
+        torch.export.save(program.run_decompositions(), tmp_path / "program.pt2")
+        program = torch.export.load(tmp_path / "program.pt2")
     package = torch._inductor.aoti_load_package(torch._inductor.aoti_compile_and_package(program))
     for name, cut in PLACES.items():
         ours = rand(device, 14)
@@ -241,3 +244,21 @@ def test_a_package_on_inputs_that_overlap_is_right_or_refuses_before_it_writes(f
         else:
             torch.testing.assert_close(package(*cut(ours)), fn(*cut(theirs)), msg=name)
         torch.testing.assert_close(ours, theirs, msg=name)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("fn", [reads_first, reads_last])
+def test_a_decomposed_program_refuses_an_overlap_only_if_it_would_show(fn, device):
+    module = exported(fn, rand(device, 6), rand(device, 6)).run_decompositions().module()
+    for name, cut in PLACES.items():
+        ours = rand(device, 14)
+        theirs = ours.clone()
+        if fn is reads_last and name in REFUSED[reads_around]:
+            with pytest.raises(RuntimeError, match="updates input 0 while it still needs input 1"):
+                module(*cut(ours))
+        else:
+            torch.testing.assert_close(module(*cut(ours)), fn(*cut(theirs)), msg=name)
+        torch.testing.assert_close(ours, theirs, msg=name)
+    apart = PLACES["apart"](rand(device, 14))
+    want = fn(*map(torch.clone, apart))
+    torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(*apart), want)
