@@ -53,6 +53,7 @@ SUPPORT = {
     "view._difference_loops": Patch(fixed_in=(2, 13)),
     "view._exported_contiguous": Patch("torch.export._trace"),
     "view._exported_windows": Patch("torch.export._trace"),
+    "view._repeated_examples": Patch("torch.export._trace"),
     "view._update_times": Patch("torch.export._trace"),
     "view._decomposed_overlap": Patch("torch.export._unlift", ("view._update_times",)),
     "view._layout_breaks": Patch(DYNAMO),
@@ -73,6 +74,12 @@ _RESTRIDE = (
     *_RETRACE,
 )
 _CONTROL = ("view.control_flow", "view._layout_breaks")
+_EXPORT = (
+    "view._exported_contiguous",
+    "view._exported_windows",
+    "view._decomposed_overlap",
+    "view._repeated_examples",
+)
 _PARTS = ("alias._parts", "alias._inductor_parts")
 
 PATCHES = {
@@ -102,9 +109,7 @@ PATCHES = {
     "view.diagonal": Patch(),
     "view.indices": Patch(fixed_in=(2, 15)),
     "view.negated": Patch(),
-    "view.exported_inputs": Patch(
-        requires=("view._exported_contiguous", "view._exported_windows", "view._decomposed_overlap")
-    ),
+    "view.exported_inputs": Patch(requires=_EXPORT),
     "view.differences": Patch(
         DYNAMO, ("aten.inplace", "view._difference_loops"), broken_from=(2, 13)
     ),

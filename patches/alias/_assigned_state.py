@@ -1,6 +1,8 @@
-"""A package cannot give a parameter or a buffer another storage, as `x.data = y` does.
+"""An assignment gives a buffer or a parameter another storage, which a package cannot do.
 
-Where the program cannot tell, `x` gets the values by `copy_`, as with export's `self.buffer = y`.
+So export ends the program in a `copy_` for `self.buffer = y`, which also overwrites the old value
+where that is returned or assigned. Here those uses get a clone. And `x.data = y` becomes a `copy_`
+too, where the program cannot tell.
 """
 
 from __future__ import annotations
@@ -10,11 +12,14 @@ from collections.abc import Collection
 import torch
 from torch.fx import GraphModule, Node
 
+from ...base import record
 from ...base.edit import Edit
+from ...base.layouts import same_place
 from .._analysis.aliases import NOW
 from .._analysis.stride_uses import argument
 from .._analysis.traits import Trait, has
 from .._hooks.exporting import FINISHED
+from ._unseen import storages_in
 
 aten = torch.ops.aten
 FITS = "strideguard_fits_the_old_storage"  # on the `set_` of such an assignment
@@ -40,5 +45,39 @@ def _copy_into_state(gm: GraphModule, user_inputs: Collection[str]) -> None:
             gm.recompile()
 
 
+def _overwrites(copy: Node) -> bool:
+    """Export gives an assignment's copy its source's very meta data. `+=` assigns the same."""
+    if copy.meta is not getattr(copy.args[1], "meta", None):
+        return False
+    old, new = (argument(copy, n) for n in (0, 1))
+    is_shared = storages_in([old]) == storages_in([new])
+    return not (is_shared and same_place(old.meta["val"], new.meta["val"]))
+
+
+def _cloned(old: Node, before: Node) -> Node:
+    with old.graph.inserting_before(before):
+        clone = old.graph.call_function(aten.clone.default, (old,))
+    clone.meta = {"nn_module_stack": {}, **old.meta, "val": old.meta["val"].clone()}
+    clone.meta.pop("unbacked_bindings", None)
+    record.note("alias.exported_data", old, "keeps a buffer's old value", copies=True)
+    return clone
+
+
+def _keep_old_values(gm: GraphModule, _: object) -> None:
+    found = gm.graph.find_nodes(op="call_function", target=aten.copy_.default)
+    if not (copies := [*filter(_overwrites, found)]):
+        return
+    overwritten, output = storages_in(argument(node, 0) for node in copies), gm.graph.output_node()
+    for old in output.all_input_nodes:
+        if overwritten & storages_in([old]):
+            output.replace_input_with(old, _cloned(old, copies[0]))
+    for copy in copies:
+        if overwritten & storages_in([argument(copy, 1)]):
+            copy.update_arg(1, clone := _cloned(argument(copy, 1), copies[0]))
+            copy.meta = dict(clone.meta)
+    gm.recompile()
+
+
 def install(edit: Edit) -> None:
+    edit.register(FINISHED, _keep_old_values)
     edit.register(FINISHED, _copy_into_state)

@@ -2,6 +2,7 @@
 
 Neither is an op, so the tracer takes the first for a constant, which has no values, and does not
 see the second. Here they are traced as `detach`, and as a `set_` that autograd does not see.
+`_assigned_state` has what follows for buffers and parameters.
 """
 
 from __future__ import annotations

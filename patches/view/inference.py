@@ -14,19 +14,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import grad_mode
 from torch.fx import Interpreter, Node
 
 from ...base import record
 from ...base.edit import Edit
+from ...base.inference import end_blocks_on_errors, starts_a_block
 from .._hooks.interpreter import AROUND, Run
 from .._infra.demo import Demo, rand
 
 
 def _with_normal_tensors(interpreter: Interpreter, node: Node, run: Run) -> Any:
     """The graph ends the block by `__exit__` on what this returns."""
-    starts_it = node.target is grad_mode._enter_inference_mode and node.args[0]
-    if not starts_it or torch.is_inference_mode_enabled():
+    if not (starts_a_block(node) and node.args[0]) or torch.is_inference_mode_enabled():
         return run()
     record.note("view.inference", "inference_mode", "is traced with normal tensors", at=node)
     block = ExitStack()
@@ -39,7 +38,7 @@ def _with_normal_tensors(interpreter: Interpreter, node: Node, run: Run) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.need(grad_mode, "_enter_inference_mode")
+    end_blocks_on_errors(edit)
     edit.need(torch._C, "_ForceDispatchKeyGuard")
     edit.register(AROUND, _with_normal_tensors)
 

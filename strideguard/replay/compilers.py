@@ -9,6 +9,8 @@ from typing import Any
 import torch
 
 from ..base.compat import call_with_known
+from ..base.edit import Edit
+from ..base.inference import end_blocks_on_errors, starts_a_block
 from ..graphs.autocast import with_blocks
 from ..process.errors import Unchecked
 from ..tensors.calls import Call
@@ -43,7 +45,11 @@ class Compiled:
         )
 
     def _compile(self, gm: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
-        compiled = self._backend(gm, inputs)
+        edit = Edit()
+        if any(map(starts_a_block, gm.graph.nodes)):
+            end_blocks_on_errors(edit)
+        with edit:
+            compiled = self._backend(gm, inputs)
         self.graphs += 1
 
         def run(*args: Any) -> Any:

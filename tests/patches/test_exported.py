@@ -262,3 +262,22 @@ def test_a_decomposed_program_refuses_an_overlap_only_if_it_would_show(fn, devic
     apart = PLACES["apart"](rand(device, 14))
     want = fn(*map(torch.clone, apart))
     torch.testing.assert_close(torch.compile(module, backend="eager", fullgraph=True)(*apart), want)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_tensor_may_be_the_example_of_several_inputs(strict, device):
+    model = Calls(lambda a, rest: a - 2 * rest[0] + 4 * rest[1] * model.scale)
+    model.register_buffer("scale", rand(device, 4))
+    x = rand(device, 4)
+    module = torch.export.export(model, (x, [x, model.scale]), strict=strict).module()
+    a, *rest = rand(device, 3, 4)
+    torch.testing.assert_close(module(a, rest), model(a, rest))
+
+
+def test_dynamic_shapes_that_are_given_by_tensor_reach_each_of_its_inputs():
+    x, shapes = rand("cpu", 4), torch.export.ShapesCollection()
+    shapes[x] = {0: torch.export.Dim("rows")}
+    module = torch.export.export(Calls(torch.sub), (x, x), dynamic_shapes=shapes).module()
+    a, b = rand("cpu", 2, 7)
+    torch.testing.assert_close(module(a, b), a - b)

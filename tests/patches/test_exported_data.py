@@ -1,4 +1,4 @@
-"""`.data` in an exported program."""
+"""`.data`, and assignments to buffers, in an exported program."""
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ class Model(torch.nn.Module):
         self.step = step
         self.weight = torch.nn.Parameter(torch.linspace(0, 1, 4))
         self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("last", torch.ones(4))
         self.constant = torch.ones(4)
 
     def forward(self, x):
@@ -53,6 +54,16 @@ def keeps_the_old_mean(model, x):
     return model.mean - old
 
 
+def returns_the_old_mean(model, x):
+    old, model.mean = model.mean[1:], model.mean + x.mean(0)
+    return old
+
+
+def swaps(model, x):
+    model.mean, model.last = model.last + x[0], model.mean
+    return model.mean - model.last
+
+
 def agrees(step, strict=False, decomposed=False):
     program = torch.export.export(Model(step), (rand("cpu", 3, 4),), strict=strict)
     exported, eager = (
@@ -74,7 +85,7 @@ def test_it_is_the_same_memory(step, strict):
 
 
 @pytest.mark.parametrize("decomposed", [False, True])
-@pytest.mark.parametrize("step", [clips, keeps_an_old_view])
+@pytest.mark.parametrize("step", [clips, keeps_an_old_view, returns_the_old_mean, swaps])
 def test_an_assignment_is_kept(step, decomposed):
     agrees(step, decomposed=decomposed)
 
@@ -108,10 +119,15 @@ def test_what_cannot_be_assigned_is_named_and_left_as_it_was(name):
     torch.testing.assert_close(getattr(model, name), getattr(Model(step), name))
 
 
-def test_a_program_that_reads_only_its_sizes_keeps_its_graph():
+def accumulates(model, x):
+    model.mean += x[0] * model.weight.data.size(0)
+    model.last = model.last * 2
+    return model.mean, model.last
+
+
+def test_a_program_that_needs_no_old_value_keeps_its_graph():
     def code():
-        model = Model(lambda model, x: x * model.weight.data.size(0))
-        program = torch.export.export(model, (rand("cpu", 3, 4),))
+        program = torch.export.export(Model(accumulates), (rand("cpu", 3, 4),))
         return program.run_decompositions().graph_module.code
 
     with strideguard.disabled():

@@ -4,7 +4,10 @@ import pytest
 import torch
 from torch import nn
 
+from strideguard.activation.selection import DEFAULT
+from strideguard.blame.trial import trial
 from strideguard.patches._infra.demo import rand
+from strideguard.replay.setting import Setting
 from tests.support import as_eager, keeps_its_code
 
 
@@ -59,3 +62,15 @@ def test_a_block_without_such_a_view_keeps_its_code():
     layer = nn.Linear(4, 4)
     fn = torch.inference_mode()(lambda x: layer(x).relu().t() * 2)
     assert keeps_its_code("view.inference", fn, (rand("cpu", 2, 3, 4)[0],))
+
+
+@pytest.mark.parametrize("patches", [frozenset(), DEFAULT])
+def test_a_trace_that_fails_in_the_block_ends_it(patches):
+    def backend(gm, inputs):
+        gm.graph.find_nodes(op="call_method", target="sin")[0].target = "no_such_method"
+        return torch._dynamo.lookup_backend("aot_eager")(gm, inputs)
+
+    fn = torch.inference_mode()(lambda x: x.sin())
+    outcome = trial(fn, [((rand("cpu", 3),), {})], Setting(patches), backend=backend)
+    assert "no_such_method" in str(outcome.error)
+    assert torch.is_grad_enabled() and not torch.ones(1).is_inference()
