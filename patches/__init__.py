@@ -169,6 +169,9 @@ PATCHES = {
     "alias.saved": Patch(DYNAMO),
     "alias.old_views": Patch(DYNAMO, _PARTS),
     "alias.set_view": Patch(DYNAMO, _PARTS),
+    "alias.tied_state": Patch(
+        requires=("alias.exported_data", "aten.surroundings", "view.as_strided")
+    ),
     "alias.exported_data": Patch(DYNAMO, ("alias._assigned_state",)),
     "alias.backward_write": Patch(DYNAMO),
     "alias.loop_results": Patch(broken_from=(2, 15)),

@@ -22,6 +22,7 @@ from .._hooks.exporting import FINISHED
 from ._unseen import storages_in
 
 aten = torch.ops.aten
+ASSIGNS = "strideguard_assigns"  # in meta["custom"] of a `copy_` that stands for an assignment
 FITS = "strideguard_fits_the_old_storage"  # on the `set_` of such an assignment
 
 
@@ -42,6 +43,7 @@ def _copy_into_state(gm: GraphModule, user_inputs: Collection[str]) -> None:
     for node in gm.graph.find_nodes(op="call_function", target=aten.set_.source_Tensor):
         if node.meta.pop(FITS, False) and _can_copy(node, user_inputs):
             node.target = aten.copy_.default
+            node.meta["custom"] = {**node.meta.get("custom", {}), ASSIGNS: True}
             gm.recompile()
 
 
@@ -74,7 +76,8 @@ def _keep_old_values(gm: GraphModule, _: object) -> None:
     for copy in copies:
         if overwritten & storages_in([argument(copy, 1)]):
             copy.update_arg(1, clone := _cloned(argument(copy, 1), copies[0]))
-            copy.meta = dict(clone.meta)
+            copy.meta = clone.meta
+        copy.meta = {**copy.meta, "custom": {**copy.meta.get("custom", {}), ASSIGNS: True}}
     gm.recompile()
 
 

@@ -22,7 +22,13 @@ def kernels():
 
 
 # The interpreter runs neither a C++ wrapper nor a template.
-IN_CPP = {"view.exported_inputs", "alias.exported_data", "alias.loop_results", "ops.assumed"}
+IN_CPP = {
+    "view.exported_inputs",
+    "alias.exported_data",
+    "alias.tied_state",
+    "alias.loop_results",
+    "ops.assumed",
+}
 SLOW = {"conv.matmul", "conv.norms", "view.indices"}
 
 
