@@ -119,7 +119,7 @@ def padded_batches(options: argparse.Namespace) -> None:
 def main() -> int:
     parser = parser_of(__doc__)
     parser.add_argument("--offline", action="store_true", help="random weights, and no download")
-    parser.add_argument("--compiles", type=int, default=12, help="rounds for each compile time")
+    parser.add_argument("--compiles", type=int, default=6, help="rounds for each compile time")
     parser.add_argument("--builds", type=int, default=2, help="timed on each side for a run time")
     parser.add_argument("--healthy", action="store_true", help="not the masked and padded batches")
     parser.add_argument("--seconds", type=float, default=40, help="of timing for each ratio")

@@ -43,7 +43,7 @@ def install(edit: Edit) -> None:
     edit.register(AROUND, _with_normal_tensors)
 
 
-SYMPTOM = "crash: Cannot set version_counter for inference tensor"
+SYMPTOM = "crash: Cannot set version_counter for inference tensor | weakref at ...UntypedStorage"
 
 
 def demo(device: str) -> Demo:

@@ -59,9 +59,8 @@ def test_inputs_may_come_to_overlap_in_the_block(device):
 
 
 def test_a_block_without_such_a_view_keeps_its_code():
-    layer = nn.Linear(4, 4)
-    fn = torch.inference_mode()(lambda x: layer(x).relu().t() * 2)
-    assert keeps_its_code("view.inference", fn, (rand("cpu", 2, 3, 4)[0],))
+    fn = torch.inference_mode()(lambda x, weight: torch.mm(x, weight).relu().sum(1))
+    assert keeps_its_code("view.inference", fn, (rand("cpu", 3, 4), rand("cpu", 4, 4)))
 
 
 @pytest.mark.parametrize("patches", [frozenset(), DEFAULT])
