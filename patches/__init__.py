@@ -47,6 +47,8 @@ SUPPORT = {
     "alias._recomputed": Patch("torch._functorch.partitioners"),
     "alias._merging": Patch("torch._functorch._aot_autograd.graph_compile"),
     "alias._assigned_state": Patch("torch.export._trace"),
+    "alias._assigned_ties": Patch("torch.export._trace", ("alias._assigned_state",)),
+    "alias._new_buffers": Patch("torch.export._trace"),
     "aten._fresh_inputs": Patch("torch._functorch._aot_autograd.graph_capture_wrappers"),
     "conv._attention": Patch(TORCH, fixed_in=(2, 15)),
     "conv._pooled_size": Patch(TORCH, fixed_in=(2, 13)),
@@ -172,7 +174,7 @@ PATCHES = {
     "alias.tied_state": Patch(
         requires=("alias.exported_data", "aten.surroundings", "view.as_strided")
     ),
-    "alias.exported_data": Patch(DYNAMO, ("alias._assigned_state",)),
+    "alias.exported_data": Patch(DYNAMO, ("alias._assigned_ties", "alias._new_buffers")),
     "alias.backward_write": Patch(DYNAMO),
     "alias.loop_results": Patch(broken_from=(2, 15)),
     "alias.loop_updates": Patch(broken_from=(2, 13), fixed_in=(2, 15)),

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from torch.fx import Graph, GraphModule, Node
-from torch.utils._pytree import tree_leaves
+from torch.fx import Graph, Node
 
 from .stride_uses import passes_layout_on
+from .subgraphs import bodies_of, operands_of
 from .traits import Trait, has
 
 # In meta["custom"], which saving and lowering keep.
@@ -28,13 +28,9 @@ class Windows:
 
     def _walk(self, graph: Graph) -> Iterator[Node]:
         yield from graph.nodes
-        for name in graph.find_nodes(op="get_attr"):
-            body = getattr(graph.owning_module, str(name.target), None)
-            if isinstance(body, GraphModule):
-                inputs = body.graph.find_nodes(op="placeholder")
-                for call in name.users:  # the operands come last
-                    pairs = zip(inputs[::-1], tree_leaves(call.args)[::-1], strict=False)
-                    self._operands |= {a: b for a, b in pairs if isinstance(b, Node)}
+        for call in (user for name in graph.find_nodes(op="get_attr") for user in name.users):
+            self._operands.update(operands_of(call))
+            for body in bodies_of(call):
                 yield from self._walk(body.graph)
 
     def _arguments(self, node: Node) -> list[Node]:

@@ -22,6 +22,7 @@ from ...base import record
 from ...base.edit import Edit, Function, Rules
 from ...base.layouts import is_strided, stored
 from ...base.operators import named_arguments, written_arguments
+from .._analysis.subgraphs import bodies_of
 from .._analysis.traits import Trait, named_has
 from .fakes import FAKE
 
@@ -57,9 +58,7 @@ def written_by(node: Node) -> list[torch.Tensor]:
     given = node.all_input_nodes
     if getattr(node.target, "__name__", None) == "triton_kernel_wrapper_mutation":
         return [value for each in given for value in values_of(each)]
-    names = (str(each.target) for each in given if each.op == "get_attr")
-    bodies = (getattr(node.graph.owning_module, name, None) for name in names)
-    inner = (n for body in bodies if isinstance(body, GraphModule) for n in body.graph.nodes)
+    inner = (n for body in bodies_of(node) for n in body.graph.nodes)
     return [*node.meta.get(_WRITTEN, ()), *(fake for n in inner for fake in written_by(n))]
 
 

@@ -23,7 +23,12 @@ from ._unseen import storages_in
 
 aten = torch.ops.aten
 ASSIGNS = "strideguard_assigns"  # in meta["custom"] of a `copy_` that stands for an assignment
+NAME, DATA = "name", "data"  # its values: `self.buffer = y` and `x.data = y`
 FITS = "strideguard_fits_the_old_storage"  # on the `set_` of such an assignment
+
+
+def how_assigned(write: Node) -> str | None:
+    return write.meta.get("custom", {}).get(ASSIGNS)
 
 
 def _can_copy(assignment: Node, user_inputs: Collection[str]) -> bool:
@@ -43,7 +48,7 @@ def _copy_into_state(gm: GraphModule, user_inputs: Collection[str]) -> None:
     for node in gm.graph.find_nodes(op="call_function", target=aten.set_.source_Tensor):
         if node.meta.pop(FITS, False) and _can_copy(node, user_inputs):
             node.target = aten.copy_.default
-            node.meta["custom"] = {**node.meta.get("custom", {}), ASSIGNS: True}
+            node.meta["custom"] = {**node.meta.get("custom", {}), ASSIGNS: DATA}
             gm.recompile()
 
 
@@ -77,7 +82,7 @@ def _keep_old_values(gm: GraphModule, _: object) -> None:
         if overwritten & storages_in([argument(copy, 1)]):
             copy.update_arg(1, clone := _cloned(argument(copy, 1), copies[0]))
             copy.meta = clone.meta
-        copy.meta = {**copy.meta, "custom": {**copy.meta.get("custom", {}), ASSIGNS: True}}
+        copy.meta = {**copy.meta, "custom": {**copy.meta.get("custom", {}), ASSIGNS: NAME}}
     gm.recompile()
 
 

@@ -15,36 +15,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._inductor import compile_fx
-from torch._ops import HigherOrderOperator
-from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
+from torch.fx import GraphModule
 
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_dense, is_strided, same_place, window_of
-from ...base.operators import named_arguments, written_arguments
 from ...base.overlap import lies_within
-from .._analysis.aliases import NOW
-from .._analysis.traits import Trait, has
-from .._hooks.dynamo import calls_in
+from .._analysis.subgraphs import uses_of
 from .._infra.demo import Demo, rand
-from ._assigned_state import ASSIGNS
+from ._assigned_state import how_assigned
 from ._sharing import storage_of
-
-
-def _writes(call: Node, alias: Node) -> list[Node]:
-    """The call, if it writes to `alias`. Of one with subgraphs, all their writes."""
-    op: Any = call.target
-    if isinstance(op, HigherOrderOperator):
-        names = (str(each.target) for each in call.all_input_nodes if each.op == "get_attr")
-        given = (getattr(call.graph.owning_module, name, None) for name in names)
-        bodies = [each for each in given if isinstance(each, GraphModule)]
-        inner = (node for body in bodies for _, node in calls_in(body))
-        return [node for node in inner if has(node.target, Trait.WRITES)] if bodies else [call]
-    if not has(op, Trait.WRITES):
-        return []
-    named = named_arguments(op, call.args, call.kwargs)
-    return [call] if alias in tree_leaves([named.get(n) for n in written_arguments(op)]) else []
 
 
 def _wholes(gm: GraphModule) -> Iterator[tuple[str, str]]:
@@ -58,10 +38,10 @@ def _wholes(gm: GraphModule) -> Iterator[tuple[str, str]]:
         if type(x) in (Tensor, torch.nn.Parameter) and is_strided(x):
             groups[storage_of(x)][name] = x
     for group in (group for group in groups.values() if len(group) > 1):
-        uses = (pair for node in nodes if node.target in group for pair in NOW.readers(node))
-        writes = [write for alias, user in uses for write in _writes(user, alias)]
+        uses = (use for node in nodes if node.target in group for use in uses_of(node))
+        writes = [use.op for use in uses if use.may_write]
         # An assignment unties them.
-        if writes and not any(ASSIGNS in write.meta.get("custom", ()) for write in writes):
+        if writes and not any(map(how_assigned, writes)):
             holders = (name for name, x in group.items() if _holds(x, group.values()))
             if whole := next(holders, None):
                 yield from ((name, whole) for name in group if name != whole)

@@ -17,7 +17,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import (
@@ -32,6 +32,7 @@ from ...base.edit import Function
 from ...base.examples import has_unbacked, is_unbacked
 from ...base.layouts import is_slice, is_strided, lies_in, order_of
 from .._analysis.names import observes_layout
+from .._analysis.subgraphs import bodies_of
 from .._hooks.dynamo import calls_in
 
 _NAME = "conv.nonempty"
@@ -192,11 +193,8 @@ def _on_a_row(name: str, sizes: list[Any], arguments: Any, call: Function) -> An
 
 def _sees_gaps(op: Any, arguments: Any) -> bool:
     """Whether a subgraph may tell a slice from its copy with a row, which has no gaps."""
-    given = op.all_input_nodes if isinstance(op, Node) and op.graph.owning_module else ()
-    bodies = (
-        getattr(op.graph.owning_module, str(n.target), None) for n in given if n.op == "get_attr"
-    )
-    calls = (call for body in bodies if isinstance(body, GraphModule) for call in calls_in(body))
+    bodies = bodies_of(op) if isinstance(op, Node) else ()
+    calls = (call for body in bodies for call in calls_in(body))
     return any(observes_layout(node) for _, node in calls) and any(
         is_slice(x) for x in _tensors(arguments) if is_strided(x) and has_unbacked(x)
     )

@@ -64,12 +64,10 @@ def swaps(model, x):
     return model.mean - model.last
 
 
-def agrees(step, strict=False, decomposed=False):
-    program = torch.export.export(Model(step), (rand("cpu", 3, 4),), strict=strict)
-    exported, eager = (
-        (program.run_decompositions() if decomposed else program).module(),
-        Model(step),
-    )
+def agrees(step, strict=False, decomposed=False, make=Model):
+    program = torch.export.export(make(step), (rand("cpu", 3, 4),), strict=strict)
+    exported = (program.run_decompositions() if decomposed else program).module()
+    eager = make(step)
     for _ in range(2):
         ours = rand("cpu", 3, 4)
         theirs = ours.clone()
@@ -117,6 +115,99 @@ def test_what_cannot_be_assigned_is_named_and_left_as_it_was(name):
     with pytest.raises(RuntimeError, match=f"{line_of(step, '.data =')}: in export"):
         torch.export.export(model, (rand("cpu", 3, 4),))
     torch.testing.assert_close(getattr(model, name), getattr(Model(step), name))
+
+
+def with_an_unset_buffer(step):
+    model = Model(step)
+    model._buffers = {"table": None, **model._buffers}
+    return model
+
+
+def averages(model, x):
+    model.mean = model.mean + x[0]
+    return model.mean + model.last
+
+
+def assigns_the_last(model, x):
+    model.last = model.last + x[0]
+    return model.last + x
+
+
+def fills_lazily(model, x):
+    if model.table is None:
+        model.table = torch.arange(4.0) * 3
+    return x + model.table + model.mean
+
+
+def registers(model, x):
+    model.register_buffer("late", x * 2)
+    return model.late + model.mean
+
+
+@pytest.mark.parametrize("step", [averages, assigns_the_last, fills_lazily, registers])
+def test_an_assignment_overwrites_no_other_buffer_or_input(step):
+    agrees(step, decomposed=True, make=with_an_unset_buffer)
+
+
+def test_export_leaves_the_buffers_in_their_order():
+    model = with_an_unset_buffer(registers)
+    torch.export.export(model, (rand("cpu", 3, 4),))
+    assert [*model._buffers] == ["table", "mean", "last"]
+
+
+def tied(how):
+    def make(step):
+        model = Model(step)
+        del model.last
+        if how == "constant":
+            model.last = model.mean[:]
+        elif how == "parameter":
+            model.last = torch.nn.Parameter(model.mean)
+        else:
+            model.register_buffer("last", model.mean if how == "itself" else model.mean[:])
+        return model
+
+    return make
+
+
+def averages_data(model, x):
+    with torch.no_grad():
+        model.mean.data = model.mean + x[0]
+        model.last.add_(1)
+    return model.mean + model.last
+
+
+@pytest.mark.parametrize(
+    ("step", "how"),
+    [
+        *((averages, how) for how in ("itself", "view", "constant", "parameter")),
+        (averages_data, "view"),
+    ],
+)
+def test_an_assignment_parts_a_buffer_from_what_shared_its_memory(step, how):
+    agrees(step, decomposed=True, make=tied(how))
+
+
+def test_an_assignment_to_data_reaches_each_name_of_the_buffer():
+    def step(model, x):
+        model.mean.data = model.mean + x[0]
+        return model.last * 2
+
+    agrees(step, make=tied("itself"))
+
+
+@pytest.mark.parametrize("name", ["mean", "last"])
+def test_an_update_that_is_shared_only_in_the_first_call_is_named(name):
+    def forward(model, x):
+        with torch.no_grad():
+            row = getattr(model, name)[:2]
+        row.add_(1)
+        return averages(model, x)
+
+    model = tied("view")(forward)
+    with pytest.raises(RuntimeError, match=f"{line_of(forward, 'add_')}: this updates memory"):
+        torch.export.export(model, (rand("cpu", 3, 4),))
+    assert model.mean.data_ptr() == model.last.data_ptr()
 
 
 def accumulates(model, x):
