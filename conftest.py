@@ -1,5 +1,6 @@
 """Options of the test suite: the device, and shards for machines without pytest-xdist."""
 
+import collections
 import gc
 import importlib.util
 import os
@@ -19,6 +20,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # the workers share their c
 
 # The command line needs rich, which a bare GPU machine may lack.
 collect_ignore = [] if importlib.util.find_spec("rich") else ["tests/test_cli.py", "tests/search"]
+_cases = collections.Counter()  # so far, of each sampled test
 
 
 class Journal:
@@ -70,6 +72,13 @@ def pytest_sessionstart(session):
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
         metafunc.parametrize("device", [metafunc.config.getoption("device")])
+
+
+def pytest_itemcollected(item):
+    if item.get_closest_marker("sampled"):
+        _cases[item.function] += 1
+        if _cases[item.function] % 3 != 1:
+            item.add_marker("long")
 
 
 @pytest.hookimpl(trylast=True)

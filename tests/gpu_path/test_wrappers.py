@@ -104,6 +104,7 @@ for fault in json.load(open("found.json"))["faults"]:
 """
 
 
+@pytest.mark.long
 def test_each_fault_has_a_script_that_fails_until_it_is_repaired(tmp_path):
     source = (
         SUITE

@@ -87,6 +87,7 @@ def test_ddp_fsdp_and_collectives_are_compared_and_none_runs_twice(tmp_path):
     assert all("(0 with" not in line and "the graph at" not in line for line in lines), said
 
 
+@pytest.mark.long
 def test_a_rare_rounding_among_ranks_raises_no_alarm_and_repeats_no_collective(tmp_path):
     said = torchrun(
         tmp_path,
@@ -161,6 +162,7 @@ def trained(op, compiles=True):
 """
 
 
+@pytest.mark.long
 def test_tensor_and_sequence_parallel_ranks_fall_back_alone_and_in_step(tmp_path):
     said = torchrun(
         tmp_path,

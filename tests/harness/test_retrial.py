@@ -35,6 +35,7 @@ def _fresh(monkeypatch):
         yield
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("options", "then"),
     [({}, torch.clone), ({"dynamic": True}, torch.clone), (REPLAYED, torch.clone), ({}, tick)],

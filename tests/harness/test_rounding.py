@@ -84,6 +84,7 @@ def test_rounding_is_proved_once_and_a_later_fault_is_still_found(device, variat
             fn(x, zero + 0.05)
 
 
+@pytest.mark.long
 def test_a_gradient_that_is_a_tenth_off_is_found_under_autocast(device):
     block, x = Block().to(device), torch.randn(4, 16, 96, device=device)
 

@@ -114,6 +114,7 @@ WINDOWS = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("strict", [False, pytest.param(True, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", WINDOWS)
 def test_a_packages_window_is_eagers_on_another_layout(name, strict, device):
@@ -147,6 +148,7 @@ AT_AN_OFFSET = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", AT_AN_OFFSET)
 def test_a_packages_window_is_eagers_at_another_offset(name, device):
     slices = [rand(device, 60)[at : at + 9].view(3, 3) for at in (16, 0, 32)]
@@ -228,6 +230,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(("fn", "stored"), [*((fn, False) for fn in REFUSED), (reads_last, True)])
 def test_a_package_on_inputs_that_overlap_is_right_or_refuses_at_once(fn, stored, device, tmp_path):
     program = exported(fn, rand(device, 6), rand(device, 6))

@@ -29,6 +29,7 @@ def on_a_wrapped_diagonal(base, x):
     base[:, :2].fill_diagonal_(2.0, wrap=True)
 
 
+@pytest.mark.sampled
 @BACKENDS
 @pytest.mark.parametrize("stride", [(4, 1), (1, 4), (5, 1)])
 @pytest.mark.parametrize("write", [at_an_offset, twice, on_the_diagonal, on_a_wrapped_diagonal])

@@ -233,6 +233,7 @@ def test_a_cache_that_returns_its_filled_part_keeps_its_code(device):
     assert code() == code(patches=frozenset())
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("backend", ["inductor", "aot_eager"])
 @pytest.mark.parametrize("cut", [lambda x: x[:, :-1], lambda x: x[:, 1::2], lambda x: x[1:3]])
 @pytest.mark.parametrize("updated_first", [False, True])

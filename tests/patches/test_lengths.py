@@ -35,6 +35,7 @@ def on_kept_frames(layer):
     return lambda x, keep: layer(x.index_select(2, keep.nonzero()[:, 0]))
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", LAYERS)
 def test_a_layer_trains_on_kept_frames(name, device):
     layer = LAYERS[name]()
@@ -66,6 +67,7 @@ AS_STRIDED = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", AS_STRIDED)
 def test_as_strided_trains_on_any_number_of_rows(name, device):
     x = rand(device, 6, 4, grad=True)

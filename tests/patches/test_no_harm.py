@@ -433,6 +433,7 @@ def op_before_it_is_saved(x, weight):
     return x * weight
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
     "fn",

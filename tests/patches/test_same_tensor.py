@@ -180,6 +180,7 @@ FOREACH = {
 }
 
 
+@pytest.mark.sampled
 @BACKENDS
 @pytest.mark.parametrize("name", FOREACH)
 def test_a_foreach_op_takes_its_tensors_in_turn(name, backend, device):

@@ -43,6 +43,7 @@ USES = {
 }
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("size", [span, budget, dropped])
 def test_a_size_may_be_a_difference(size, use, device):
@@ -83,6 +84,7 @@ def after_a_break(y):
     return y + 0, flat + 0
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(
     "fn", [source_is_written, both_are_written, an_older_view, through_two, after_a_break]

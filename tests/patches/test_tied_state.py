@@ -34,6 +34,7 @@ def unties(model, x):
     return x * model.part
 
 
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("step", "registered"), [(updates_the_whole, False), (updates_the_part, True), (unties, False)]
 )
