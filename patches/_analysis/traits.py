@@ -116,4 +116,4 @@ def has(op: Any, traits: Trait) -> bool:
 
 def named_has(name: str, traits: Trait) -> bool:
     """The same for a method or a function of torch's, as far as the table has it."""
-    return bool(_TABLE.get(name, Trait.NONE) & traits)
+    return name in _TABLE and bool(_TABLE[name]._value_ & traits._value_)

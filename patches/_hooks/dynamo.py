@@ -24,7 +24,7 @@ from ...base.layouts import is_strided, stored
 from ...base.operators import named_arguments, written_arguments
 from .._analysis.subgraphs import bodies_of
 from .._analysis.traits import Trait, named_has
-from .fakes import FAKE
+from .fakes import FAKE, FakeRule
 
 _WRITTEN = "strideguard_written"
 # For each function, the inputs that a graph of it is guarded on, with the offset that it wants.
@@ -83,16 +83,19 @@ def scatters_under(calls: list[tuple[str, Node]], users: Iterable[Node]) -> dict
     return found
 
 
+def _writes_elements(op: Any) -> bool:
+    is_op = isinstance(op, OpOverload)
+    return is_op and bool(written_arguments(op)) and torch.Tag.inplace_view not in op.tags
+
+
 def _mark_writes(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """A fake's version does not tell: making one that shares a storage counts as an update."""
-    names = written_arguments(op) if isinstance(op, OpOverload) else None
-    if names and torch.Tag.inplace_view not in op.tags:
-        named = named_arguments(op, args, kwargs)
-        for tensor in tree_leaves([named.get(name) for name in names]):
-            if is_strided(tensor) and torch._C._has_storage(tensor):
-                setattr(tensor.untyped_storage(), _WRITTEN, True)
-                if (node := get_current_node()) is not None:
-                    node.meta.setdefault(_WRITTEN, []).append(tensor)
+    named = named_arguments(op, args, kwargs)
+    for tensor in tree_leaves([named.get(name) for name in written_arguments(op)]):
+        if is_strided(tensor) and torch._C._has_storage(tensor):
+            setattr(tensor.untyped_storage(), _WRITTEN, True)
+            if (node := get_current_node()) is not None:
+                node.meta.setdefault(_WRITTEN, []).append(tensor)
     return NotImplemented
 
 
@@ -147,7 +150,7 @@ def _create_symbol(
 
 
 def _hook(edit: Edit) -> None:
-    edit.register(FAKE, _mark_writes)
+    edit.register(FAKE, FakeRule(_writes_elements, _mark_writes))
     edit.need(OutputGraph, "graphargs", "placeholders")
     edit.need(OutputGraph, "root_tx", "tracing_context")
     edit.need(TracingContext, "fw_metadata")

@@ -5,8 +5,9 @@ So each compile's record has the correction.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch._subclasses import fake_tensor
@@ -53,16 +54,23 @@ def need_correcting(edit: Edit) -> None:
     edit.wrap(fake_tensor.FakeTensorMode, "_make_cache_entry", _make_cache_entry)
 
 
+class FakeRule(NamedTuple):
+    is_for: Callable[[Any], object]  # asked once for each op: most need no rule
+    run: Function  # given the mode, the op and its arguments, returns the result or NotImplemented
+
+
+@functools.lru_cache(maxsize=4096)
+def _rules_for(op: Any, *rules: tuple[str, FakeRule]) -> list[Function]:
+    return [rule.run for _, rule in rules if rule.is_for(op)]
+
+
 def _dispatch(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
-    for _, rule in FAKE:
+    for rule in _rules_for(func, *FAKE):
         if (result := rule(self, func, args, kwargs or {})) is not NotImplemented:
             return result
     return original(self, func, types, args, kwargs or {})
 
 
-# Given the mode, the op and its arguments, a rule returns the result, or NotImplemented.
-FAKE = Rules[Callable[..., Any]](
-    lambda edit: edit.wrap(fake_tensor.FakeTensorMode, "dispatch", _dispatch)
-)
+FAKE = Rules[FakeRule](lambda edit: edit.wrap(fake_tensor.FakeTensorMode, "dispatch", _dispatch))

@@ -25,7 +25,7 @@ from ...base.layouts import dense, is_dense, is_slice, is_strided, may_overlap, 
 from ...base.record import Action
 from .._analysis import stride_uses
 from .._analysis.aliases import NOW
-from .._hooks.fakes import FAKE
+from .._hooks.fakes import FAKE, FakeRule
 from .._hooks.tracing import TRACED
 
 _KEY = "strideguard_restride"
@@ -133,7 +133,7 @@ def relaid(tensor: Tensor, like: Tensor, why: Why, with_offset: bool = False) ->
 
 def _view_of_relaid(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """By ATen's kernel, in a tenth of the time of the fake's rule, whose cache would miss them."""
-    if op not in _SIMPLE_VIEWS or kwargs or not isinstance(source := args[0], FakeTensor):
+    if kwargs or not isinstance(source := args[0], FakeTensor):
         return NotImplemented
     is_plain = is_strided(source) and not source._has_symbolic_sizes_strides
     if not (is_plain and hasattr(source.untyped_storage(), _KEY)) or any(
@@ -147,7 +147,7 @@ def _view_of_relaid(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
 
 def _copy_of_slice(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """By ATen's kernels too, since the fakes' cache keeps no result that has an offset."""
-    if op is not aten.copy.default or not all(isinstance(x, FakeTensor) for x in args[:2]):
+    if not all(isinstance(x, FakeTensor) for x in args[:2]):
         return NotImplemented
     like, source = args[:2]
     if (
@@ -249,5 +249,5 @@ def _settle(gm: GraphModule) -> bool:
 
 def install(edit: Edit) -> None:
     edit.register(TRACED, _settle)
-    edit.register(FAKE, _view_of_relaid)
-    edit.register(FAKE, _copy_of_slice)
+    edit.register(FAKE, FakeRule(_SIMPLE_VIEWS.__contains__, _view_of_relaid))
+    edit.register(FAKE, FakeRule(lambda op: op is aten.copy.default, _copy_of_slice))

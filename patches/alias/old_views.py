@@ -16,7 +16,7 @@ from ...base.edit import Edit
 from ...base.layouts import is_strided
 from .._analysis.names import name_of
 from .._hooks.dynamo import CAPTURED, Captured, values_of
-from .._hooks.fakes import FAKE
+from .._hooks.fakes import FAKE, FakeRule
 from .._infra.demo import Demo, rand
 from ._parts import keep_outside
 from ._sharing import storage_of
@@ -26,7 +26,7 @@ _OLD = "strideguard_old_storages"
 
 
 def _remember(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    if getattr(op, "_opname", None) in _ASSIGNMENTS and is_strided(args[0]):
+    if is_strided(args[0]):
         vars(args[0]).setdefault(_OLD, []).append(args[0].untyped_storage())
     return NotImplemented
 
@@ -43,7 +43,9 @@ def _assign_outside(graph: Captured) -> None:
 
 
 def install(edit: Edit) -> None:
-    edit.register(FAKE, _remember)
+    edit.register(
+        FAKE, FakeRule(lambda op: getattr(op, "_opname", None) in _ASSIGNMENTS, _remember)
+    )
     edit.register(CAPTURED, _assign_outside)
 
 

@@ -22,7 +22,7 @@ from ...base.examples import example, has_unbacked
 from ...base.layouts import is_slice, is_strided, may_overlap
 from .._analysis.traits import Trait, has
 from .._analysis.updates import base_of, set_value, steps_to, value_of
-from .._hooks.fakes import FAKE, in_same_place
+from .._hooks.fakes import FAKE, FakeRule, in_same_place
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._infra.demo import Demo, rand
 from .._restride.copies import Why, marked
@@ -107,14 +107,14 @@ def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
 
     That of the other scatters asserts that a slice of a data-dependent length is not empty.
     """
-    if not has(func, Trait.COPIES_STORAGE) or not is_strided(x := args[0]):
+    if not is_strided(x := args[0]):
         return NotImplemented
     is_wrong = func is aten.as_strided_scatter.default or has_unbacked(x)
     return in_same_place(mode, x) if is_wrong and is_slice(x) else NotImplemented
 
 
 def install(edit: Edit) -> None:
-    edit.register(FAKE, _fake)
+    edit.register(FAKE, FakeRule(lambda op: has(op, Trait.COPIES_STORAGE), _fake))
     edit.register(BEFORE, _before)
     edit.register(AFTER, _after)
 

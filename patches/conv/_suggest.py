@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.sym_node import SymNode
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -103,6 +104,7 @@ def answer_in_advance(original: Function, *args: Any, **kwargs: Any) -> Tensor:
     tensor = original(*args, **kwargs)
     symbolic = tensor._has_symbolic_sizes_strides
     if symbolic and is_strided(tensor) and tensor.dim() in FORMATS and _needs_a_guess(tensor):
-        with _guessing(), _disable_current_modes(), no_dispatch():
+        untraced = _disable_current_modes() if get_proxy_mode() else nullcontext()
+        with _guessing(), untraced, no_dispatch():
             torch.ops.aten.is_strides_like_format(tensor, FORMATS[tensor.dim()])
     return tensor

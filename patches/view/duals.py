@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from ...base.edit import Edit
 from ...base.layouts import is_slice, is_strided
 from .._analysis.updates import base_of, value_of
-from .._hooks.fakes import FAKE, corrected, need_correcting
+from .._hooks.fakes import FAKE, FakeRule, corrected, need_correcting
 from .._hooks.functionalize import AFTER, REDISPATCH, Call
 from .._infra.demo import Demo, rand
 
@@ -31,7 +31,7 @@ _ROOM = "_strideguard_room"
 
 
 def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
-    if func is not _LIKE_PRIMAL or not is_strided(primal := args[1]):
+    if not is_strided(primal := args[1]):
         return NotImplemented
     if not (primal._has_symbolic_sizes_strides or is_slice(primal)):
         return NotImplemented
@@ -68,7 +68,7 @@ def install(edit: Edit) -> None:
     need_correcting(edit)
     edit.register(REDISPATCH, _compare)
     edit.register(AFTER, _remember)
-    edit.register(FAKE, _fake)
+    edit.register(FAKE, FakeRule(lambda op: op is _LIKE_PRIMAL, _fake))
 
 
 SYMPTOM = "crash: tangent have the same layout as primal | !dynamicLayerStack.empty()"

@@ -20,14 +20,14 @@ from ...base.edit import Edit
 from ...base.examples import example
 from ...base.layouts import is_strided
 from .._hooks.dynamo import CAPTURED, Captured
-from .._hooks.fakes import FAKE
+from .._hooks.fakes import FAKE, FakeRule
 from .._infra.demo import Demo, rand
 
 _BEFORE = "strideguard_before_reshaping"
 
 
 def _remember(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    if torch.Tag.inplace_view in getattr(op, "tags", ()) and is_strided(fake := args[0]):
+    if is_strided(fake := args[0]):
         vars(fake).setdefault(_BEFORE, (fake.shape, fake.stride(), fake.storage_offset()))
     return NotImplemented
 
@@ -46,7 +46,9 @@ def _restore(graph: Captured) -> None:
 
 def install(edit: Edit) -> None:
     edit.need(OutputGraph, "tracked_fakes")
-    edit.register(FAKE, _remember)
+    edit.register(
+        FAKE, FakeRule(lambda op: torch.Tag.inplace_view in getattr(op, "tags", ()), _remember)
+    )
     edit.register(CAPTURED, _restore)
 
 
