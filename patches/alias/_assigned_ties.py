@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram, _trace
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 from torch.nn import Module
 
 from ...base import record
@@ -37,6 +37,9 @@ def _inputs(program: ExportedProgram) -> dict[str, Node]:
 
 
 def _ties(program: ExportedProgram) -> Iterator[_Tie]:
+    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
+    if not any(how_assigned(node) for graph in graphs for node in graph.nodes):
+        return
     state = {n: x for n, x in (program.state_dict | program.constants).items() if is_strided(x)}
     for name, node in _inputs(program).items():
         ways = {how_assigned(use.op) for use in uses_of(node) if use.may_write} - {None}
