@@ -9,7 +9,7 @@ from torch._ops import HigherOrderOperator
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_leaves
 
-from ...base.operators import named_arguments, written_arguments
+from ...base.operators import written_values
 from .aliases import NOW
 from .traits import Trait, has
 
@@ -53,8 +53,7 @@ def _may_write(call: Node, alias: Node) -> bool:
     op: Any = call.target
     if not has(op, Trait.WRITES):
         return isinstance(op, HigherOrderOperator)
-    named = named_arguments(op, call.args, call.kwargs)
-    return alias in tree_leaves([named.get(n) for n in written_arguments(op)])
+    return alias in written_values(op, call.args, call.kwargs)
 
 
 def uses_of(node: Node) -> Iterator[Use]:

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from ...base import record
 from ...base.edit import Edit, Function, Rules
 from ...base.layouts import is_strided, stored
-from ...base.operators import named_arguments, written_arguments
+from ...base.operators import written_arguments, written_values
 from .._analysis.subgraphs import bodies_of
 from .._analysis.traits import Trait, named_has
 from .fakes import FAKE, FakeRule
@@ -90,8 +90,7 @@ def _writes_elements(op: Any) -> bool:
 
 def _mark_writes(mode: Any, op: Any, args: Any, kwargs: Any) -> Any:
     """A fake's version does not tell: making one that shares a storage counts as an update."""
-    named = named_arguments(op, args, kwargs)
-    for tensor in tree_leaves([named.get(name) for name in written_arguments(op)]):
+    for tensor in written_values(op, args, kwargs):
         if is_strided(tensor) and torch._C._has_storage(tensor):
             setattr(tensor.untyped_storage(), _WRITTEN, True)
             if (node := get_current_node()) is not None:

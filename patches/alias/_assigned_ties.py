@@ -14,13 +14,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram, _trace
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.nn import Module
 
 from ...base import record
 from ...base.edit import Edit, Function
 from ...base.layouts import is_strided
 from .._analysis.subgraphs import Use, uses_of
+from .._hooks.dynamo import calls_in
 from ._assigned_state import DATA, how_assigned
 from ._sharing import overlapping, storage_of
 
@@ -37,8 +38,7 @@ def _inputs(program: ExportedProgram) -> dict[str, Node]:
 
 
 def _ties(program: ExportedProgram) -> Iterator[_Tie]:
-    graphs = (m.graph for m in program.graph_module.modules() if isinstance(m, GraphModule))
-    if not any(how_assigned(node) for graph in graphs for node in graph.nodes):
+    if not any(how_assigned(node) for _, node in calls_in(program.graph_module)):
         return
     state = {n: x for n, x in (program.state_dict | program.constants).items() if is_strided(x)}
     for name, node in _inputs(program).items():

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._pytree import tree_leaves
 
 from ...base import record
 from ...base.edit import Edit
-from ...base.operators import is_custom, named_arguments, written_arguments
+from ...base.operators import is_custom, written_arguments, written_values
 from .._hooks.functionalize import AFTER, Call
 from .._infra.demo import Demo, ops, rand
 
@@ -23,12 +22,11 @@ _SEEN_BY = ("ADInplaceOrView", "Autograd", "CompositeImplicitAutograd")
 
 
 def _hide(call: Call) -> None:
-    if not is_custom(call.op) or not (names := written_arguments(call.op)):
+    if not is_custom(call.op) or not written_arguments(call.op):
         return
     if any(torch._C._dispatch_has_kernel_for_dispatch_key(call.op.name(), key) for key in _SEEN_BY):
         return
-    named = named_arguments(call.op, call.args, call.kwargs)
-    for tensor in tree_leaves([named.get(name) for name in names]):
+    for tensor in written_values(call.op, call.args, call.kwargs):
         if isinstance(tensor, FunctionalTensor) and tensor.requires_grad:
             tensor.mark_mutation_hidden_from_autograd()
             record.note_traced("ops.unseen_update", call.op, "updates behind autograd's back")

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ...base import record
 from ...base.layouts import is_strided, stored
 from .._analysis.names import is_in_place, name_of
+from .._analysis.subgraphs import bodies_of
 from .._analysis.traits import Trait, named_has
 
 _SEVERAL = "strideguard_several_layouts"
@@ -89,10 +90,7 @@ def observed(gm: GraphModule) -> Iterator[tuple[Node, Node]]:
             if is_marked(node):
                 starts = [node]
                 if name_of(node) != "cond":
-                    names = (str(n.target) for n in node.all_input_nodes if n.op == "get_attr")
-                    bodies = filter(
-                        lambda b: isinstance(b, GraphModule), (getattr(module, n) for n in names)
-                    )
+                    bodies = bodies_of(node)
                     carries = len(next(arg for arg in node.args if isinstance(arg, (tuple, list))))
                     starts += [
                         n for b in bodies for n in b.graph.find_nodes(op="placeholder")[:carries]

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...base.edit import Edit
 from ...base.layouts import is_strided
-from ...base.operators import named_arguments, written_arguments
+from ...base.operators import written_values
 from .._analysis.traits import Trait, has
 from .._analysis.updates import base_of, value_of
 from .._hooks.exporting import FINISHED
@@ -60,8 +60,7 @@ def _keep_time(call: Call) -> None:
     for times in _times_of(call, [call.args, [*call.kwargs.values()]]):
         times.uses.append(now)
     if has(call.op, Trait.WRITES):
-        named = named_arguments(call.op, call.args, call.kwargs)
-        for times in _times_of(call, [named.get(name) for name in written_arguments(call.op)]):
+        for times in _times_of(call, written_values(call.op, call.args, call.kwargs)):
             times.updates.append(now)
         setattr(call.mode, _NOW, now + 1)
 

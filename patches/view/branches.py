@@ -26,6 +26,7 @@ from ...base.examples import example
 from ...base.formats import in_words
 from ...base.layouts import is_dense, is_strided, lies_in, order_of
 from .. import torch_version
+from .._analysis.subgraphs import bodies_of
 from .._hooks.tracing import TRACED
 from .._infra.demo import Demo, rand
 from .._restride.copies import node_in_order
@@ -119,9 +120,8 @@ def _end_in_copies(branch: GraphModule, node: Node) -> bool:
 def _conform_branches(gm: GraphModule) -> bool:
     for op in branching_ops():
         for node in gm.graph.find_nodes(op="call_function", target=op):
-            for name in (n.target for n in node.all_input_nodes if n.op == "get_attr"):
-                branch = getattr(gm, name)
-                if isinstance(branch, GraphModule) and _end_in_copies(branch, node):
+            for branch in bodies_of(node):
+                if _end_in_copies(branch, node):
                     branch.recompile()
                     several.mark(node)
     return several.refuse_in_export(gm)

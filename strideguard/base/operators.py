@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves
 
 _TORCHS = frozenset({"aten", "prim", "prims", "profiler", "inductor"})
 
@@ -31,3 +32,9 @@ def named_arguments(
 def written_arguments(op: OpOverload) -> frozenset[str]:
     arguments = op._schema.arguments
     return frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+def written_values(op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What the call passes for those arguments, with lists flattened."""
+    named = named_arguments(op, args, kwargs)
+    return tree_leaves([named.get(name) for name in written_arguments(op)])
