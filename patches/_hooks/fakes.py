@@ -15,6 +15,7 @@ from torch._subclasses import fake_tensor
 from ...base import record
 from ...base.edit import Edit, Function, Rules
 from ...base.examples import example
+from ...base.layouts import storage_length
 from .._analysis.traits import Trait, has
 
 
@@ -27,7 +28,7 @@ def corrected(fake: Tensor, patch: str, op: object, what: str) -> Tensor:
 def in_same_place(mode: Any, x: Tensor) -> Tensor:
     """A new fake that lies in its storage as `x` does. torch's cache would forget the offset."""
     with mode:
-        memory = x.new_empty([x.untyped_storage().nbytes() // x.itemsize])
+        memory = x.new_empty([storage_length(x)])
         return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
 

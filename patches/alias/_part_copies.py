@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ...base.layouts import storage_length
 from .._analysis.names import name_of, observes_layout
 from .._analysis.traits import Trait, named_has
 from .._hooks.dynamo import storages_under
@@ -23,7 +24,7 @@ Copier = Callable[[Tensor], Tensor]
 class _WithItsStorage(torch.autograd.Function):
     @staticmethod
     def forward(x: Tensor) -> Tensor:
-        memory = x.as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
+        memory = x.as_strided((storage_length(x),), (1,), 0)
         return memory.clone().as_strided(x.shape, x.stride(), x.storage_offset()).detach()
 
     @staticmethod

@@ -19,7 +19,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ...base.edit import Edit
-from ...base.layouts import is_slice, is_strided
+from ...base.layouts import is_slice, is_strided, storage_length
 from .._analysis.updates import base_of, value_of
 from .._hooks.fakes import FAKE, FakeRule, corrected, need_correcting
 from .._hooks.functionalize import AFTER, REDISPATCH, Call
@@ -37,7 +37,7 @@ def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
         return NotImplemented
     batch = args[0].shape[: kwargs.get("self_num_batch_dims", 0)]
     with mode:
-        memory = primal.new_empty([*batch, primal.untyped_storage().nbytes() // primal.itemsize])
+        memory = primal.new_empty([*batch, storage_length(primal)])
         size, stride = (*batch, *primal.shape), (*memory.stride()[:-1], *primal.stride())
         tangent = memory.as_strided(size, stride, primal.storage_offset()).detach()
     return corrected(tangent, "view.duals", func, "lies in its storage as the primal does")

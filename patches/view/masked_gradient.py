@@ -13,11 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx.experimental.sym_node import SymNode
-from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from ...base import record
 from ...base.edit import Edit, Function
-from ...base.examples import evaluate, is_unbacked
+from ...base.examples import evaluate
+from ...base.layouts import at_least_0
 from .._hooks.functionalize import REDISPATCH, Call
 from .._hooks.questions import UNANSWERED
 from .._infra.demo import Demo, masks, rand
@@ -65,17 +66,11 @@ def _guard_int(original: Function, self: SymNode, file: str, line: int) -> int:
     return 0
 
 
-def _at_least_0(size: Any) -> Any:
-    """The storage ends at the last element, which for no elements can lie before its start."""
-    may_be_negative = is_unbacked([size]) and not statically_known_true(size >= 0)
-    return torch.sym_max(size, 0) if may_be_negative else size
-
-
 def _with_its_length(call: Call) -> Any:
     if call.op is aten.arange.start and _thread.length is not None:
-        size, _thread.length = _at_least_0(_thread.length), None
+        size, _thread.length = at_least_0(_thread.length), None
     elif call.op is aten.new_zeros.default and _is_in_the_formula():
-        size = [*map(_at_least_0, call.args[1])]
+        size = [*map(at_least_0, call.args[1])]
         if all(map(operator.is_, size, call.args[1])):
             return NotImplemented
     else:

@@ -7,7 +7,7 @@ from typing import Any, TypeGuard
 
 import torch
 
-from .examples import example
+from .examples import example, is_unbacked
 from .overlap import Window
 
 
@@ -45,6 +45,21 @@ def lies_in(tensor: torch.Tensor, order: Sequence[int]) -> bool:
     """Whether the tensor is dense, with its dimensions in `order`."""
     sizes = example(tensor.shape)
     return agree(sizes, example(tensor.stride()), dense(sizes, order))
+
+
+def may_be_negative(length: Any) -> bool:
+    """A storage ends at its last element, which for a data-dependent 0 can lie before its start."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return is_unbacked([length]) and not statically_known_true(length >= 0)
+
+
+def at_least_0(length: Any) -> Any:
+    return torch.sym_max(length, 0) if may_be_negative(length) else length
+
+
+def storage_length(tensor: torch.Tensor) -> Any:
+    return at_least_0(tensor.untyped_storage().nbytes() // tensor.itemsize)
 
 
 def is_slice(tensor: torch.Tensor) -> bool:

@@ -74,7 +74,11 @@ class _ChangingCalls(Builder):
 
     def _picking(self, x: str, dim: int) -> str:
         rest = f"{x}.narrow({dim}, 0, {MASKED} - keep.sum().item())"
-        return "v0 = " + self.choice([f"{x}[{':, ' * dim}keep]"] * 3 + [rest, f"{rest} * 2"])
+        kept = f"{x}[{':, ' * dim}keep]"
+        forms = [kept] * 3 + [rest, f"{rest} * 2"]
+        if len(self.case.inputs[0].shape) <= 3:  # all pairs, whose strides depend on the data too
+            forms += [f"{kept}; v0 = v0.unsqueeze({dim}) - v0.unsqueeze({dim + 1}) * 2"] * 4
+        return "v0 = " + self.choice(forms)
 
 
 class _Chain(_ChangingCalls):
