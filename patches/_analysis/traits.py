@@ -24,6 +24,7 @@ class Trait(enum.Flag):
     COPIES_STORAGE = enum.auto()  # its result has all that lies around its first argument, too
     VIEW = enum.auto()
     MAY_OVERLAP = enum.auto()  # a view that can show an element twice, with no stride of 0
+    CONVERTS = enum.auto()  # a view that shows the same bytes as other values
     MAYBE_VIEW = enum.auto()  # a view or a copy, by the strides of its argument
     WRITES = enum.auto()
     # A kernel that users do not call themselves may count on a `.contiguous()` that left no node.
@@ -53,8 +54,11 @@ _TABLE = {
     "sym_stride": Trait.REPORTS_LAYOUT | Trait.READS_NO_ELEMENTS,
     "sym_numel": Trait.IGNORES_LAYOUT | Trait.READS_NO_ELEMENTS,
     "sym_size": Trait.IGNORES_LAYOUT | Trait.READS_NO_ELEMENTS,
-    "view.dtype": Trait.NEEDS_UNIT_STRIDE,
-    "view_as_complex": Trait.NEEDS_UNIT_STRIDE,
+    "view.dtype": Trait.NEEDS_UNIT_STRIDE | Trait.CONVERTS,
+    "view_as_complex": Trait.NEEDS_UNIT_STRIDE | Trait.CONVERTS,
+    "view_as_real": Trait.CONVERTS,
+    "_conj": Trait.CONVERTS,
+    "_neg_view": Trait.CONVERTS,
     "unfold": Trait.MAY_OVERLAP,
     "_unsafe_view": Trait.VIEW,
     "contiguous": Trait.MAYBE_VIEW,

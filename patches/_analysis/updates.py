@@ -34,6 +34,12 @@ class Step(NamedTuple):
         return tree_leaves(self.op(tensor, *self.args, **self.kwargs))[self.piece]
 
 
+def replayed(steps: Sequence[Step], tensor: torch.Tensor) -> torch.Tensor:
+    for step in steps:
+        tensor = step.again(tensor)
+    return tensor
+
+
 class _Origin(NamedTuple):
     base: FunctionalTensor
     steps: tuple[Step, ...]
@@ -97,10 +103,8 @@ def has_views(tensor: FunctionalTensor) -> bool:
 
 def steps_still_hold(tensor: FunctionalTensor) -> bool:
     """Not so once an op like `t_` has changed a view."""
-    view: torch.Tensor = base_of(tensor)
     with disable_proxy_modes_tracing():
-        for step in steps_to(tensor):
-            view = step.again(view)
+        view = replayed(steps_to(tensor), base_of(tensor))
     return same_place(view, tensor)
 
 

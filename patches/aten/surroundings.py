@@ -21,7 +21,7 @@ from ...base.edit import Edit
 from ...base.examples import example, has_unbacked
 from ...base.layouts import is_slice, is_strided, may_overlap
 from .._analysis.traits import Trait, has
-from .._analysis.updates import base_of, set_value, steps_to, value_of
+from .._analysis.updates import base_of, replayed, set_value, steps_to, value_of
 from .._hooks.fakes import FAKE, FakeRule, in_same_place
 from .._hooks.functionalize import AFTER, BEFORE, Call
 from .._infra.demo import Demo, rand
@@ -85,7 +85,7 @@ def _copied_from(source: FunctionalTensor) -> _Memory | None:
 
     @functools.cache
     def whole() -> Tensor:
-        return functools.reduce(lambda x, step: step.again(x), steps, _among(old(), new))
+        return replayed(steps, _among(old(), new))
 
     return None if may_overlap(source) else _Memory(whole)
 

@@ -148,6 +148,14 @@ def masked_fill_through_expand(x, y):
     x[0].expand(6, -1).masked_fill_(y > 0.5, 3.0)
 
 
+def expand_of_complex_parts(x, y):
+    torch.view_as_real(x.view(torch.complex64)).expand(2, -1, -1, -1)[1].mul_(3)
+
+
+def bits_of_an_expand(x, y):
+    x[0].expand(3, -1).view(torch.int32)[:, 1:].zero_()
+
+
 def scatter_on_a_broadcast(x, y):
     return x[:1].sin().expand(6, 6).index_put((rows(x)[:2],), y[:2])
 
@@ -165,7 +173,12 @@ def data_of_another_layout(x, y):
         *(snapshot, swap, backup, scatter_then_clear, copy_then_clamp),
         *(op_on_a_scatter_that_is_copied_back, two_copies, rejoined, plus_zeros, copy_of_a_row),
         *(fill_through_expand, one_row_of_an_expand, masked_fill_through_expand),
-        *(scatter_on_a_broadcast, data_of_another_layout),
+        *(
+            expand_of_complex_parts,
+            bits_of_an_expand,
+            scatter_on_a_broadcast,
+            data_of_another_layout,
+        ),
         *(scatter_on_a_slice, scatter_on_a_slice_for_an_op, slice_scatter_on_a_slice),
         *(two_scatters_on_a_slice, window_on_a_scatter_on_a_slice),
         *(scatter_after_a_copy_of_itself, scatter_before_a_transpose, shuffle_that_moves_nothing),
