@@ -24,7 +24,8 @@ from ...base.layouts import is_strided, stored
 from ...base.operators import written_arguments, written_values
 from .._analysis.subgraphs import bodies_of
 from .._analysis.traits import Trait, named_has
-from .fakes import FAKE, FakeRule
+from .fakes import FAKE
+from .op_rules import OpRule
 
 _WRITTEN = "strideguard_written"
 # For each function, the inputs that a graph of it is guarded on, with the offset that it wants.
@@ -149,7 +150,7 @@ def _create_symbol(
 
 
 def _hook(edit: Edit) -> None:
-    edit.register(FAKE, FakeRule(_writes_elements, _mark_writes))
+    edit.register(FAKE, OpRule(_writes_elements, _mark_writes))
     edit.need(OutputGraph, "graphargs", "placeholders")
     edit.need(OutputGraph, "root_tx", "tracing_context")
     edit.need(TracingContext, "fw_metadata")

@@ -5,18 +5,17 @@ So each compile's record has the correction.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 from torch._subclasses import fake_tensor
 
 from ...base import record
-from ...base.edit import Edit, Function, Rules
+from ...base.edit import Edit, Function
 from ...base.examples import example
 from ...base.layouts import storage_length
 from .._analysis.traits import Trait, has
+from .op_rules import OpRules
 
 
 def corrected(fake: Tensor, patch: str, op: object, what: str) -> Tensor:
@@ -55,23 +54,14 @@ def need_correcting(edit: Edit) -> None:
     edit.wrap(fake_tensor.FakeTensorMode, "_make_cache_entry", _make_cache_entry)
 
 
-class FakeRule(NamedTuple):
-    is_for: Callable[[Any], object]  # asked once for each op: most need no rule
-    run: Function  # given the mode, the op and its arguments, returns the result or NotImplemented
-
-
-@functools.lru_cache(maxsize=4096)
-def _rules_for(op: Any, *rules: tuple[str, FakeRule]) -> list[Function]:
-    return [rule.run for _, rule in rules if rule.is_for(op)]
-
-
 def _dispatch(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
-    for rule in _rules_for(func, *FAKE):
+    for rule in FAKE.for_op(func):
         if (result := rule(self, func, args, kwargs or {})) is not NotImplemented:
             return result
     return original(self, func, types, args, kwargs or {})
 
 
-FAKE = Rules[FakeRule](lambda edit: edit.wrap(fake_tensor.FakeTensorMode, "dispatch", _dispatch))
+# A rule is given the mode, the op and its arguments, and returns the result or NotImplemented.
+FAKE = OpRules(lambda edit: edit.wrap(fake_tensor.FakeTensorMode, "dispatch", _dispatch))

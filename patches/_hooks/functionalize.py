@@ -16,8 +16,9 @@ from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTens
 from torch.utils._pytree import tree_map_only
 
 from ...base import record
-from ...base.edit import Edit, Function, Rules
+from ...base.edit import Edit, Function
 from .._analysis.updates import track_views, updated_by, value_before_update
+from .op_rules import OpRules
 
 Scatter = Callable[[], object]
 _NOTHING = nullcontext()
@@ -62,10 +63,10 @@ def _dispatch(
     original: Function, self: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None
 ) -> Any:
     call = Call(self, func, args, kwargs or {}, updated_by(func, args, kwargs or {}))
-    for _, redispatch in REDISPATCH:
+    for redispatch in REDISPATCH.for_op(func):
         if (result := redispatch(call)) is not NotImplemented:
             return result
-    for _, before in BEFORE:
+    for before in BEFORE.for_op(func):
         before(call)
     call.old_values += map(value_before_update, call.updated)
     with call.around:
@@ -73,7 +74,7 @@ def _dispatch(
     if result is not NotImplemented:
         track_views(func, args, call.kwargs, result)
         call.result = result
-        for _, after in AFTER:
+        for after in AFTER.for_op(func):
             after(call)
     return result
 
@@ -83,6 +84,7 @@ def _hook(edit: Edit) -> None:
     edit.wrap(FunctionalTensorMode, "__torch_dispatch__", _dispatch)
 
 
-REDISPATCH = Rules[Callable[[Call], Any]](_hook)  # the result, or NotImplemented
-BEFORE = Rules[Callable[[Call], None]](_hook)
-AFTER = Rules[Callable[[Call], None]](_hook)
+# Each rule is given the Call.
+REDISPATCH = OpRules(_hook)  # it returns the result, or NotImplemented
+BEFORE = OpRules(_hook)
+AFTER = OpRules(_hook)

@@ -25,7 +25,8 @@ from ...base.layouts import dense, is_dense, is_slice, is_strided, may_overlap, 
 from ...base.record import Action
 from .._analysis import stride_uses
 from .._analysis.aliases import NOW
-from .._hooks.fakes import FAKE, FakeRule
+from .._hooks.fakes import FAKE
+from .._hooks.op_rules import OpRule, one_of
 from .._hooks.tracing import TRACED
 
 _KEY = "strideguard_restride"
@@ -37,7 +38,7 @@ _COPIES = (
     aten.copy_.default,
     aten.as_strided_scatter.default,
 )
-_SIMPLE_VIEWS = frozenset([aten.view.default, aten.permute.default, aten.expand.default])
+_SIMPLE_VIEWS = (aten.view.default, aten.permute.default, aten.expand.default)
 
 
 class _Thread(threading.local):
@@ -249,5 +250,5 @@ def _settle(gm: GraphModule) -> bool:
 
 def install(edit: Edit) -> None:
     edit.register(TRACED, _settle)
-    edit.register(FAKE, FakeRule(_SIMPLE_VIEWS.__contains__, _view_of_relaid))
-    edit.register(FAKE, FakeRule(lambda op: op is aten.copy.default, _copy_of_slice))
+    edit.register(FAKE, OpRule(one_of(*_SIMPLE_VIEWS), _view_of_relaid))
+    edit.register(FAKE, OpRule(one_of(aten.copy.default), _copy_of_slice))

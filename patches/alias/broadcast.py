@@ -24,6 +24,7 @@ from ...base.operators import named_arguments
 from .._analysis.traits import Trait, has
 from .._analysis.updates import Step, base_of, replayed, steps_still_hold, steps_to
 from .._hooks.functionalize import REDISPATCH, Call, Scatter, redirected
+from .._hooks.op_rules import OpRule, writes
 from .._infra.demo import Demo, rand
 
 aten = torch.ops.aten
@@ -120,7 +121,7 @@ def _redispatch(call: Call) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.register(REDISPATCH, _redispatch)
+    edit.register(REDISPATCH, OpRule(writes, _redispatch))
 
 
 SYMPTOM = "wrong numbers"

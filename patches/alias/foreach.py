@@ -22,6 +22,7 @@ from ...base.layouts import stored, window_of
 from ...base.overlap import meeting
 from .._analysis.updates import base_of, has_views
 from .._hooks.functionalize import AFTER, REDISPATCH, Call
+from .._hooks.op_rules import OpRule, writes
 from .._infra.demo import Demo, rand
 from ._sharing import storage_of
 
@@ -47,8 +48,12 @@ def _are_tied(lists: list[Any], written: Sequence[Any], base: Callable[[Any], in
     return any(_depend(users, ids) for users in by_base.values())
 
 
+def _is_foreach_update(op: Any) -> bool:
+    return bool(writes(op)) and op._opname.startswith("_foreach_")
+
+
 def _redispatch(call: Call) -> Any:
-    if len(call.updated) < 2 or not call.op._opname.startswith("_foreach_"):
+    if len(call.updated) < 2:
         return NotImplemented
     lists = [each for each in call.args if isinstance(each, (list, tuple))]
     if not _are_tied(lists, call.updated, lambda x: id(base_of(x))):
@@ -62,7 +67,7 @@ def _redispatch(call: Call) -> Any:
 
 
 def _count_update(call: Call) -> None:
-    if call.updated and call.op._opname.startswith("_foreach_") and torch.is_grad_enabled():
+    if call.updated and torch.is_grad_enabled():
         torch.autograd.graph.increment_version(call.updated)
         if any(x.requires_grad and has_views(x) for x in call.updated):
             record.note_traced("alias.foreach", call.op, "renews the gradients of views")
@@ -89,8 +94,8 @@ def install(edit: Edit) -> None:
     handlers = TorchInGraphFunctionVariable._get_handlers()
     if torch._foreach_lerp_ in handlers:
         edit.wrap(handlers, torch._foreach_lerp_, _lerp)
-    edit.register(REDISPATCH, _redispatch)
-    edit.register(AFTER, _count_update)
+    edit.register(REDISPATCH, OpRule(_is_foreach_update, _redispatch))
+    edit.register(AFTER, OpRule(_is_foreach_update, _count_update))
 
 
 SYMPTOM = "wrong numbers"

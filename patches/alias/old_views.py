@@ -16,7 +16,8 @@ from ...base.edit import Edit
 from ...base.layouts import is_strided
 from .._analysis.names import name_of
 from .._hooks.dynamo import CAPTURED, Captured, values_of
-from .._hooks.fakes import FAKE, FakeRule
+from .._hooks.fakes import FAKE
+from .._hooks.op_rules import OpRule
 from .._infra.demo import Demo, rand
 from ._parts import keep_outside
 from ._sharing import storage_of
@@ -43,9 +44,7 @@ def _assign_outside(graph: Captured) -> None:
 
 
 def install(edit: Edit) -> None:
-    edit.register(
-        FAKE, FakeRule(lambda op: getattr(op, "_opname", None) in _ASSIGNMENTS, _remember)
-    )
+    edit.register(FAKE, OpRule(lambda op: getattr(op, "_opname", None) in _ASSIGNMENTS, _remember))
     edit.register(CAPTURED, _assign_outside)
 
 

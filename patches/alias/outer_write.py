@@ -18,6 +18,7 @@ from .._analysis.traits import Trait, has
 from .._analysis.updates import base_of, steps_to, value_of
 from .._hooks.dynamo import CAPTURED, Captured, is_written, written_by
 from .._hooks.functionalize import BEFORE, Call
+from .._hooks.op_rules import OpRule, writes
 from .._infra.demo import Demo, rand
 from ._parts import update_in_order
 from ._sharing import storage_of
@@ -63,7 +64,7 @@ def _refuse(call: Call) -> None:
 
 
 def install(edit: Edit) -> None:
-    edit.register(BEFORE, _refuse)
+    edit.register(BEFORE, OpRule(writes, _refuse))
     edit.register(CAPTURED, _find)
 
 

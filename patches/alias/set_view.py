@@ -20,6 +20,7 @@ from ...base.layouts import is_strided, same_place
 from .._analysis.names import name_of
 from .._hooks.dynamo import CAPTURED, Captured, is_written, values_of
 from .._hooks.functionalize import AFTER, Call
+from .._hooks.op_rules import OpRule, one_of
 from .._infra.demo import Demo, rand
 from ._parts import update_in_order
 from ._sharing import storage_of, storages_of
@@ -42,7 +43,7 @@ def _find(graph: Captured) -> None:
 
 
 def _take_over_layout(call: Call) -> None:
-    if call.op is not _SET or not all(isinstance(x, FunctionalTensor) for x in call.args):
+    if not all(isinstance(x, FunctionalTensor) for x in call.args):
         return
     tensor, source = call.args
     if is_strided(source) and not same_place(tensor, source):
@@ -55,7 +56,7 @@ def _take_over_layout(call: Call) -> None:
 
 
 def install(edit: Edit) -> None:
-    edit.register(AFTER, _take_over_layout)
+    edit.register(AFTER, OpRule(one_of(_SET), _take_over_layout))
     edit.register(CAPTURED, _find)
 
 

@@ -20,6 +20,7 @@ from .._analysis.names import name_of
 from .._hooks.dynamo import CAPTURED, Captured, is_written
 from .._hooks.functionalize import REDISPATCH, Call
 from .._hooks.interpreter import AROUND, Run
+from .._hooks.op_rules import OpRule, one_of
 from .._infra.demo import Demo, rand
 from ._sharing import storages_of
 from ._unseen import shows_in_export, storages_in, that_show
@@ -59,7 +60,7 @@ def _find_exported(interpreter: Interpreter, node: Node, run: Run) -> Any:
 
 
 def _as_a_view(call: Call) -> Any:
-    if call.op not in _VIEWS or not hasattr(TracingContext.try_get(), _SHOWN):
+    if not hasattr(TracingContext.try_get(), _SHOWN):
         return NotImplemented
     if call.op is aten.dequantize.self and call.args[0].dtype != torch.float32:
         return NotImplemented
@@ -70,7 +71,7 @@ def _as_a_view(call: Call) -> Any:
 def install(edit: Edit) -> None:
     edit.register(CAPTURED, _find_captured)
     edit.register(AROUND, _find_exported)
-    edit.register(REDISPATCH, _as_a_view)
+    edit.register(REDISPATCH, OpRule(one_of(*_VIEWS), _as_a_view))
 
 
 SYMPTOM = "wrong numbers"

@@ -19,10 +19,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...base.edit import Edit
 from ...base.examples import example
 from ...base.formats import passes_on_channels_last
-from ...base.layouts import is_strided, same_layout
+from ...base.layouts import is_strided, same_layout, same_place
 from .._analysis.updates import base_of, set_value, steps_to, value_of
 from .._hooks.fakes import need_correcting
 from .._hooks.functionalize import AFTER, BEFORE, Call
+from .._hooks.op_rules import OpRule, writes
 from .._infra.demo import Demo, ops, rand
 from .._restride.copies import Why, relaid, reordered
 
@@ -90,17 +91,17 @@ def _keep_strides(call: Call) -> None:
             continue
         # A view gets its offset back from its base.
         has_offset = not steps_to(target) and _has_offset(before)
-        if has_offset or not _lie_alike(before, after):
+        if (has_offset and not same_place(before, after)) or not _lie_alike(before, after):
             why = Why(_NAME, call.op, "leaves the tensor its strides")
             set_value(target, relaid(after, before, why, has_offset))
 
 
 def install(edit: Edit) -> None:
     need_correcting(edit)
-    edit.register(BEFORE, _allow_views)
-    edit.register(BEFORE, _remember_offsets)
-    edit.register(AFTER, _keep_strides)
-    edit.register(AFTER, _keep_the_bases_offset)
+    edit.register(BEFORE, OpRule(writes, _allow_views))
+    edit.register(BEFORE, OpRule(writes, _remember_offsets))
+    edit.register(AFTER, OpRule(writes, _keep_strides))
+    edit.register(AFTER, OpRule(writes, _keep_the_bases_offset))
 
 
 SYMPTOM = "wrong numbers"

@@ -22,8 +22,9 @@ from ...base.examples import example, has_unbacked
 from ...base.layouts import is_slice, is_strided, may_overlap
 from .._analysis.traits import Trait, has
 from .._analysis.updates import base_of, replayed, set_value, steps_to, value_of
-from .._hooks.fakes import FAKE, FakeRule, in_same_place
+from .._hooks.fakes import FAKE, in_same_place
 from .._hooks.functionalize import AFTER, BEFORE, Call
+from .._hooks.op_rules import OpRule, having
 from .._infra.demo import Demo, rand
 from .._restride.copies import Why, marked
 
@@ -114,9 +115,9 @@ def _fake(mode: FakeTensorMode, func: Any, args: Any, kwargs: Any) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.register(FAKE, FakeRule(lambda op: has(op, Trait.COPIES_STORAGE), _fake))
-    edit.register(BEFORE, _before)
-    edit.register(AFTER, _after)
+    edit.register(FAKE, OpRule(having(Trait.COPIES_STORAGE), _fake))
+    edit.register(BEFORE, OpRule(having(Trait.ADDRESSES_STORAGE | Trait.WRITES), _before))
+    edit.register(AFTER, OpRule(having(Trait.COPIES_STORAGE | Trait.WRITES), _after))
 
 
 SYMPTOM = "wrong numbers"

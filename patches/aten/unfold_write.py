@@ -24,6 +24,7 @@ from ...base.examples import has_unbacked
 from ...base.layouts import is_slice, lies_in
 from .._analysis.updates import Step, base_of, steps_still_hold, steps_to, value_of
 from .._hooks.functionalize import REDISPATCH, Call, Scatter, redirected
+from .._hooks.op_rules import OpRule, one_of, writes
 from .._infra.demo import Demo, rand
 
 aten = torch.ops.aten
@@ -109,14 +110,17 @@ def _unbind(call: Call, x: Tensor, dim: int = 0) -> Any:
         return [x.select(dim, n) for n in range(x.size(dim))]
 
 
+def _pieces(call: Call) -> Any:
+    return _unbind(call, *call.args, **call.kwargs)
+
+
 def _redispatch(call: Call) -> Any:
-    if call.op is aten.unbind.int:
-        return _unbind(call, *call.args, **call.kwargs)
     return redirected(call, "aten.unfold_write", [*filter(_is_window, call.updated)], _stand_in)
 
 
 def install(edit: Edit) -> None:
-    edit.register(REDISPATCH, _redispatch)
+    edit.register(REDISPATCH, OpRule(one_of(aten.unbind.int), _pieces))
+    edit.register(REDISPATCH, OpRule(writes, _redispatch))
 
 
 SYMPTOM = "wrong numbers"

@@ -15,14 +15,13 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from ...base import record
 from ...base.edit import Edit, Function
 from .._hooks.functionalize import REDISPATCH, Call
+from .._hooks.op_rules import OpRule, one_of
 from .._infra.demo import Demo, rand
 
 aten = torch.ops.aten
 
 
 def _redispatch(call: Call) -> Any:
-    if call.op is not aten.view_copy.default:
-        return NotImplemented
     x, size = call.args
     with call.mode:
         try:
@@ -46,7 +45,7 @@ def _fake(original: Function, fake_mode: Any, func: Any, /, *args: Any, **kwargs
 
 def install(edit: Edit) -> None:
     edit.wrap(fake_impls.op_implementations_dict, aten.view_copy.default, _fake)
-    edit.register(REDISPATCH, _redispatch)
+    edit.register(REDISPATCH, OpRule(one_of(aten.view_copy.default), _redispatch))
 
 
 SYMPTOM = "crash: Cannot view a tensor with shape"

@@ -16,14 +16,17 @@ from ...base import record
 from ...base.edit import Edit
 from ...base.operators import is_custom, written_arguments, written_values
 from .._hooks.functionalize import AFTER, Call
+from .._hooks.op_rules import OpRule
 from .._infra.demo import Demo, ops, rand
 
 _SEEN_BY = ("ADInplaceOrView", "Autograd", "CompositeImplicitAutograd")
 
 
+def _is_custom_update(op: Any) -> bool:
+    return is_custom(op) and bool(written_arguments(op))
+
+
 def _hide(call: Call) -> None:
-    if not is_custom(call.op) or not written_arguments(call.op):
-        return
     if any(torch._C._dispatch_has_kernel_for_dispatch_key(call.op.name(), key) for key in _SEEN_BY):
         return
     for tensor in written_values(call.op, call.args, call.kwargs):
@@ -34,7 +37,7 @@ def _hide(call: Call) -> None:
 
 def install(edit: Edit) -> None:
     edit.need(FunctionalTensor, "mark_mutation_hidden_from_autograd")
-    edit.register(AFTER, _hide)
+    edit.register(AFTER, OpRule(_is_custom_update, _hide))
 
 
 SYMPTOM = "crash: is a view and is being modified inplace"

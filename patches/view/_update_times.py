@@ -23,6 +23,7 @@ from .._analysis.updates import base_of, value_of
 from .._hooks.exporting import FINISHED
 from .._hooks.functionalize import BEFORE, Call
 from .._hooks.interpreter import AROUND, Run
+from .._hooks.op_rules import OpRule
 
 _NOW, _STORAGE = "strideguard_now", "strideguard_first_storage"
 _KEPT, _EARLIER = "strideguard_times", "strideguard_earlier_times"
@@ -53,8 +54,12 @@ def _is_exported() -> bool:
     return V.aot_compilation is True or torch.compiler.is_exporting()
 
 
+def _reads_elements(op: Any) -> bool:
+    return not has(op, Trait.VIEW | Trait.READS_NO_ELEMENTS)
+
+
 def _keep_time(call: Call) -> None:
-    if not _is_exported() or has(call.op, Trait.VIEW | Trait.READS_NO_ELEMENTS):
+    if not _is_exported():
         return
     now = getattr(call.mode, _NOW, 0)
     for times in _times_of(call, [call.args, [*call.kwargs.values()]]):
@@ -103,6 +108,6 @@ def _recall(interpreter: Interpreter, node: Node, run: Run) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.register(BEFORE, _keep_time)
+    edit.register(BEFORE, OpRule(_reads_elements, _keep_time))
     edit.register(FINISHED, _mark)
     edit.register(AROUND, _recall)

@@ -21,8 +21,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from ...base.edit import Edit
 from ...base.layouts import is_slice, is_strided, storage_length
 from .._analysis.updates import base_of, value_of
-from .._hooks.fakes import FAKE, FakeRule, corrected, need_correcting
+from .._hooks.fakes import FAKE, corrected, need_correcting
 from .._hooks.functionalize import AFTER, REDISPATCH, Call
+from .._hooks.op_rules import OpRule, one_of
 from .._infra.demo import Demo, rand
 
 _LIKE_PRIMAL = torch.ops.aten._new_zeros_with_same_feature_meta.default
@@ -52,7 +53,7 @@ def _room(x: FunctionalTensor) -> Any:
 
 
 def _compare(call: Call) -> Any:
-    if call.op is not _SAME_ROOM or not all(isinstance(x, FunctionalTensor) for x in call.args):
+    if not all(isinstance(x, FunctionalTensor) for x in call.args):
         return NotImplemented
     rooms = [(_room(x), x.itemsize) for x in call.args]
     with disable_proxy_modes_tracing():
@@ -60,15 +61,14 @@ def _compare(call: Call) -> Any:
 
 
 def _remember(call: Call) -> None:
-    if call.op is _LIKE_PRIMAL:
-        _room(call.result)  # before the tangent is copied into it
+    _room(call.result)  # before the tangent is copied into it
 
 
 def install(edit: Edit) -> None:
     need_correcting(edit)
-    edit.register(REDISPATCH, _compare)
-    edit.register(AFTER, _remember)
-    edit.register(FAKE, FakeRule(lambda op: op is _LIKE_PRIMAL, _fake))
+    edit.register(REDISPATCH, OpRule(one_of(_SAME_ROOM), _compare))
+    edit.register(AFTER, OpRule(one_of(_LIKE_PRIMAL), _remember))
+    edit.register(FAKE, OpRule(one_of(_LIKE_PRIMAL), _fake))
 
 
 SYMPTOM = "crash: tangent have the same layout as primal | !dynamicLayerStack.empty()"

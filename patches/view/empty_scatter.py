@@ -16,7 +16,8 @@ from ...base.edit import Edit, Function
 from ...base.examples import has_unbacked
 from ...base.layouts import at_least_0, is_strided, may_be_negative
 from .._analysis.traits import Trait, has
-from .._hooks.fakes import FAKE, FakeRule, in_same_place
+from .._hooks.fakes import FAKE, in_same_place
+from .._hooks.op_rules import OpRule
 from .._infra.demo import Demo, masks, rand
 
 
@@ -46,7 +47,7 @@ def _copies_storage(op: Any) -> bool:
 
 def install(edit: Edit) -> None:
     edit.wrap(_prims_common, "compute_required_storage_length", _required_length)
-    edit.register(FAKE, FakeRule(_copies_storage, _fake))
+    edit.register(FAKE, OpRule(_copies_storage, _fake))
 
 
 SYMPTOM = "crash: 0 <= u0 + (u0 - 1)*Max(1, u0)"

@@ -20,7 +20,8 @@ from ...base.edit import Edit
 from ...base.examples import example
 from ...base.layouts import is_strided
 from .._hooks.dynamo import CAPTURED, Captured
-from .._hooks.fakes import FAKE, FakeRule
+from .._hooks.fakes import FAKE
+from .._hooks.op_rules import OpRule
 from .._infra.demo import Demo, rand
 
 _BEFORE = "strideguard_before_reshaping"
@@ -47,7 +48,7 @@ def _restore(graph: Captured) -> None:
 def install(edit: Edit) -> None:
     edit.need(OutputGraph, "tracked_fakes")
     edit.register(
-        FAKE, FakeRule(lambda op: torch.Tag.inplace_view in getattr(op, "tags", ()), _remember)
+        FAKE, OpRule(lambda op: torch.Tag.inplace_view in getattr(op, "tags", ()), _remember)
     )
     edit.register(CAPTURED, _restore)
 

@@ -20,6 +20,7 @@ from ...base.edit import Edit, Function
 from ...base.examples import evaluate
 from ...base.layouts import at_least_0
 from .._hooks.functionalize import REDISPATCH, Call
+from .._hooks.op_rules import OpRule, one_of
 from .._hooks.questions import UNANSWERED
 from .._infra.demo import Demo, masks, rand
 
@@ -82,7 +83,9 @@ def _with_its_length(call: Call) -> Any:
 def install(edit: Edit) -> None:
     edit.wrap(SymNode, "guard_int", _guard_int)
     edit.register(UNANSWERED, _general_answer)
-    edit.register(REDISPATCH, _with_its_length)
+    edit.register(
+        REDISPATCH, OpRule(one_of(aten.arange.start, aten.new_zeros.default), _with_its_length)
+    )
 
 
 SYMPTOM = "crash: Could not guard on data-dependent expression"

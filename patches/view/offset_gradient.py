@@ -17,6 +17,7 @@ from ...base.edit import Edit
 from ...base.operators import named_arguments
 from .._analysis.updates import Step, steps_to
 from .._hooks.functionalize import REDISPATCH, Call
+from .._hooks.op_rules import OpRule, any_op
 from .._infra.demo import Demo, rand
 
 aten = torch.ops.aten
@@ -56,7 +57,7 @@ def _redispatch(call: Call) -> Any:
 
 
 def install(edit: Edit) -> None:
-    edit.register(REDISPATCH, _redispatch)
+    edit.register(REDISPATCH, OpRule(any_op, _redispatch))
 
 
 SYMPTOM = "wrong numbers"
