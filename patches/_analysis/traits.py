@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import enum
-import functools
 from typing import Any
 
 import torch
 from torch._ops import OpOverload
+
+from ...base.operators import per_op
 
 aten = torch.ops.aten
 
@@ -98,7 +99,7 @@ _TAKE_ANY = (
 )
 
 
-@functools.cache
+@per_op
 def _traits(op: OpOverload) -> int:
     """As bits, since each traced op is asked about often, and flags are slow to combine."""
     name, found = op.__name__, Trait.NONE

@@ -16,7 +16,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils._pytree import tree_leaves
 
 from ...base.layouts import is_strided, same_place
-from ...base.operators import named_arguments, written_arguments
+from ...base.operators import named_arguments, per_op, written_arguments
 from .traits import Trait, has
 
 _ORIGIN, _UPDATED, _VIEWED = "_strideguard_origin", "_strideguard_updated", "_strideguard_viewed"
@@ -45,9 +45,16 @@ class _Origin(NamedTuple):
     steps: tuple[Step, ...]
 
 
+@per_op
+def _updates_elements(op: Any) -> bool:
+    return (
+        has(op, Trait.WRITES) and op.namespace == "aten" and torch.Tag.inplace_view not in op.tags
+    )
+
+
 def updated_by(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[FunctionalTensor]:
     """The arguments whose elements, not whose sizes or strides, a built-in op changes."""
-    if not has(op, Trait.WRITES) or op.namespace != "aten" or torch.Tag.inplace_view in op.tags:
+    if not _updates_elements(op):
         return []
     named = named_arguments(op, args, kwargs)
     written = (value for name, value in named.items() if name in written_arguments(op))

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ...base.edit import Edit, Function, Rules
+from ...base.operators import per_op
 from .._analysis.traits import Trait, has
 
 Test = Callable[[Any], object]
-_MOST_OPS = 4096  # a test suite may define any number
 
 
 class OpRule(NamedTuple):
@@ -35,12 +35,5 @@ writes = having(Trait.WRITES)
 class OpRules(Rules[OpRule]):
     def _set(self, entries: list[tuple[Edit, OpRule]]) -> None:
         super()._set(entries)
-        self._by_op: dict[Any, list[Function]] = {}
-
-    def for_op(self, op: Any) -> list[Function]:
-        known = self._by_op  # another thread may change the rules
-        if (found := known.get(op)) is None:
-            found = [rule.run for _, rule in self if rule.is_for(op)]
-            if len(known) < _MOST_OPS:
-                known[op] = found
-        return found
+        rules = [rule for _, rule in self]
+        self.for_op = per_op(lambda op: [rule.run for rule in rules if rule.is_for(op)])

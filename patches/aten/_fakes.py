@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +15,7 @@ from ...base.edit import Function
 from ...base.examples import example
 from ...base.formats import has_format, in_words, passes_on_channels_last
 from ...base.layouts import dense, is_strided, same_layout
+from ...base.operators import per_op
 from .._hooks.fakes import corrected
 from .._restride.copies import Why
 from ._layouts import Call
@@ -46,7 +46,7 @@ def by_rule(op: Any, args: Any, kwargs: Any, results: Any, relay: Relay) -> Any:
     return tree_map(mend, results)
 
 
-@functools.cache
+@per_op
 def _outs_of(op: Any) -> list[str]:
     return [a.name for a in op._schema.arguments if a.is_out] if op.namespace == "aten" else []
 

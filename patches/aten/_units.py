@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...base.examples import example
 from ...base.layouts import agree, as_reshaped, is_strided, may_overlap
+from ...base.operators import per_op
 from ._iterator import elementwise_strides
 from ._layouts import Call
 
@@ -19,6 +20,7 @@ aten = torch.ops.aten
 _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.stack.default)
 
 
+@per_op
 def _is_elementwise(op: Any) -> bool:
     return (
         torch.Tag.pointwise in getattr(op, "tags", ())

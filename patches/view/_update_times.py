@@ -26,6 +26,7 @@ from .._hooks.interpreter import AROUND, Run
 from .._hooks.op_rules import OpRule
 
 _NOW, _STORAGE = "strideguard_now", "strideguard_first_storage"
+_EXPORTED = "strideguard_is_exported"
 _KEPT, _EARLIER = "strideguard_times", "strideguard_earlier_times"
 
 
@@ -50,8 +51,11 @@ def _times_of(call: Call, values: Any) -> Iterator[Times]:
             yield getattr(storage, _KEPT)
 
 
-def _is_exported() -> bool:
-    return V.aot_compilation is True or torch.compiler.is_exporting()
+def _is_exported(trace: Any) -> bool:
+    """The answer is kept on the trace's mode or interpreter, since `V` is slow to ask."""
+    if _EXPORTED not in vars(trace):
+        setattr(trace, _EXPORTED, V.aot_compilation is True or torch.compiler.is_exporting())
+    return getattr(trace, _EXPORTED)
 
 
 def _reads_elements(op: Any) -> bool:
@@ -59,7 +63,7 @@ def _reads_elements(op: Any) -> bool:
 
 
 def _keep_time(call: Call) -> None:
-    if not _is_exported():
+    if not _is_exported(call.mode):
         return
     now = getattr(call.mode, _NOW, 0)
     for times in _times_of(call, [call.args, [*call.kwargs.values()]]):
@@ -98,7 +102,9 @@ def marked_in(graph: Graph) -> dict[Node, Times]:
 
 def _recall(interpreter: Interpreter, node: Node, run: Run) -> Any:
     value = run()
-    if node.op != "placeholder" or not (_is_exported() and isinstance(value, FunctionalTensor)):
+    if node.op != "placeholder" or not (
+        isinstance(value, FunctionalTensor) and _is_exported(interpreter)
+    ):
         return value
     if _EARLIER not in vars(interpreter):
         setattr(interpreter, _EARLIER, marked_in(node.graph))

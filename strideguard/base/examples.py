@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import SymInt
 
 from . import compat
 
@@ -18,7 +19,7 @@ _MOST_MOVES = 40
 
 def is_unbacked(values: Iterable[Any]) -> bool:
     """Whether any of these ints depends on the data."""
-    return any([v.node.hint is None for v in values if type(v) is torch.SymInt])
+    return any([v.node.hint is None for v in values if type(v) is SymInt])
 
 
 def has_unbacked(tensor: torch.Tensor) -> bool:
@@ -92,9 +93,9 @@ def _at(expr: Any, values: tuple[tuple[Any, int], ...]) -> int:
 
 def example(values: Iterable[Any], guess: int = LARGE) -> list[int]:
     """Ints and SymInts as plain ints: see `evaluate`."""
-    return [_example(v, guess) if type(v) is torch.SymInt else v for v in values]
+    return [_example(v, guess) if type(v) is SymInt else v for v in values]
 
 
-def _example(value: torch.SymInt, guess: int) -> int:
+def _example(value: SymInt, guess: int) -> int:
     node = value.node
     return evaluate(node.expr, node.shape_env, guess) if node.hint is None else node.hint

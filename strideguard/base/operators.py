@@ -2,14 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves
 
 _TORCHS = frozenset({"aten", "prim", "prims", "profiler", "inductor"})
+T = TypeVar("T")
+
+
+def per_op(fact: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Caches it by the op's identity: an op's hash is a Python call, and every traced op asks."""
+    known: dict[int, tuple[T, Any]] = {}
+
+    def cached(op: Any) -> T:
+        try:
+            return known[id(op)][0]
+        except KeyError:
+            pass
+        return known.setdefault(id(op), (fact(op), op))[0]
+
+    return cached
 
 
 def is_custom_namespace(namespace: str) -> bool:
@@ -21,14 +35,18 @@ def is_custom(op: object) -> bool:
     return isinstance(op, OpOverload) and is_custom_namespace(op.namespace)
 
 
+@per_op
+def _names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def named_arguments(
     op: OpOverload, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    names = (argument.name for argument in op._schema.arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
+    return dict(zip(_names(op), args, strict=False), **kwargs)
 
 
-@functools.cache
+@per_op
 def written_arguments(op: OpOverload) -> frozenset[str]:
     arguments = op._schema.arguments
     return frozenset(a.name for a in arguments if a.alias_info and a.alias_info.is_write)
